@@ -1,0 +1,167 @@
+"""Engines take seconds to start, so tests share them. A test syncs its own weights before it relies on any."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("TP_SOCKET_IFNAME", "lo")
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Keeps Ray on loopback.
+
+import faults
+import pytest
+import torch
+from helpers import SMALL, free_port, load, perturb, save_tiny, wait_until
+from hypothesis import settings
+
+from torchrl_vllm import HTTPEngine, LocalEngine
+from torchrl_vllm.engines.local import engine_defaults
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        if torch.cuda.device_count() < mark.args[0]:
+            pytest.skip(f"needs {mark.args[0]} CUDA devices")
+
+
+@pytest.fixture(scope="session")
+def tied(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def untied(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("untied"), "qwen2", tie_word_embeddings=False)
+
+
+@pytest.fixture(scope="session")
+def fault_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("faults")
+
+
+@pytest.fixture(scope="session")
+def start_engines():
+    """Starts engines side by side, from (path, TP size, options) triples."""
+
+    @contextlib.contextmanager
+    def start(*requests):
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+            if any(size > torch.cuda.device_count() > 0 for _, size, _ in requests):
+                pytest.skip("needs more CUDA devices")
+            defaults = {**SMALL, "dtype": "float32", "enforce_eager": True, "gpu_memory_utilization": 0.05}
+            futures = [
+                pool.submit(LocalEngine, path, size, **{**defaults, **more}) for path, size, more in requests
+            ]
+            for future in futures:
+                if future.exception() is None:
+                    stack.enter_context(future.result())
+            yield [future.result() for future in futures]
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def engines(start_engines, tied, fault_folder):
+    """Two engines on the tied model, at TP=1 and TP=2."""
+    with start_engines(*((tied, size, faults.options(fault_folder)) for size in (1, 2))) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def lora_engines(start_engines, untied):
+    """Two engines on the untied model, at TP=1 and TP=2, with LoRA enabled."""
+    with start_engines(*((untied, size, {"enable_lora": True}) for size in (1, 2))) as started:
+        yield started
+
+
+@pytest.fixture
+def model(tied):
+    return perturb(load(tied))
+
+
+@pytest.fixture(scope="session")
+def serve(tmp_path_factory):
+    """Starts a stock ``vllm serve``, and yields its URL and process."""
+
+    @contextlib.contextmanager
+    def start(path, *flags, **variables):
+        options, env = engine_defaults(path, ranks=2)
+        port, folder = free_port(), tmp_path_factory.mktemp("vllm")
+        command = [
+            Path(sys.executable).with_name("vllm"),
+            "serve",
+            path,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+        ]
+        command += ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", 16 << 20, *flags]
+        env = {**os.environ, **env, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+        with open(folder / "log", "w") as log:
+            process = subprocess.Popen(
+                map(str, command), env=env, stdout=log, stderr=log, start_new_session=True
+            )
+
+        def healthy():
+            assert process.poll() is None, (folder / "log").read_text()[-5000:]
+            with contextlib.suppress(OSError):
+                return urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close() is None
+
+        try:
+            wait_until(healthy, 400)
+            yield f"http://127.0.0.1:{port}", process
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def server(serve, tied, fault_folder):
+    flags = [
+        "--enable-scale-out",
+        "--api-key",
+        "secret",
+        "--enable-lora",
+        "--worker-extension-cls",
+        "faults.Hooks",
+    ]
+    env = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        faults.VARIABLE: str(fault_folder),
+    }
+    with serve(tied, *flags, **env) as started:
+        yield started
+
+
+@pytest.fixture
+def http_engine(server):
+    with HTTPEngine(server[0], api_key="secret") as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    import ray
+
+    from torchrl_vllm.net.ray import start_ray
+
+    start_ray(num_cpus=8, runtime_env={"env_vars": {"PYTHONPATH": os.pathsep.join(sys.path)}})
+    yield
+    ray.shutdown()

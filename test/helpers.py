@@ -1,0 +1,127 @@
+"""Tiny random models, and the oracle: an engine's log-probabilities against transformers."""
+
+import functools
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+VOCAB = 300
+PROBES = [[5, 9, 200, 17, 33, 4, 8, 150, 290, 12, 64, 7], [250, 6, 77, 31, 19]]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+SMALL = {"kv_cache_memory_bytes": 16 << 20, "max_model_len": 256, "max_num_seqs": 32}
+
+
+@functools.cache
+def tokenizer():
+    """One token for each byte. As in many chat models, the pad token is also the one that ends a turn."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    pieces = special + sorted(pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"t{i}" for i in range(VOCAB - len(pieces))]
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def save_tiny(path, model_type="llama", **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **{**SIZES, **changes})
+    ).save_pretrained(path)
+    tokenizer().save_pretrained(path)
+    return str(path)
+
+
+def load(path, **options):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(path, **{"dtype": torch.float32, **options})
+
+
+@torch.no_grad()
+def perturb(model, scale=0.02):
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=scale)
+    return model
+
+
+@torch.no_grad()
+def logprobs(model, tokens):
+    ids = torch.tensor([tokens], device=next(model.parameters()).device)
+    logits = model(input_ids=ids).logits[0, :-1].float()
+    return logits.log_softmax(-1).gather(-1, ids[0, 1:, None])[:, 0].cpu()
+
+
+def gap(engine, model):
+    """The largest difference in log-probability between an engine and a transformers model."""
+    scores = engine.score(PROBES)
+    return max(
+        float((torch.tensor(s) - logprobs(model, p)).abs().max()) for s, p in zip(scores, PROBES, strict=True)
+    )
+
+
+def completion_gap(completion, model):
+    expected = logprobs(model, completion.prompt_token_ids + completion.token_ids)
+    return float((expected[-len(completion.token_ids) :] - torch.tensor(completion.logprobs)).abs().max())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+def run_python(*arguments, timeout=500, env=None, check=True, prefix=(), **options):
+    """Run a script with the test helpers importable, and return the finished process."""
+    path = os.pathsep.join([str(ROOT / "test"), os.environ.get("PYTHONPATH", "")])
+    done = subprocess.run(
+        [*prefix, sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stdout[-4000:] + done.stderr[-6000:]
+    return done
+
+
+def torchrun(*arguments, **options):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    return run_python(*launcher, f"--master-port={free_port()}", *arguments, **options)

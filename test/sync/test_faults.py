@@ -1,0 +1,230 @@
+"""Whatever happens to an engine, the others finish the sync, and it serves one whole version or nothing."""
+
+import copy
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import faults
+import psutil
+import pytest
+import torch
+from helpers import ROOT, completion_gap, gap, logprobs, perturb, wait_until
+
+from torchrl_vllm import EngineError, SyncError, vLLMPolicy
+from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
+from torchrl_vllm.wire.transport import Group
+
+MODES = {
+    "shm": {"transport": "shm"},
+    "gloo": {"transport": "gloo", "bucket_bytes": 200_000},
+    "streaming": {"transport": "gloo", "staging": "none", "bucket_bytes": 200_000},
+}
+modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+
+
+def assert_whole_or_nothing(engine, versions):
+    try:
+        [completion] = engine.generate([[5, 6, 7]], max_tokens=3, ignore_eos=True)
+    except EngineError as error:
+        assert "out of service" in str(error)
+    else:
+        assert completion_gap(completion, versions[completion.version]) < 1e-4
+
+
+@modes
+@pytest.mark.parametrize(
+    ("phase", "action"),
+    [("load", "raise"), ("finish", "raise"), ("load", "cut"), ("load", "freeze"), ("load", "hang")],
+)
+def test_one_tp_worker_fails(engines, model, fault_folder, mode, phase, action):
+    survivor, victim = engines
+    worker = faults.worker_pids(fault_folder, victim.pid)[-1]
+    with Updater(engines, model, timeout=4, **mode) as updater:
+        versions = {updater.push_weights().version: copy.deepcopy(model)}
+        faults.arm(fault_folder, worker, phase, action)
+        try:
+            report = updater.push_weights(perturb(model))
+        finally:
+            faults.thaw(fault_folder, worker)
+        versions[report.version] = copy.deepcopy(model)
+        assert list(report.failed) == [victim]
+        assert "engine 1" in str(report.failed[victim])
+        assert survivor.version == report.version
+        assert gap(survivor, model) < 1e-4
+        assert_whole_or_nothing(victim, versions)
+        assert updater.push_weights(perturb(model)).failed == {}
+        assert all(gap(engine, model) < 1e-4 for engine in engines)
+
+
+@pytest.mark.parametrize("mode", ["shm", "gloo"])
+@pytest.mark.parametrize("action", ["raise", "cut", "freeze"])
+def test_a_hosts_receiver_fails_before_commit(engines, model, fault_folder, mode, action, caplog):
+    victim, survivor = engines
+    with Updater(engines, model, timeout=4, **MODES[mode]) as updater:
+        version, old = updater.push_weights().version, copy.deepcopy(model)
+        faults.arm(fault_folder, victim.pid, "receive", action)
+        try:
+            report = updater.push_weights(perturb(model))
+        finally:
+            faults.thaw(fault_folder, victim.pid)
+        assert list(report.failed) == [victim]
+        assert "did not reach engine 0" in caplog.text
+        assert (victim.version, survivor.version) == (version, version + 1)
+        assert gap(victim, old) < 1e-4
+        assert gap(survivor, model) < 1e-4
+        updater.add_engine(victim)
+        assert gap(victim, model) < 1e-4
+
+
+@pytest.mark.parametrize("mode", ["gloo", "streaming"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_flipped_bit_is_caught_and_sent_again(engines, model, mode, sparse, monkeypatch):
+    broadcast, flipped = Group.broadcast, []
+
+    def corrupt(group, data):
+        if not flipped:
+            flipped.append(data := data.clone())
+            data[1] ^= 64
+        broadcast(group, data)
+
+    with Updater(engines, model, **MODES[mode]) as updater:
+        updater.push_weights()
+        monkeypatch.setattr(Group, "broadcast", corrupt)
+        for parameter in model.parameters():
+            parameter.data.view(-1)[:: 100 if sparse else 1] += 0.01
+        report = updater.push_weights()
+        assert flipped and report.failed == {}
+        assert report.bytes_sent > sum(parameter.nbytes for parameter in model.parameters())
+        assert all(gap(engine, model) < 1e-4 for engine in engines)
+
+
+def test_a_killed_engine_is_named_and_routed_around(engines, start_engines, tied, model, fault_folder):
+    from tensordict import TensorDict
+
+    with start_engines((tied, 1, faults.options(fault_folder))) as [doomed]:
+        fleet = [doomed, engines[0]]
+        policy = vLLMPolicy(fleet, input_mode="tokens", generate_kwargs={"max_new_tokens": 2})
+        with Updater(fleet, model, **MODES["streaming"], timeout=200) as updater:
+            updater.push_weights()
+            faults.arm(fault_folder, doomed.pid, "receive", "kill")
+            report = updater.push_weights(perturb(model))
+            assert list(report.failed) == [doomed]
+            assert gap(engines[0], model) < 1e-4
+            out = policy(TensorDict({("tokens", "prompt"): torch.arange(5, 17).view(4, 3)}, [4]))
+            assert out["weight_version"].tolist() == [report.version] * 4
+        with Updater(fleet, model, min_engines=2) as updater:
+            with pytest.raises(SyncError, match=f"min_engines=2.*\n.*pid {doomed.pid}"):
+                updater.push_weights()
+            assert engines[0].version == report.version
+        with pytest.raises(EngineError, match=f"pid {doomed.pid}"):
+            doomed.generate(["hello"])
+
+
+@pytest.mark.parametrize("kind", ["local", "http"])
+@pytest.mark.parametrize("in_flight", ["wait", "abort", "keep"])
+def test_requests_in_flight(request, engines, model, kind, in_flight):
+    engine = engines[0] if kind == "local" else request.getfixturevalue("http_engine")
+    with Updater(engine, model, in_flight=in_flight) as updater, ThreadPoolExecutor() as pool:
+        old = updater.push_weights().version
+        versions = {old: copy.deepcopy(model), old + 1: perturb(model)}
+        running = pool.submit(engine.generate, [[5, 6, 7]] * 8, max_tokens=250, ignore_eos=True)
+        wait_until(lambda: engine._status(5).load)
+        time.sleep(0.25)
+        updater.push_weights()
+        completion = running.result(60)[0]
+    assert completion.finish_reason == ("abort" if in_flight == "abort" else "length")
+    assert completion.version == old
+    if in_flight != "abort":
+        assert set(completion.token_versions) == ({old, old + 1} if in_flight == "keep" else {old})
+        expected = {v: logprobs(m, [5, 6, 7, *completion.token_ids])[2:] for v, m in versions.items()}
+        for index, version in enumerate(completion.token_versions):
+            assert abs(expected[version][index] - completion.logprobs[index]) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["local", "http"])
+@pytest.mark.parametrize("wake", [True, False])
+def test_an_engine_that_slept_serves_nothing_until_it_is_synced(request, engines, model, kind, wake):
+    engine = engines[0] if kind == "local" else request.getfixturevalue("http_engine")
+    with Updater(engine, model) as updater:
+        updater.push_weights()
+        engine.sleep(level=2)
+        if wake:
+            engine.wake_up()
+        with pytest.raises(EngineError, match="out of service"):
+            engine.generate(["hello"])
+        updater.add_engine(engine)
+        assert gap(engine, model) < 1e-4
+
+
+def test_a_server_put_to_sleep_behind_our_back_serves_nothing(http_engine, model):
+    with Updater(http_engine, model) as updater:
+        updater.push_weights()
+        http_engine._backend._client.post("/sleep?level=2", 30)
+        http_engine._backend._client.post("/wake_up", 30)
+        wait_until(lambda: http_engine._status(5).label.state)
+        with pytest.raises(EngineError, match="out of service"):
+            http_engine.generate(["hello"])
+        updater.push_weights()
+        assert gap(http_engine, model) < 1e-4
+
+
+DYING_TRAINER = """
+import os, pickle, sys
+from helpers import load, perturb
+from torchrl_vllm import LocalEngine, vLLMRemoteWeightUpdater
+from torchrl_vllm.sync.session import Session
+
+engines, path = pickle.loads(bytes.fromhex(sys.argv[1]))
+own = LocalEngine(path, kv_cache_memory_bytes=16 << 20)
+print("started", own.pid, own._child._folder, flush=True)
+Session.labels = lambda self: os.kill(os.getpid(), 9)  # The server is paused at this point.
+vLLMRemoteWeightUpdater([*engines, own], load(path)).push_weights()
+"""
+
+
+def test_engines_outlive_a_killed_trainer_but_its_own_do_not(engines, http_engine, tied, model):
+    fleet = [engines[1], http_engine]
+    shared = set(os.listdir("/dev/shm"))
+    version = max(engine.version for engine in fleet)
+    command = [sys.executable, "-c", DYING_TRAINER, pickle.dumps((fleet, tied)).hex()]
+    done = subprocess.run(command, cwd=ROOT / "test", stdout=subprocess.PIPE, text=True, timeout=300)
+    assert done.returncode == -signal.SIGKILL
+    _, pid, folder = done.stdout.splitlines()[-1].split()
+    assert [len(engine.generate(["hello"])) for engine in fleet] == [1, 1]
+    assert http_engine.version == version + 1
+    with Updater(fleet, model) as successor:
+        assert successor.push_weights().version == version + 2
+    assert all(gap(engine, model) < 1e-4 for engine in fleet)
+    wait_until(lambda: not psutil.pid_exists(int(pid)) or psutil.Process(int(pid)).status() == "zombie")
+    assert not os.path.exists(folder)
+    assert set(os.listdir("/dev/shm")) <= shared
+
+
+def test_stray_connections_change_nothing(engines, model):
+    with Updater(engines[0], model, transport="gloo") as updater:
+        pickle.dumps(updater)
+        updater.push_weights()
+        [listener] = updater._fleet._listeners.values()
+        store = updater._fleet.sessions[0].peers[0].groups["weights"].rendezvous.ticket["port"]
+        ports = [
+            listener.address.port,
+            updater._callbacks.address.port,
+            engines[0]._backend._client.address.port,
+        ]
+        for port in [*ports, store]:
+            for junk in (
+                b"",
+                b"GET / HTTP/1.1\r\n\r\n" * 9,
+                pickle.dumps({"method": "sleep"}) * 9,
+                bytes(4096),
+            ):
+                with socket.create_connection(("127.0.0.1", port), 5) as stray:
+                    stray.sendall(junk)
+        assert updater.push_weights(perturb(model)).failed == {}
+        assert gap(engines[0], model) < 1e-4

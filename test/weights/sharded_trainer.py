@@ -1,0 +1,120 @@
+"""Run by torchrun on two ranks: trains a step under each layout, syncs, and prints each engine's gap."""
+
+import json
+import os
+import pickle
+import sys
+
+import torch
+import torch.distributed as dist
+from helpers import PROBES, load, logprobs, perturb
+from peft import LoraConfig, get_peft_model
+from torch.distributed.fsdp import fully_shard
+
+from torchrl_vllm import SyncError, vLLMRemoteWeightUpdater
+from torchrl_vllm.weights import shards
+
+engines, path = pickle.loads(bytes.fromhex(sys.argv[1]))
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+engines = engines if rank == 0 else None
+
+
+def build(lora):
+    torch.manual_seed(0)
+    model = perturb(load(path))
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    return get_peft_model(model, config) if lora else model
+
+
+def adamw(model):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
+
+
+def ddp(model):
+    return torch.nn.parallel.DistributedDataParallel(model), adamw(model)
+
+
+def fsdp2(model):
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for module in [m for m in model.modules() if type(m).__name__.endswith("DecoderLayer")] + [model]:
+        fully_shard(module, mesh=mesh)
+    return model, adamw(model)
+
+
+def zero(stage):
+    def wrap(model):
+        import deepspeed
+
+        optimization = {"stage": stage, "stage3_param_persistence_threshold": 200, "reduce_bucket_size": 1e6}
+        config = {
+            "train_batch_size": 2,
+            "zero_optimization": optimization,
+            "zero_allow_untested_optimizer": True,
+        }
+        return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0], None
+
+    return wrap
+
+
+def accelerate(model):
+    from accelerate import Accelerator
+
+    return Accelerator(cpu=True).prepare(model, adamw(model))
+
+
+def train(model, optimizer):
+    ids = torch.tensor(PROBES[:1])
+    loss = model(input_ids=ids, labels=ids).loss
+    if optimizer is None:
+        model.backward(loss)
+        model.step()
+    else:
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def say(**values):
+    os.write(1, f"\nRESULT {json.dumps({'rank': rank, **values})}\n".encode())
+
+
+def failure_of(push):
+    try:
+        push()
+    except SyncError as error:
+        return str(error)
+
+
+layouts = {"ddp": ddp, "accelerate": accelerate, "fsdp2": fsdp2, "zero2": zero(2), "zero3": zero(3)}
+for name, wrap in layouts.items():
+    for lora in (None, "merge", "adapter"):
+        model, optimizer = wrap(build(lora))
+        with vLLMRemoteWeightUpdater(engines, model, lora=lora or "auto") as updater:
+            gaps = []
+            for wait in (True, False):
+                train(model, optimizer)
+                report = updater.push_weights() if wait else updater.push_weights(wait=False).result(120)
+                expected = logprobs(model, PROBES[0])
+                gaps += [
+                    float((torch.tensor(e.score(PROBES)[0]) - expected).abs().max()) for e in engines or ()
+                ]
+            say(case=f"{name}-{lora}", gaps=gaps, version=report.version, verified=len(updater.verify()))
+
+with vLLMRemoteWeightUpdater(engines, build(None)) as updater:
+    say(case="plain", version=updater.push_weights().version)
+
+model, _ = fsdp2(build(None))
+with vLLMRemoteWeightUpdater(engines, model, timeout=4) as updater:
+    say(case="state_dict", version=updater.push_weights(model.state_dict()).version)
+    for caller in (0, 1):
+        say(
+            case=f"only-{caller}-calls",
+            error=failure_of(updater.push_weights) if rank == caller else "absent",
+        )
+        dist.barrier()
+    say(case="recovered", version=updater.push_weights().version)
+    if rank == 1:
+        shards.gather = lambda tensor: (_ for _ in ()).throw(SyncError("out of memory"))
+    say(case="rank-1-fails", error=failure_of(updater.push_weights))
+os._exit(0)  # Rank 0 is left inside the collective that rank 1 never joined.

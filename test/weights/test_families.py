@@ -1,0 +1,140 @@
+"""No table of architectures: each family goes through transformers' names and vLLM's loaders."""
+
+import pytest
+import torch
+from helpers import SIZES, gap, load, perturb, save_tiny, tokenizer
+from peft import LoraConfig, get_peft_model
+
+from torchrl_vllm import SyncError, WeightsError
+from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
+
+MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# Llama and Qwen2 run at TP=1 and TP=2 all through the other tests.
+FAMILIES = {
+    "gpt2": (1, {}),
+    "phi3": (2, {}),
+    "gemma2": (1, {"head_dim": 32}),
+    "gpt_neox": (1, {}),
+    "mixtral": (2, {"num_local_experts": 4, **MOE}),
+    # Its router's bias is a persistent buffer.
+    "glm4_moe": (1, {"n_routed_experts": 4, "first_k_dense_replace": 1, "head_dim": 32, **MOE}),
+}
+STREAMING = {"transport": "gloo", "staging": "none", "bucket_bytes": 100_000}
+
+
+def check_syncs(engine, model):
+    for options in ({}, STREAMING):
+        with Updater(engine, model, **options) as updater:
+            for weights in (model, model.state_dict()):
+                perturb(model)
+                for name, buffer in model.named_buffers():
+                    if name in model.state_dict():
+                        buffer.normal_()
+                assert gap(engine, model) > 1e-2
+                updater.push_weights(weights)
+                assert gap(engine, model) < 1e-4
+            last = [p for name, p in model.named_parameters() if "mlp" in name and p.ndim > 1][-1]
+            last.data.mul_(2)
+            updater.push_weights()
+            assert gap(engine, model) < 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(start_engines, tmp_path, family):
+    size, changes = FAMILIES[family]
+    path = save_tiny(tmp_path, family, **changes)
+    model = load(path, attn_implementation="eager")
+    with start_engines((path, size, {})) as [engine]:
+        check_syncs(engine, model)
+        if family == "gpt2":  # Its layers store their weights transposed.
+            config = LoraConfig(
+                target_modules=["c_attn", "c_fc"], fan_in_fan_out=True, init_lora_weights=False
+            )
+            model = get_peft_model(model, config).eval()
+            with Updater(engine, model, lora="merge") as updater:
+                updater.push_weights()
+            assert gap(engine, model) < 1e-4
+
+
+def test_a_vision_language_model(start_engines, tmp_path):
+    import transformers as hf
+
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = hf.LlavaConfig(
+        vision_config=hf.CLIPVisionConfig(image_size=28, patch_size=14, **vision),
+        text_config=hf.LlamaConfig(**SIZES),
+        image_token_index=299,
+        vision_feature_layer=-1,
+    )
+    hf.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
+    hf.LlavaProcessor(
+        images,
+        tokenizer(),
+        patch_size=14,
+        image_token="t40",
+        num_additional_image_tokens=1,
+        vision_feature_select_strategy="default",
+    ).save_pretrained(tmp_path)
+    model = hf.LlavaForConditionalGeneration.from_pretrained(tmp_path)
+    with start_engines((str(tmp_path), 1, {"skip_mm_profiling": True})) as [engine]:
+        check_syncs(engine, model)
+        with Updater(engine, model) as updater:
+            updater.push_weights()
+            assert any("vision_tower" in name for name in updater._fleet.sessions[0].peers[0].plan.uses)
+
+
+def test_a_float32_trainer_feeds_a_bfloat16_engine(start_engines, tmp_path):
+    """The engine keeps the router's bias in float32, so that alone must travel unrounded."""
+    path = save_tiny(tmp_path, "glm4_moe", **FAMILIES["glm4_moe"][1])
+    model = perturb(load(path))
+    with start_engines((path, 1, {"dtype": "bfloat16"})) as [engine], Updater(engine, model) as updater:
+        with pytest.raises(SyncError, match="differs"):
+            updater.verify(perturb(model, 0.05))
+        updater.push_weights()
+        assert updater.verify()[engine] < 0.05
+        wide = {s.name for s in updater._terms.layout.specs if s.dtype == torch.float32}
+        assert "model.layers.1.mlp.gate.e_score_correction_bias" in wide
+        assert "model.embed_tokens.weight" not in wide
+
+
+def test_a_quantized_checkpoint_is_refused_by_name(start_engines, tmp_path):
+    import json
+
+    from safetensors.torch import load_file, save_file
+
+    path = save_tiny(tmp_path)
+    model = load(path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        scale = tensors[name].abs().amax(1, keepdim=True) / 127
+        tensors |= {name: (tensors[name] / scale).round().to(torch.int8), f"{name}_scale": scale}
+    save_file(tensors, tmp_path / "model.safetensors")
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": {**int8, "strategy": "channel"},
+        "input_activations": {**int8, "strategy": "token", "dynamic": True},
+    }
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": group},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with start_engines((path, 1, {})) as [engine], Updater(engine, model) as updater:
+        with pytest.raises(WeightsError, match="quantized with compressed-tensors"):
+            updater.push_weights()
+        assert engine.version == 0
+        assert gap(engine, model) < 0.1
+
+
+@pytest.mark.gpu(1)
+def test_an_engine_that_quantized_on_load_quantizes_each_update(start_engines, tied):
+    model = load(tied)
+    with start_engines((tied, 1, {"quantization": "fp8", "dtype": "bfloat16"})) as [engine]:
+        with Updater(engine, model) as updater:
+            updater.push_weights(perturb(model, 0.05))
+        assert gap(engine, model) < gap(engine, load(tied)) / 3

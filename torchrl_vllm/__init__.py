@@ -1,0 +1,72 @@
+"""Weight sync and replay between TorchRL trainers and vLLM engines.
+
+Names are imported on first use, so importing the package loads none of torch, vllm, ray and transformers.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .collectors.policy import vLLMPolicy
+    from .engines.base import Completion, Engine
+    from .engines.http import HTTPEngine
+    from .engines.local import LocalEngine
+    from .engines.ray import RayEngine
+    from .errors import ConfigError, EngineError, ReplayError, SyncError, WeightsError
+    from .parameter_server import ParameterServer
+    from .replay.client import RemoteReplayBuffer
+    from .replay.node import ReplayBufferNode
+    from .sync.report import SyncReport
+    from .updater import vLLMRemoteWeightUpdater
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Completion",
+    "ConfigError",
+    "Engine",
+    "EngineError",
+    "HTTPEngine",
+    "LocalEngine",
+    "ParameterServer",
+    "RayEngine",
+    "RemoteReplayBuffer",
+    "ReplayBufferNode",
+    "ReplayError",
+    "SyncError",
+    "SyncReport",
+    "WeightsError",
+    "vLLMPolicy",
+    "vLLMRemoteWeightUpdater",
+]
+
+_MODULES = {
+    "Completion": "engines.base",
+    "ConfigError": "errors",
+    "Engine": "engines.base",
+    "EngineError": "errors",
+    "HTTPEngine": "engines.http",
+    "LocalEngine": "engines.local",
+    "ParameterServer": "parameter_server",
+    "RayEngine": "engines.ray",
+    "RemoteReplayBuffer": "replay.client",
+    "ReplayBufferNode": "replay.node",
+    "ReplayError": "errors",
+    "SyncError": "errors",
+    "SyncReport": "sync.report",
+    "WeightsError": "errors",
+    "vLLMPolicy": "collectors.policy",
+    "vLLMRemoteWeightUpdater": "updater",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

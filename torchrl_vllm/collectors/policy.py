@@ -1,0 +1,180 @@
+"""vLLMPolicy: TorchRL's ``vLLMWrapper`` over a set of engines, with version stamps."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.modules.llm import vLLMWrapper
+
+from ..engines.attached import as_engines
+from ..engines.base import Completion, Engine
+from ..errors import require
+from . import padding
+from .router import Router
+
+_NO_TOKEN = -1
+# vLLMWrapper reads these itself. It drops most other fields of SamplingParams without a word.
+_RENAMED = {"max_new_tokens", "max_tokens", "n", "logprobs"}
+_replies = threading.local()
+
+
+class _Engines:
+    """Passes vLLMWrapper's test for a model; the policy never calls it."""
+
+    generate = remote = None
+
+
+class vLLMPolicy(vLLMWrapper):
+    """A TorchRL policy that generates on vLLM engines, with ``vLLMWrapper``'s options and output keys.
+
+    It also writes ``weight_version``: for each sample, the version that generated its first token, as the
+    engine reports it. Requests go to the least loaded engines that serve the newest version; equal prompts
+    stay together, and requests that fail or are aborted are tried again. Copies use the same engines.
+
+    Args:
+        engines: One engine or several; a ``vllm.LLM`` counts as one.
+        generate_kwargs: TorchRL's generation options, or any field of ``vllm.SamplingParams``.
+            ``prompt_logprobs=None`` lets the engines use their prefix caches.
+        return_token_versions: Also write ``token_versions``, the version of each generated token.
+        timeout: Seconds to wait when no engine is in service.
+        **kwargs: As for ``vLLMWrapper``. The tokenizer defaults to the engines', and keeps its chat template.
+
+    Attributes:
+        engines: The engines in use. Append to the list to add one.
+    """
+
+    def __init__(
+        self,
+        engines: Any,
+        *,
+        generate_kwargs: dict[str, Any] | None = None,
+        return_token_versions: bool = False,
+        timeout: float = 300.0,
+        **kwargs: Any,
+    ) -> None:
+        require("vllm", "vllm")
+        from transformers import AutoTokenizer
+        from vllm import SamplingParams
+
+        handles = as_engines(engines)
+        if not handles:
+            raise ValueError("vLLMPolicy needs at least one engine.")
+        arguments = {**kwargs, "return_token_versions": return_token_versions, "timeout": timeout}
+        tokenizer = kwargs.pop("tokenizer", None) or handles[0]._info["tokenizer"]
+        if isinstance(tokenizer, str):
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+        # Scoring a history needs a template that marks the assistant's tokens, which TorchRL supplies.
+        if kwargs.get("generate", True) and not (
+            kwargs.get("chat_template") or kwargs.get("chat_template_name")
+        ):
+            kwargs["chat_template"] = tokenizer.chat_template
+        options = dict(generate_kwargs or {})
+        native = {key for key in options if key in SamplingParams.__struct_fields__} - _RENAMED
+        known = self.COMMON_GENERATION_PARAMS | native | _RENAMED
+        if unknown := sorted(key for key in options.keys() - known if not key.startswith("vllm_")):
+            raise ValueError(f"generate_kwargs has {unknown[0]!r}, which neither TorchRL nor vLLM knows.")
+        if options.get("do_sample") is False:
+            options["temperature"] = 0.0
+        # The wrapper runs unpadded, and with a padding value that is no token. It takes every pad token for
+        # padding, and so drops real ones from models whose pad token also ends a turn.
+        padded = kwargs.pop("pad_output", False)
+        tokenizer_kwargs = dict(kwargs.pop("tokenizer_kwargs", None) or {})
+        for key in ("padding", "return_tensors"):
+            tokenizer_kwargs.pop(key, None)
+        plain = {key: value for key, value in options.items() if key not in native}
+        super().__init__(
+            _Engines(),
+            tokenizer=tokenizer,
+            generate_kwargs=plain,
+            tokenizer_kwargs=tokenizer_kwargs,
+            **kwargs,
+        )
+        self._sampling = {**_fields(self.sampling_params), **{key: options[key] for key in native}}
+        self.sampling_params = SamplingParams(**self._sampling)
+        self._pad_token, self.padding_value = tokenizer.pad_token_id, _NO_TOKEN
+        self._padded = padded
+        self._arguments = {**arguments, "generate_kwargs": generate_kwargs, "tokenizer": tokenizer}
+        self.engines: list[Engine] = handles
+        self._router = Router(self.engines, timeout)
+        self._stamps = ["weight_version", *["token_versions"] * return_token_versions]
+        self.out_keys = [*self.out_keys, *self._stamps]
+
+    def get_new_version(self, **kwargs: Any) -> vLLMPolicy:
+        """A policy on the same engines, with some options changed."""
+        return type(self)(kwargs.pop("model", self.engines), **{**self._arguments, **kwargs})
+
+    def _call_generate(
+        self, prompts: Any = None, *, sampling_params: Any, prompt_token_ids: Any = None
+    ) -> Any:
+        sampling = _fields(sampling_params)
+        for key in ("logprobs", "prompt_logprobs"):  # Only the chosen token's is used.
+            sampling[key] = None if sampling.get(key) is None else 0
+        samples = self._router.generate(prompts if prompt_token_ids is None else prompt_token_ids, sampling)
+        _replies.samples = samples
+        return [_request_output(group) for group in samples]
+
+    def _stamp(self, out: TensorDictBase) -> TensorDictBase:
+        samples = [sample for group in _replies.samples for sample in group]
+        rows = [row for part in out.unbind(0) for row in (part.unbind(0) if part.ndim else [part])]
+        width = max(len(sample.token_versions) for sample in samples)
+        for row, sample in zip(rows, samples, strict=True):
+            row.set("weight_version", torch.tensor(sample.version))
+            if "token_versions" in self._stamps:
+                filler = [-1] * (width - len(sample.token_versions)) * self._padded
+                row.set("token_versions", torch.tensor(sample.token_versions + filler, dtype=torch.long))
+        if self._padded:
+            padding.pad(rows, self.tokens_key, self.log_probs_key, self.masks_key, self._pad_token)
+        return out
+
+    def _unpadded(self, td: TensorDictBase) -> TensorDictBase:
+        if self.input_mode != "tokens" or not self._padded or self.input_key not in td:
+            return td
+        masks = [(self.masks_key, "all_attention_mask"), self.attention_mask_key]
+        ends_turn = self._pad_token == self.tokenizer.eos_token_id
+        return padding.unpad(td, self.input_key, masks, self._pad_token, ends_turn)
+
+
+def _stamped(name: str) -> Any:
+    def method(self: vLLMPolicy, td: TensorDictBase, sampling_params: Any, out: TensorDictBase) -> Any:
+        return self._stamp(getattr(vLLMWrapper, name)(self, self._unpadded(td), sampling_params, out))
+
+    return method
+
+
+# vLLMWrapper has one method for each kind of input and of work, and no hook after them.
+for _work in ("generate", "logprobs"):
+    for _input in ("history", "text", "tokens"):
+        setattr(vLLMPolicy, f"_from_vllm_{_work}_{_input}", _stamped(f"_from_vllm_{_work}_{_input}"))
+
+
+def _fields(parameters: Any) -> dict[str, Any]:
+    """The fields of a SamplingParams that differ from the defaults, as JSON values."""
+    default = type(parameters)()
+    fields = {name: getattr(parameters, name) for name in parameters.__struct_fields__}
+    return {
+        name: dataclasses.asdict(value) if dataclasses.is_dataclass(value) else value  # type: ignore[arg-type]
+        for name, value in fields.items()
+        if value != getattr(default, name) and not name.startswith(("_", "output_"))
+    }
+
+
+def _request_output(samples: list[Completion]) -> Any:
+    from vllm import CompletionOutput, RequestOutput
+    from vllm.logprobs import Logprob
+
+    def table(tokens: list[int], logprobs: list[float]) -> list[Any]:
+        return [{token: Logprob(value)} for token, value in zip(tokens, logprobs, strict=False)]
+
+    prompt, scores = samples[0].prompt_token_ids, samples[0].prompt_logprobs
+    outputs = [
+        CompletionOutput(
+            i, s.text, s.token_ids, None, table(s.token_ids, s.logprobs), finish_reason=s.finish_reason
+        )
+        for i, s in enumerate(samples)
+    ]
+    scored = None if scores is None else [None, *table(prompt[1:], scores)]
+    return RequestOutput("", None, prompt, scored, outputs, True, num_cached_tokens=0)

@@ -1,0 +1,175 @@
+"""How an updater meets TorchRL's collectors, including those that pickle it into another process."""
+
+from __future__ import annotations
+
+import abc
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torchrl.collectors import WeightUpdaterBase
+
+from ..engines.attached import engine_from_json, engine_to_json
+from ..engines.base import Engine
+from ..errors import SyncError
+from ..net import rpc
+from ..net.channel import Listener
+from ..net.ray import node_address
+from ..net.threads import background
+from ..sync.report import SyncReport, report_from_json, report_to_json
+from ..weights.shards import is_a
+from ..weights.source import flatten
+from . import discovery
+
+CALLBACK_SECONDS = 60.0
+
+
+class _QuietSubclassing:
+    """``LLMCollector`` takes nothing but a ``WeightUpdaterBase``, which warns when it is subclassed."""
+
+    def __init_subclass__(cls) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            super().__init_subclass__()
+
+
+class _Updater(_QuietSubclassing, WeightUpdaterBase):
+    """Serves any number of collectors, and always all of their workers: engines share one version."""
+
+    _collector_wrs: list[Any] | None
+
+    @property
+    def collectors(self) -> list[Any]:
+        return [collector for ref in self._collector_wrs or () if (collector := ref()) is not None]
+
+    @property
+    def collector(self) -> Any:
+        return next(reversed(self.collectors), None)
+
+    def __call__(self, policy_or_weights: Any = None, worker_ids: Any = None) -> SyncReport:
+        return self.push_weights(None if _is_stand_in(policy_or_weights) else policy_or_weights)
+
+    def _sync_weights_with_worker(self, **_: Any) -> None:
+        raise NotImplementedError("push_weights syncs all engines at once.")
+
+
+def _is_stand_in(weights: Any) -> bool:
+    """The collector's policy, or its parameters, of which it has none: the trainer's model is meant."""
+    if isinstance(weights, nn.Module):
+        return bool(discovery.engines_of_policy(weights)) and next(weights.parameters(), None) is None
+    return is_a(weights, "TensorDictBase") and not flatten(weights)
+
+
+class CollectorUpdater(_Updater):
+    """The trainer's end. Copies are itself; pickles are proxies that call it back."""
+
+    def __init__(self, discover: bool, address: str | None) -> None:
+        self._discover, self._callback_host = discover, address
+        self._searched: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._reported: list[Engine] = []
+        self._reports, self._reporting = 0, threading.Condition()
+        self._callbacks: Listener | None = None
+        self._callback_lock = threading.Lock()
+
+    @abc.abstractmethod
+    def push_weights(self, weights: Any = None) -> Any: ...
+
+    def _discovered(self) -> list[Engine]:
+        """The engines that have come to light since the last call."""
+        found: list[Engine] = []
+        for collector in self.collectors if self._discover else ():
+            if collector not in self._searched:
+                found += discovery.engines_of(collector)
+                self._searched.add(collector)
+        while self._reported:
+            found.append(self._reported.pop(0))
+        return list(dict.fromkeys(found))
+
+    def _callback_address(self) -> str:
+        with self._callback_lock:
+            if self._callbacks is None:
+                methods = {"report": _weakly(self._report), "push": _weakly(self._push)}
+                # No size limit: TorchRL hands a proxy whatever weights the user gave the collector.
+                self._callbacks = rpc.serve(methods, self._callback_host or node_address(), limit=1 << 62)
+                self._close_callbacks = weakref.finalize(self, self._callbacks.close)
+            return str(self._callbacks.address)
+
+    def _stop_callbacks(self) -> None:
+        if self._callbacks is not None:
+            self._close_callbacks()
+
+    def _report(self, engines: list[dict[str, Any]]) -> None:
+        if self._discover:
+            self._reported += map(engine_from_json, engines)
+        with self._reporting:
+            self._reports += 1
+            self._reporting.notify_all()
+
+    def _await_reports(self, count: int) -> None:
+        """For a collector that does not wait for its workers to start."""
+        with self._reporting:
+            if self._discover and not self._reporting.wait_for(
+                lambda: self._reports >= count, discovery.STARTUP_SECONDS
+            ):
+                raise SyncError(f"Only {self._reports} of the collector's {count} workers have started.")
+
+    def _push(self, weights: Any) -> dict[str, Any]:
+        return report_to_json(rpc.patiently(background(self.push_weights, weights)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UpdaterProxy, (self._callback_address(),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CollectorUpdater:
+        return self
+
+    def __copy__(self) -> CollectorUpdater:
+        return self
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    reference = weakref.WeakMethod(method)
+
+    def call(**arguments: Any) -> Any:
+        if (bound := reference()) is None:
+            raise SyncError("The trainer's updater no longer exists. Keep a reference to it.")
+        return bound(**arguments)
+
+    return call
+
+
+class UpdaterProxy(_Updater):
+    """What a pickled updater becomes: it asks the original, which has the live weights, to sync."""
+
+    def __init__(self, address: str) -> None:
+        self._client = rpc.Client(address)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UpdaterProxy, (str(self._client.address),)
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        try:
+            return self._client.call(method, CALLBACK_SECONDS, **arguments)
+        except ConnectionError as error:
+            raise SyncError(
+                f"The trainer's updater cannot be reached ({error}). It must stay open and referenced; from "
+                "another machine, give it a master_address."
+            ) from None
+
+    def report(self, collector: Any) -> None:
+        """Tell the original about the engines of a collector in this process."""
+        engines = discovery.engines_of_policy(getattr(collector, "policy", None))
+        self._call("report", engines=[engine_to_json(engine) for engine in engines])
+
+    def register_collector(self, collector: Any) -> None:
+        super().register_collector(collector)
+        self.report(collector)
+
+    def push_weights(self, weights: Any = None) -> SyncReport:
+        if isinstance(weights, nn.Module):
+            weights = weights.state_dict()
+        report = report_from_json(self._call("push", weights=None if weights is None else flatten(weights)))
+        self._call_post_hooks()
+        return report

@@ -1,0 +1,188 @@
+"""What every engine offers to users, over the one interface that every kind of engine implements."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
+
+from ..errors import EngineError
+from ..wire.label import Label
+from ..wire.link import Message
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sample for one prompt.
+
+    Attributes:
+        text: The generated text.
+        token_ids: The generated tokens.
+        logprobs: The log-probability of each generated token.
+        version: The weight version that generated the first token.
+        token_versions: The version that generated each token. They differ only with ``in_flight="keep"``.
+        finish_reason: ``"stop"``, ``"length"`` or ``"abort"``.
+        prompt_token_ids: The prompt, as the engine saw it.
+        prompt_logprobs: For each prompt token after the first, if ``prompt_logprobs=0`` was asked for.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    version: int
+    token_versions: list[int]
+    finish_reason: str
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[float] | None
+
+
+class Status(NamedTuple):
+    label: Label
+    load: int
+    stuck: float = 0.0
+    """Seconds that its current step has taken so far, where that is known."""
+
+
+class Workers(Protocol):
+    """The updater's own line to an engine's workers, for backends whose replies do not cover them all."""
+
+    def watch_pause(self, server: Message | None) -> None:
+        """Have a worker resume ``server`` if the trainer dies; None once that is no longer needed."""
+
+    def labels(self) -> list[str | None]:
+        """What each worker holds after the commit."""
+
+
+class Backend(Protocol):
+    """How to reach an engine. Picklable. A failure to reach it is an OSError or an EngineError."""
+
+    address: str
+    """The same in every copy of the handle."""
+
+    host: str
+    timeout: float
+
+    def describe(self) -> Message:
+        """``model``, ``tokenizer``, and ``sizes``: tensor-, pipeline- and data-parallel."""
+
+    def status(self, timeout: float) -> Status: ...
+
+    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Message]: ...
+
+    def call_workers(self, message: Message, timeout: float) -> list[Message]:
+        """Run an operation on every worker's main thread."""
+
+    def commit(self, order: Message, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
+        """Pause, pass the order to the workers, resume. Returns the new label and the seconds paused."""
+
+    def sleep(self, level: int) -> None: ...
+
+    def wake_up(self) -> None: ...
+
+    def interrupt(self) -> None:
+        """Fail this process's calls in flight. Later calls work."""
+
+
+class Engine:
+    """A handle to a vLLM engine: a context manager, safe to call from several threads.
+
+    A pickled or copied handle reaches the same engine, and closing it leaves the engine running.
+
+    Attributes:
+        tensor_parallel_size: As the engine reports it.
+        pipeline_parallel_size: Likewise.
+        data_parallel_size: Likewise.
+    """
+
+    def __init__(self, backend: Backend, name: str, info: Message | None = None) -> None:
+        self._backend, self._name = backend, name
+        self._closed = False
+        self._release: Callable[[], object] = lambda: None
+        with self._reaching():
+            self._info = info or backend.describe()
+        self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size = self._info["sizes"]
+
+    def __repr__(self) -> str:
+        return f"{self._name} (TP={self.tensor_parallel_size})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self._backend, self._name, self._info)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Engine) and self._backend.address == other._backend.address
+
+    def __hash__(self) -> int:
+        return hash(self._backend.address)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        if self._closed:
+            raise EngineError(f"{self._name} was closed.")
+        try:
+            yield
+        except (OSError, EngineError) as error:
+            raise EngineError(f"{self._name}: {error}") from None
+
+    def _status(self, timeout: float) -> Status:
+        with self._reaching():
+            return self._backend.status(timeout)
+
+    @property
+    def version(self) -> int:
+        """The weight version of the last sync that this engine committed; 0 before the first."""
+        return self._status(self._backend.timeout).label.version
+
+    def generate(self, prompts: str | Sequence[str | Sequence[int]], **sampling: Any) -> list[Completion]:
+        """Generate ``n`` completions for each prompt, in order.
+
+        Args:
+            prompts: Texts, or lists of token ids.
+            **sampling: Fields of ``vllm.SamplingParams``, such as ``max_tokens``, ``temperature`` and ``n``.
+        """
+        items = [prompts] if isinstance(prompts, str) else list(prompts)
+        try:
+            items = [p if isinstance(p, str) else [operator.index(token) for token in p] for p in items]
+        except TypeError:
+            raise TypeError("prompts must be a list of texts, or a list of lists of token ids.") from None
+        if not items:
+            return []
+        with self._reaching():
+            return [
+                Completion(**reply) for reply in self._backend.generate(items, {"logprobs": 0, **sampling})
+            ]
+
+    def score(self, token_ids: Sequence[Sequence[int]]) -> list[list[float]]:
+        """The log-probability of each token after the first, for each sequence."""
+        for _ in range(3):
+            completions = self.generate(token_ids, max_tokens=1, prompt_logprobs=0, detokenize=False)
+            if all(completion.finish_reason != "abort" for completion in completions):
+                return [completion.prompt_logprobs or [] for completion in completions]
+        raise EngineError(f"{self._name}: three syncs in a row aborted the request.")
+
+    def sleep(self, level: int = 1) -> None:
+        """Finish the running requests and free the GPU. Needs ``enable_sleep_mode=True``.
+
+        The next sync wakes the engine, and it serves nothing before that.
+        """
+        with self._reaching():
+            self._backend.sleep(level)
+
+    def wake_up(self) -> None:
+        """Take back the GPU memory. The engine still serves nothing until a sync gives it weights."""
+        with self._reaching():
+            self._backend.wake_up()
+
+    def close(self) -> None:
+        """Drop the connections, and end the engine if this handle started it."""
+        if not self._closed:
+            self._closed = True
+            self._backend.interrupt()
+            self._release()

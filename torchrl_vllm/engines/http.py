@@ -1,0 +1,256 @@
+"""A stock ``vllm serve``, driven through its own routes."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..errors import EngineError
+from ..net.http import HTTPClient, HTTPStatusError
+from ..net.threads import background
+from ..wire.label import (
+    ADAPTER_PATH,
+    ASLEEP,
+    BROKEN,
+    SERVING,
+    STALE,
+    UPDATING,
+    WORKER_METHOD,
+    Label,
+    agreed,
+)
+from ..wire.link import Message
+from .base import Engine, Status, Workers
+
+_GENERATE = "/inference/v1/generate"
+_PARALLEL_REQUESTS = 256
+
+
+class HTTPBackend:
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        self.address, self.timeout = url.rstrip("/").removesuffix("/v1"), timeout
+        self.api_key = api_key
+        self._client = HTTPClient(self.address, api_key)
+        self.host = self._client.host
+        self._requests: list[int] = []
+
+    def describe(self) -> Message:
+        try:
+            served = self._client.get("/v1/models", self.timeout)["data"][0]
+        except HTTPStatusError as error:
+            if error.status == 401:
+                raise EngineError("it refused the API key. Pass api_key=, or set VLLM_API_KEY.") from None
+            raise
+        except ConnectionRefusedError:
+            raise EngineError(f"no server answers. Start one with:\n  {self._command('MODEL')}") from None
+        with self._needing("VLLM_SERVER_DEV_MODE=1", self._command(served["root"]), 404):
+            config = self._client.get("/server_info?config_format=json", self.timeout)["vllm_config"]
+        parallel = config["parallel_config"]
+        sizes = [parallel[f"{kind}_parallel_size"] for kind in ("tensor", "pipeline", "data")]
+        restart = self._command(served["root"], sizes, lora=bool(config.get("lora_config")))
+        with self._needing("--enable-scale-out", restart, 403, 404), self._allowing(400, 422):
+            self._client.post(_GENERATE, self.timeout, {})
+        with self._needing(
+            "torchrl-vllm installed beside it (and in VLLM_PLUGINS, if set)", restart, 500, 501
+        ):
+            self.call_workers({"op": "label"}, self.timeout)
+        adapters = "/v1/load_lora_adapter" in self._client.get("/openapi.json", self.timeout)["paths"]
+        return {
+            "model": served["root"],
+            "tokenizer": config["model_config"]["tokenizer"],
+            "sizes": sizes,
+            "adapter_problem": None
+            if adapters
+            else f"it was started without VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. Restart it with: {restart}",
+        }
+
+    def _command(self, model: str, sizes: list[int] | None = None, lora: bool = False) -> str:
+        words = ["VLLM_SERVER_DEV_MODE=1", *["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] * lora, "vllm serve"]
+        words += [shlex.quote(model), "--enable-scale-out", f"--host {self.host}"]
+        words += [f"--port {urlsplit(self.address).port or 8000}", *["--enable-lora"] * lora]
+        for kind, size in zip(("tensor", "pipeline", "data"), sizes or (), strict=False):
+            words += [f"--{kind}-parallel-size {size}"] * (size > 1)
+        return " ".join(words)
+
+    @contextlib.contextmanager
+    def _needing(self, what: str, command: str, *statuses: int) -> Iterator[None]:
+        try:
+            yield
+        except HTTPStatusError as error:
+            if error.status not in statuses:
+                raise
+            raise EngineError(
+                f"it was started without {what}. Restart it, keeping your other flags, with:\n  {command}"
+            ) from None
+
+    @contextlib.contextmanager
+    def _allowing(self, *statuses: int) -> Iterator[None]:
+        try:
+            yield
+        except HTTPStatusError as error:
+            if error.status not in statuses:
+                raise
+
+    def _label(self, timeout: float) -> Label:
+        return Label.parse(self._client.get("/weight_info", timeout)["weight_version"])
+
+    def _relabel(self, label: Label, timeout: float) -> None:
+        self._client.post("/update_weight_version", timeout, {"new_version": str(label)})
+
+    def status(self, timeout: float) -> Status:
+        return Status(self._label(timeout), sum(self._requests))
+
+    def _watch(self, futures: list[Future[Any]], timeout: float) -> None:
+        """Wait for slow calls for as long as the engine's core answers quick ones."""
+        while concurrent.futures.wait(
+            futures, min(1, timeout / 8), concurrent.futures.FIRST_EXCEPTION
+        ).not_done:
+            if any(future.done() and future.exception() for future in futures):
+                return
+            try:
+                self._label(timeout)
+            except OSError:
+                self.interrupt()
+                raise
+
+    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Message]:
+        self._requests.append(len(prompts))
+        pool = ThreadPoolExecutor(min(len(prompts), _PARALLEL_REQUESTS), "torchrl-vllm-http")
+        try:
+            label = self._serving()
+            futures = [pool.submit(self._generate, prompt, sampling, label) for prompt in prompts]
+            self._watch(futures, self.timeout)
+            for future in futures:
+                if future.done():
+                    future.result()
+            return [sample for future in futures for sample in future.result()]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            self._requests.remove(len(prompts))
+
+    def _serving(self) -> Label:
+        deadline = time.monotonic() + self.timeout
+        while (label := self._label(self.timeout)).state == UPDATING and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if label.state:
+            raise EngineError(f"it is out of service ({label.state}) until a sync gives it weights")
+        return label
+
+    def _generate(self, prompt: Any, sampling: dict[str, Any], label: Label) -> list[Message]:
+        if isinstance(prompt, str):
+            prompt = self._client.post("/tokenize", self.timeout, {"prompt": prompt})["tokens"]
+        body = {
+            "token_ids": prompt,
+            "sampling_params": {"max_tokens": 16, **sampling},
+            "output_mode": "text" if sampling.get("detokenize", True) else "tokens",
+        }
+        deadline = time.monotonic() + self.timeout
+        while True:
+            try:
+                named = {"model": label.adapter_name} if label.adapter else {}
+                reply = self._client.post(_GENERATE, None, {**body, **named})
+            except HTTPStatusError as error:
+                if error.status in (400, 422):
+                    raise ValueError(str(error)) from None
+                # 404: the adapter was replaced just now. 503: newer servers refuse requests while paused.
+                if error.status not in (404, 503) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.05)
+            else:
+                spans = [span for choice in reply["choices"] for span in choice["weight_versions"] or ()]
+                served = {Label.parse(span["version"]) for span in spans}
+                # A request that was queued across a sync may have run with or without the wrong adapter.
+                if all(s.state == SERVING and s.adapter == label.adapter for s in served):
+                    return [_completion(prompt, reply, choice, label) for choice in reply["choices"]]
+            label = self._serving()
+
+    def call_workers(self, message: Message, timeout: float | None) -> list[Message]:
+        body = {"method": WORKER_METHOD, "args": [json.dumps(message)]}
+        return self._client.post("/collective_rpc", timeout, body)["results"]
+
+    def commit(self, order: Message, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
+        before = self._label(timeout)
+        if before.state == UPDATING:
+            before = before._replace(state=BROKEN)
+        if self._client.get("/is_sleeping", timeout)["is_sleeping"]:
+            self._relabel(before := before._replace(state=STALE), timeout)
+            self._client.post("/wake_up", timeout)
+        if Label.parse(order["label"]).adapter != before.adapter and in_flight == "keep":
+            in_flight = "wait"  # A running request cannot gain or lose an adapter.
+        server = {"url": self.address, "api_key": self.api_key, "timeout": timeout}
+        workers.watch_pause({**server, "before": str(before), "streaming": order["streaming"]})
+        began = time.monotonic()
+        pausing = background(self._client.post, f"/pause?mode={in_flight}&clear_cache=true", None)
+        self._watch([pausing], timeout)
+        pausing.result()
+        self._relabel(before._replace(state=UPDATING), timeout)
+        self.call_workers({**order, "before": str(before)}, None)  # The workers' links bound this.
+        label = agreed(before, workers.labels())
+        if label.adapter and not label.state and (label.version != before.version or before.state):
+            body = {"lora_name": label.adapter_name, "lora_path": ADAPTER_PATH, "load_inplace": True}
+            self._client.post("/v1/load_lora_adapter", timeout, body)
+        if before.adapter and not label.state and (before.version != label.version or not label.adapter):
+            with self._allowing(404):
+                self._client.post("/v1/unload_lora_adapter", timeout, {"lora_name": before.adapter_name})
+        self._relabel(label, timeout)
+        self._client.post("/abort_requests" if label.state else "/resume", timeout, {})
+        stall = time.monotonic() - began
+        workers.watch_pause(None)
+        return label, stall
+
+    def sleep(self, level: int) -> None:
+        sleeping = background(self._client.post, f"/sleep?level={level}&mode=wait", None)
+        self._watch([sleeping], self.timeout)
+        sleeping.result()
+        self._relabel(self._label(self.timeout)._replace(state=ASLEEP), self.timeout)
+
+    def wake_up(self) -> None:
+        label = self._label(self.timeout)
+        if self._client.get("/is_sleeping", self.timeout)["is_sleeping"]:
+            self._relabel(label._replace(state=STALE), self.timeout)
+            self._client.post("/wake_up", self.timeout)
+            self._client.post("/pause?mode=abort", self.timeout)
+
+    def interrupt(self) -> None:
+        self._client.interrupt()
+
+
+def _completion(prompt: list[int], reply: Message, choice: Message, label: Label) -> Message:
+    spans = choice["weight_versions"] or ()
+    versions = [Label.parse(s["version"]).version for s in spans for _ in range(s["start"], s["end"])]
+    scored = reply.get("prompt_logprobs")
+    return {
+        "text": choice.get("text", ""),
+        "token_ids": choice["token_ids"],
+        "logprobs": [token["logprob"] for token in (choice["logprobs"] or {}).get("content") or ()],
+        "version": versions[0] if versions else label.version,
+        "token_versions": versions,
+        "finish_reason": choice["finish_reason"],
+        "prompt_token_ids": prompt,
+        "prompt_logprobs": scored
+        and [top[str(token)]["logprob"] for token, top in zip(prompt, scored, strict=True) if top],
+    }
+
+
+class HTTPEngine(Engine):
+    """A running ``vllm serve`` that has this package installed. Closing the handle leaves it running.
+
+    Start it with ``VLLM_SERVER_DEV_MODE=1 vllm serve MODEL --enable-scale-out --host 127.0.0.1``.
+
+    Args:
+        url: Such as ``http://127.0.0.1:8000``.
+        api_key: The server's ``--api-key``. By default, ``VLLM_API_KEY`` if that is set.
+        timeout: Seconds without an answer from the engine after which a call fails.
+    """
+
+    def __init__(self, url: str, *, api_key: str | None = None, timeout: float = 300.0) -> None:
+        backend = HTTPBackend(url, api_key or os.environ.get("VLLM_API_KEY"), timeout)
+        super().__init__(backend, f"HTTPEngine {backend.address}")

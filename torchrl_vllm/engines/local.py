@@ -1,0 +1,101 @@
+"""vLLM in a child process."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import EngineError, require
+from ..net.channel import LOOPBACK
+from ..net.process import Child, ChildError
+from .base import Engine
+from .hosted import HostedBackend
+
+# A launcher's variables describe the trainer's process group, and vLLM would take them for its own.
+_LAUNCHER_VARIABLES = ("TORCHELASTIC_USE_AGENT_STORE",)
+
+
+def engine_defaults(model: str, ranks: int) -> tuple[dict[str, Any], dict[str, str]]:
+    """Options and environment variables under which vLLM works on this machine's hardware."""
+    options: dict[str, Any] = {"generation_config": "vllm"}
+    env = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": LOOPBACK,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    }
+    if not torch.cuda.is_available():
+        # bfloat16 is several times slower than float32 on processors without native support.
+        options |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 512 << 20}
+        options["max_model_len"] = _short_context(model)
+        threads = max(1, len(os.sched_getaffinity(0)) // ranks)
+        env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+    return options, {name: os.environ.get(name, value) for name, value in env.items()}
+
+
+def _short_context(model: str) -> int:
+    """At most 2048 where the model is known to allow it; -1 lets vLLM fit the length to its cache."""
+    try:
+        return min(2048, json.loads((Path(model) / "config.json").read_text())["max_position_embeddings"])
+    except (OSError, ValueError, KeyError):
+        return -1
+
+
+class LocalEngine(Engine):
+    """Real vLLM in a process of its own, which ends with this one.
+
+    Args:
+        model: A model's name or folder.
+        tensor_parallel_size: The number of workers that share each layer.
+        env: Further environment variables for the engine, such as ``CUDA_VISIBLE_DEVICES``.
+        host: The address to listen on. Name a public one if collectors on other machines use the engine.
+        timeout: Seconds without progress after which a call fails.
+        startup_timeout: Seconds that vLLM may take to start.
+        **options: Passed to ``vllm.LLM``. Without a GPU, the defaults are float32, eager mode and a
+            512 MiB cache.
+
+    Attributes:
+        pid: The engine's process id.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        tensor_parallel_size: int = 1,
+        *,
+        env: Mapping[str, str] | None = None,
+        host: str = LOOPBACK,
+        timeout: float = 300.0,
+        startup_timeout: float = 1800.0,
+        **options: Any,
+    ) -> None:
+        require("vllm", "vllm")
+        if not importlib.metadata.entry_points(group="vllm.general_plugins", name="torchrl_vllm"):
+            raise EngineError("vLLM cannot find our plug-in. Install the package: pip install -e .")
+        if options.get("data_parallel_size", 1) != 1:
+            raise ValueError(
+                "A LocalEngine is one replica. Start several, or use vllm serve --data-parallel-size "
+                "with an HTTPEngine."
+            )
+        model = os.fspath(model)
+        defaults, variables = engine_defaults(
+            model, tensor_parallel_size * options.get("pipeline_parallel_size", 1)
+        )
+        variables |= dict.fromkeys(_LAUNCHER_VARIABLES, "False")
+        variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
+        options = {**defaults, **options, "model": model, "tensor_parallel_size": tensor_parallel_size}
+        child = Child("torchrl_vllm.worker.service:run_engine", {"host": host, "options": options}, variables)
+        try:
+            address = child.ready(startup_timeout)
+        except ChildError as error:
+            raise EngineError(f"vLLM could not start on {model}: {error}") from None
+        self.pid: int = child.pid
+        self._child = child
+        super().__init__(HostedBackend(address, timeout), f"LocalEngine pid {child.pid}")
+        self._release = child.close

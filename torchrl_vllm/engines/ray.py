@@ -1,0 +1,88 @@
+"""vLLM on whichever node of a Ray cluster has room for it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+from ..errors import EngineError
+from ..net.ray import node_address, start_ray, stop_actor
+from .base import Engine
+from .hosted import HostedBackend
+from .local import LocalEngine
+
+
+class _EngineActor:
+    """Holds the engine's resources. The engine runs in its child, and so ends with it."""
+
+    def start(self, model: str, options: dict[str, Any]) -> tuple[str, int]:
+        self._engine = LocalEngine(model, host=node_address(), **options)
+        return self._engine._backend.address, self._engine.pid
+
+    def stop(self) -> None:
+        self._engine.close()
+
+
+class RayEngine(Engine):
+    """An engine in a Ray actor, in a placement group with a GPU and a CPU for each of its workers.
+
+    Ray only places it: requests and weights go straight to the engine, never through the object store.
+
+    Args:
+        model: A model's name, or a folder that every node can read.
+        tensor_parallel_size: The number of workers that share each layer. They are placed on one node.
+        address: A cluster to join if Ray is not yet running here. By default a private Ray is started.
+        num_cpus: CPUs to reserve for the whole engine.
+        num_gpus: GPUs to reserve for the whole engine. By default none in a cluster that has none.
+        timeout: Seconds without progress after which a call fails.
+        startup_timeout: Seconds to wait for resources, and again for vLLM to start.
+        **options: As for :class:`LocalEngine`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        tensor_parallel_size: int = 1,
+        *,
+        address: str | None = None,
+        num_cpus: float | None = None,
+        num_gpus: float | None = None,
+        timeout: float = 300.0,
+        startup_timeout: float = 1800.0,
+        **options: Any,
+    ) -> None:
+        # CPU engines share cores well, so a private Ray offers more than there are.
+        start_ray(address, num_cpus=max(8, os.cpu_count() or 1))
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        model = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
+        ranks = tensor_parallel_size * options.get("pipeline_parallel_size", 1)
+        if num_gpus is None:
+            num_gpus = ranks if ray.cluster_resources().get("GPU") else 0
+        bundle = {"CPU": ranks if num_cpus is None else num_cpus, "GPU": num_gpus}
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if not any(all(node.get(kind, 0) >= count for kind, count in bundle.items()) for node in nodes):
+            raise EngineError(f"No node of this Ray cluster has {bundle}. Lower num_cpus or the TP size.")
+        with contextlib.ExitStack() as stack:
+            strategy: Any = "DEFAULT"
+            if any(bundle.values()):
+                group = ray.util.placement_group([{kind: n for kind, n in bundle.items() if n}])
+                stack.callback(lambda: ray.is_initialized() and ray.util.remove_placement_group(group))
+                if not group.wait(startup_timeout):
+                    raise EngineError(f"{bundle} did not come free in {startup_timeout:g} s.")
+                strategy = PlacementGroupSchedulingStrategy(group)
+            actor = (
+                ray.remote(_EngineActor)
+                .options(num_cpus=bundle["CPU"], num_gpus=bundle["GPU"], scheduling_strategy=strategy)
+                .remote()
+            )
+            stack.callback(stop_actor, actor)
+            options |= {"tensor_parallel_size": tensor_parallel_size, "startup_timeout": startup_timeout}
+            try:
+                served, self.pid = ray.get(actor.start.remote(model, options), timeout=startup_timeout + 60)
+            except ray.exceptions.RayError as error:
+                raise EngineError(str(getattr(error, "cause", error))) from None
+            super().__init__(HostedBackend(served, timeout), f"RayEngine at {served.rpartition('@')[2]}")
+            self._release = stack.pop_all().close

@@ -1,0 +1,79 @@
+"""The package's exceptions, and how they cross a process boundary without pickle."""
+
+from __future__ import annotations
+
+import importlib.util
+
+
+class ConfigError(ValueError):
+    """A configuration file, flag or input file is wrong. Nothing was started."""
+
+
+class WeightsError(ValueError):
+    """The weights were refused: they do not fit an engine, or are not finite. No engine was changed."""
+
+
+class EngineError(RuntimeError):
+    """An engine is dead, unreachable, out of service or wrongly started."""
+
+
+class SyncError(RuntimeError):
+    """Too few engines took a sync, a trainer rank failed, or an engine failed verification."""
+
+
+class ReplayError(RuntimeError):
+    """A replay node is unreachable, out of disk space, or cannot use its directory."""
+
+
+class TransportError(SyncError):
+    """A transfer broke off. The one who sees this is not necessarily the one at fault."""
+
+
+class ResendError(SyncError):
+    """What arrived is corrupt, or builds on weights that the receiver lacks. Sending it whole helps."""
+
+
+# Subclasses stand before their bases: an error travels as the first of these that it is an instance of.
+_PORTABLE: tuple[type[Exception], ...] = (
+    TransportError,
+    ResendError,
+    SyncError,
+    EngineError,
+    ReplayError,
+    WeightsError,
+    ConfigError,
+    TimeoutError,
+    IndexError,
+    KeyError,
+    TypeError,
+    ValueError,
+)
+
+
+def to_message(error: BaseException) -> list[str]:
+    """Describe an exception in JSON terms."""
+    for kind in _PORTABLE:
+        if isinstance(error, kind):
+            return [kind.__name__, str(error.args[0]) if len(error.args) == 1 else str(error)]
+    return ["RuntimeError", f"{type(error).__name__}: {error}"]
+
+
+def from_message(message: list[str]) -> Exception:
+    """Rebuild the exception that :func:`to_message` described."""
+    name, text = message
+    return next((kind for kind in _PORTABLE if kind.__name__ == name), RuntimeError)(text)
+
+
+def require(module: str, extra: str) -> None:
+    """Raise an ImportError with the install command if an optional package is missing."""
+    if importlib.util.find_spec(module) is None:
+        raise ImportError(
+            f"This needs {module}, which is not installed. "
+            f"In a checkout of torchrl-vllm, run: pip install '.[{extra}]'"
+        )
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Raise a ValueError that lists the choices unless ``value`` is one of them."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

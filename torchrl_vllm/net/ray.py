@@ -1,0 +1,68 @@
+"""Starting Ray without joining a stranger's cluster, and finding this node's address in ours."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from typing import Any
+
+from ..errors import ConfigError, require
+from .channel import LOOPBACK
+
+
+def node_address() -> str:
+    """Where the rest of this process's Ray cluster can reach it; loopback outside Ray."""
+    ray = sys.modules.get("ray")
+    return ray.util.get_node_ip_address() if ray is not None and ray.is_initialized() else LOOPBACK
+
+
+def start_ray(address: str | None = None, **options: Any) -> bool:
+    """Join the cluster at ``address``, or start a private one on loopback. False if Ray was already up."""
+    require("ray", "ray")
+    if address is None and "ray" not in sys.modules:
+        # Read on import. Without it Ray swaps a loopback address for the machine's public one.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+
+    if ray.is_initialized():
+        return False
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address is not None:
+        _check_reachable(address)
+        ray.init(address=address, runtime_env=options.get("runtime_env"))
+        return True
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    folder = tempfile.mkdtemp(prefix="trv-ray-")
+    atexit.register(lambda: (ray.shutdown(), shutil.rmtree(folder, ignore_errors=True)))
+    ray.init(address="local", _node_ip_address=LOOPBACK, _temp_dir=folder, include_dashboard=False, **options)
+    return True
+
+
+def stop_actor(actor: Any) -> None:
+    """Let an actor's ``stop`` method clean up, then end it."""
+    import ray
+
+    if ray.is_initialized():
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.get(actor.stop.remote(), timeout=30)
+        ray.kill(actor)
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself retries a dead address for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"No Ray cluster answers at {address} ({error}). Give the HOST:PORT that `ray start --head` "
+            "printed, or leave the address out to use this machine alone."
+        ) from None

@@ -1,0 +1,124 @@
+"""Calls over channels. A timeout is time without a sign of life, so a slow call may take longer."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from .. import errors
+from .channel import LOOPBACK, MAX_MESSAGE_BYTES, Address, Channel, Listener, OversizeError
+
+T = TypeVar("T")
+_caller = threading.local()
+
+
+def pulse() -> None:
+    """Tell the client of the current call that it is progressing. Raises OSError if the client left."""
+    channel = getattr(_caller, "channel", None)
+    if channel is not None:
+        channel.send({})
+
+
+def patiently(future: Future[T]) -> T:
+    """The result of work that has deadlines of its own, with pulses while it lasts."""
+    while not concurrent.futures.wait([future], 0.25).done:
+        pulse()
+    return future.result()
+
+
+def serve(
+    methods: Mapping[str, Callable[..., Any]],
+    host: str = LOOPBACK,
+    port: int = 0,
+    token: str | None = None,
+    limit: int = MAX_MESSAGE_BYTES,
+) -> Listener:
+    """Answer calls to ``methods``, on one thread for each connection."""
+
+    def answer(channel: Channel) -> None:
+        _caller.channel = channel
+        channel.socket.settimeout(None)  # An idle client may stay; TCP keep-alive finds dead ones.
+        while True:
+            request = channel.receive()
+            try:
+                reply = {"result": methods[request["method"]](**request["args"])}
+            except Exception as error:
+                reply = {"error": errors.to_message(error)}
+            try:
+                channel.send(reply)
+            except (OversizeError, TypeError) as error:
+                channel.send({"error": errors.to_message(error)})
+            del request, reply  # They may be large, and the next request may be long in coming.
+
+    return Listener(answer, host, port, token, limit)
+
+
+class Client:
+    """Calls a server from any thread, and from forked or unpickled copies.
+
+    A call that gets no answer raises ConnectionError; any other exception is the server's own.
+    """
+
+    def __init__(self, address: Address | str) -> None:
+        self.address = Address.parse(address) if isinstance(address, str) else address
+        self._pid = os.getpid()
+        self._idle: list[Channel] = []
+        self._busy: set[Channel] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self.address,)
+
+    def call(self, method: str, timeout: float, /, **args: Any) -> Any:
+        channel = None
+        try:
+            channel = self._channel(timeout)
+            self._busy.add(channel)
+            channel.send({"method": method, "args": args})
+            while not (reply := channel.receive()):
+                pass
+        except BaseException as error:
+            if channel is not None:
+                self._busy.discard(channel)
+                channel.close()
+            if isinstance(error, TimeoutError):
+                raise ConnectionError(f"{self.address.where} was silent for {timeout:g} s") from None
+            if isinstance(error, OSError) and not isinstance(error, PermissionError):
+                self._drop_idle()
+                raise ConnectionError(f"{self.address.where} is unreachable: {error}") from None
+            raise
+        self._busy.discard(channel)
+        self._idle.append(channel)
+        if "error" in reply:
+            raise errors.from_message(reply["error"])
+        return reply["result"]
+
+    def _channel(self, timeout: float) -> Channel:
+        if self._pid != os.getpid():
+            self._pid, self._idle, self._busy = os.getpid(), [], set()
+        try:
+            channel = self._idle.pop()
+        except IndexError:
+            return Channel.connect(self.address, timeout)
+        if channel.socket.gettimeout() != timeout:
+            channel.socket.settimeout(timeout)
+        return channel
+
+    def _drop_idle(self) -> None:
+        idle, self._idle = self._idle, []
+        for channel in idle:
+            channel.socket.close()
+
+    def close(self) -> None:
+        """Fail the calls in flight and drop all connections. A later call connects again."""
+        if self._pid == os.getpid():
+            for channel in list(self._busy):
+                channel.interrupt()
+        self._drop_idle()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_idle"):
+            self._drop_idle()

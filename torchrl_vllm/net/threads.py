@@ -1,0 +1,34 @@
+"""Threads that cannot keep the interpreter from exiting."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def spawn(target: Callable[..., object], *args: Any, name: str) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name=f"torchrl-vllm-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def settle(future: Future[T], function: Callable[..., T], *args: Any) -> None:
+    """Run ``function`` and give its result or its exception to ``future``."""
+    try:
+        result = function(*args)
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
+
+
+def background(function: Callable[..., T], *args: Any) -> Future[T]:
+    """Run ``function`` on a thread of its own."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    spawn(settle, future, function, *args, name="task")
+    return future

@@ -1,0 +1,151 @@
+"""ParameterServer: the trainer publishes a version and goes on; engines get it from the server."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Self
+
+from .engines.attached import as_engine, as_engines, engine_to_json
+from .engines.base import Engine
+from .engines.hosted import HostedBackend
+from .errors import SyncError
+from .net.channel import LOOPBACK
+from .net.process import Child
+from .net.ray import node_address, start_ray, stop_actor
+from .net.rpc import Client
+from .sync.report import Options
+from .updater import vLLMRemoteWeightUpdater
+from .wire.label import PARAMETER_SERVER_ACTOR
+from .wire.layout import BUCKET_BYTES
+
+_STARTUP_SECONDS = 300.0
+
+
+def _start(host: str, options: Options) -> tuple[Child, str]:
+    child = Child("torchrl_vllm.sync.relay:run_relay", {"host": host, "options": options})
+    return child, child.ready(_STARTUP_SECONDS)
+
+
+class _ServerActor:
+    def start(self, options: Options) -> str:
+        self._child, self._address = _start(node_address(), options)
+        return self._address
+
+    def address(self) -> str:
+        return self._address
+
+    def stop(self) -> None:
+        self._child.close()
+
+
+class ParameterServer:
+    """Holds the latest weights in a process of its own, so that publishing never waits for an engine.
+
+    Subscribed engines receive each version by collective; one that is slow skips to the latest. Others pull
+    when they choose. Weights never enter Ray's object store. A pickled server can pull and subscribe from
+    anywhere, a collector's worker for instance.
+
+    Args:
+        engines: Engines to subscribe.
+        namespace: Run as a Ray actor in this namespace, where ``WorkerExtension`` finds it by name.
+        host: The address to listen on, when not under Ray.
+        transport: From the server to the engines: ``"auto"``, ``"shm"`` or ``"gloo"``.
+        in_flight: As for the updater.
+        timeout: Seconds without progress after which an engine or the server is given up.
+
+    Attributes:
+        address: Where it listens, with its token.
+
+    Example:
+        >>> with ParameterServer([engine]) as server:
+        ...     server.publish(model)
+        1
+    """
+
+    def __init__(
+        self,
+        engines: Any = (),
+        *,
+        namespace: str | None = None,
+        host: str = LOOPBACK,
+        transport: str = "auto",
+        in_flight: str = "wait",
+        timeout: float = 120.0,
+    ) -> None:
+        options = Options(None, None, transport, "host", "auto", "merge", in_flight, 0, BUCKET_BYTES, timeout)
+        with contextlib.ExitStack() as stack:
+            if namespace is None:
+                child, address = _start(host, options)
+                stack.callback(child.close)
+            else:
+                start_ray()
+                import ray
+
+                actor = (
+                    ray.remote(_ServerActor)
+                    .options(name=PARAMETER_SERVER_ACTOR, namespace=namespace, num_cpus=0)
+                    .remote()
+                )
+                stack.callback(stop_actor, actor)
+                address = ray.get(actor.start.remote(options), timeout=_STARTUP_SECONDS)
+            self.__setstate__((address, timeout))
+            for engine in as_engines(engines):
+                self.subscribe(engine)
+            self._stack = stack.pop_all()
+
+    def __getstate__(self) -> tuple[str, float]:
+        return self.address, self._timeout
+
+    def __setstate__(self, state: tuple[str, float]) -> None:
+        self.address, self._timeout = state
+        self._client = Client(self.address)
+        self._handle = Engine(HostedBackend(*state), "the parameter server", {"sizes": [1, 1, 1]})
+        self._updater: vLLMRemoteWeightUpdater | None = None
+        self._floor = 0
+        self._stack = contextlib.ExitStack()
+
+    @property
+    def version(self) -> int:
+        """The latest version published; 0 before the first."""
+        return self._handle.version
+
+    def publish(self, weights: Any) -> int:
+        """Hand over anything that ``push_weights`` takes, with LoRA merged. Returns its version.
+
+        With a sharded model every rank calls this, on its own copy of the server's handle.
+        """
+        if self._updater is None:
+            self._updater = vLLMRemoteWeightUpdater([self._handle], lora="merge", timeout=self._timeout)
+        self._updater._publisher.skip_past(self._floor)
+        return self._updater.push_weights(weights).version
+
+    def subscribe(self, engine: Any) -> int:
+        """Give an engine the latest version now, and every later one as it comes. Returns that version."""
+        return self._bring(as_engine(engine), subscribe=True)
+
+    def pull(self, engine: Any) -> int:
+        """Give an engine the latest version, unless it has it already. Returns that version."""
+        return self._bring(as_engine(engine), subscribe=False)
+
+    def _bring(self, engine: Engine, subscribe: bool) -> int:
+        self._floor = max(self._floor, engine.version)  # An engine's versions only rise.
+        try:
+            return self._client.call(
+                "bring", self._timeout, engine=engine_to_json(engine), subscribe=subscribe
+            )
+        except ConnectionError as error:
+            raise SyncError(f"The parameter server is gone: {error}") from None
+
+    def close(self) -> None:
+        """End the server if this handle started it. Engines go on serving."""
+        if self._updater is not None:
+            self._updater.close()
+        self._client.close()
+        self._handle.close()
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,230 @@
+"""Step one of a sync: every engine checks the manifest before a byte moves."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import EngineError, WeightsError
+from ..net.frames import parse_dtype
+from ..weights import names
+from ..weights.capture import Capture
+from ..weights.source import Source
+from ..wire.layout import Layout, Manifest, Spec, enclose
+from ..wire.plan import LoadPlan
+from .fleet import Fleet
+from .report import Options
+from .session import Session
+
+logger = logging.getLogger("torchrl_vllm")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What travels.
+
+    Attributes:
+        part: ``merged``, or ``base`` when LoRA goes as an adapter.
+        layout: The weights, each in the narrowest dtype that loses nothing for any engine.
+    """
+
+    part: str
+    manifest: Manifest
+    layout: Layout
+    adapter: Layout | None
+
+    def cover(self, capture: Capture) -> bool:
+        """Whether they hold for these weights too."""
+        if self.adapter is not None and (
+            capture.source.adapter_problem or capture.part("adapter").manifest.specs != self.adapter.specs
+        ):
+            return False
+        return capture.part(self.part).manifest == self.manifest
+
+
+def agree(fleet: Fleet, capture: Capture, options: Options, previous: Terms | None) -> Terms:
+    """Choose between adapter and merge, and check the result against every engine."""
+    adapter = None
+    if options.lora == "adapter" and not capture.source.has_lora:
+        raise WeightsError('lora="adapter", but the model has no active LoRA adapter. Use lora="auto".')
+    if options.lora != "merge" and capture.source.has_lora:
+        problem = capture.source.adapter_problem
+        if problem is None:
+            adapter = Layout(capture.part("adapter").manifest.specs, options.bucket_bytes)
+            problem = adapter_problem(fleet, capture.part("base").manifest, adapter)
+        if problem is not None:
+            if options.lora == "adapter":
+                raise WeightsError(f'LoRA cannot go as an adapter: {problem}. lora="merge" works.')
+            if previous is None or previous.adapter is not None:
+                logger.warning("LoRA is merged into the weights, not sent as an adapter: %s.", problem)
+            adapter = None
+    part = "merged" if adapter is None else "base"
+    manifest = capture.part(part).manifest
+    check(fleet, fleet.sessions, manifest, adapter)
+    wanted = [session.agreed.dtypes for session in fleet.sessions]
+    specs = [
+        spec._replace(dtype=_narrowest(spec, [d.get(spec.name) for d in wanted])) for spec in manifest.specs
+    ]
+    layout = Layout(specs, options.bucket_bytes)
+    return Terms(
+        part,
+        manifest,
+        previous.layout if previous and previous.layout == layout else layout,
+        adapter,
+    )
+
+
+def _narrowest(spec: Spec, wanted: list[torch.dtype | None]) -> torch.dtype:
+    kinds = set(wanted) - {None}
+    only = kinds.pop() if len(kinds) == 1 else None
+    return only if only and only.is_floating_point and only.itemsize < spec.dtype.itemsize else spec.dtype
+
+
+def suits(session: Session, terms: Terms) -> bool:
+    """Whether a snapshot made under these terms, perhaps for other engines, loses nothing for this one."""
+    if terms.adapter is not None and (_cannot_hold(session, terms.adapter) or session.adapter_problem):
+        return False
+    return all(
+        sent.dtype in (spec.dtype, session.agreed.dtypes.get(spec.name, sent.dtype))
+        for spec, sent in zip(terms.manifest.specs, terms.layout.specs, strict=True)
+    )
+
+
+def admit(fleet: Fleet, sessions: list[Session], terms: Terms) -> None:
+    """Check engines that were not there when the terms were agreed."""
+    check(fleet, sessions, terms.manifest, terms.adapter)
+    for session in sessions:
+        if session in fleet.sessions and not suits(session, terms):
+            fleet.fail(
+                session, EngineError("it needs the weights in another form, which a blocking push gives")
+            )
+
+
+def adapter_problem(fleet: Fleet, manifest: Manifest, adapter: Layout) -> str | None:
+    if not any(_cannot_hold(session, adapter) for session in fleet.sessions):
+        check(fleet, fleet.sessions, manifest, adapter)
+    for session in fleet.sessions:
+        if problem := _cannot_hold(session, adapter) or session.adapter_problem:
+            return f"{fleet.name(session.engine)} cannot take it: {problem}"
+    return None
+
+
+def _cannot_hold(session: Session, adapter: Layout) -> str | None:
+    rank = max(spec.shape[0] for spec in adapter.specs if "lora_A" in spec.name)
+    limit = session.model["max_lora_rank"]
+    if not limit:
+        return "it was started without enable_lora=True (--enable-lora)"
+    if rank > limit:
+        return f"its max_lora_rank of {limit} is below the adapter's rank of {rank}"
+    return session.engine._info.get("adapter_problem")
+
+
+@dataclass(frozen=True)
+class Agreed:
+    """What one engine has accepted. Its workers keep their plans for this manifest only."""
+
+    manifest: Manifest
+    adapter: Layout | None
+    dtypes: dict[str, torch.dtype]
+    must_equal: frozenset[tuple[str, str]]
+    """Tensors that the trainer holds apart and the engine ties."""
+
+
+def check(fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: Layout | None) -> None:
+    """Dry-run the manifest on each engine that has not accepted it yet. Raises WeightsError if one refuses."""
+
+    def current(session: Session) -> bool:
+        return (
+            bool(session.agreed)
+            and session.agreed.manifest == manifest
+            and adapter in (None, session.agreed.adapter)
+        )
+
+    def dry_run(session: Session) -> None:
+        session.agreed = None
+        adapter_names = (
+            [spec.name for spec in adapter.specs] if adapter and session.model["max_lora_rank"] else []
+        )
+        replies = session.call("agree", manifest=manifest.to_json(), adapter=adapter_names)
+        for peer, reply in zip(session.peers, replies, strict=True):
+            peer.plan = LoadPlan.from_json(reply["plan"])
+        session.adapter_problem = next((r["adapter_problem"] for r in replies if r["adapter_problem"]), None)
+
+    for session in fleet.each([session for session in sessions if not current(session)], dry_run):
+        plans = [peer.plan for peer in session.peers]
+        if problem := _problem(session, manifest, plans):
+            if session.model["quantization"]:
+                problem += (
+                    f" The engine is quantized with {session.model['quantization']}: vLLM can quantize an update "
+                    "only if it quantized the model itself, from an unquantized checkpoint."
+                )
+            raise WeightsError(f"{fleet.name(session.engine)} {problem} No engine was changed.")
+        dtypes = {name: parse_dtype(use.dtype) for plan in plans for name, use in plan.uses.items()}
+        session.agreed = Agreed(manifest, adapter, dtypes, _ignored_heads(manifest, plans))
+
+
+def _ignored_heads(manifest: Manifest, plans: list[LoadPlan]) -> frozenset[tuple[str, str]]:
+    """A tied engine skips the head. That is right only while the trainer's head equals its embedding."""
+    specs = manifest.by_name()
+    unused = [spec for spec in manifest.specs if not any(spec.name in plan.uses for plan in plans)]
+    tied = {name for plan in plans for name in plan.tied}
+    return frozenset((s.name, name) for s in unused for name in tied if s.shape == specs[name].shape)
+
+
+def _problem(session: Session, manifest: Manifest, plans: list[LoadPlan]) -> str | None:
+    """Why the engine cannot take the manifest, by name."""
+    problems = [problem for plan in plans for problem in plan.problems]
+    used = {name for plan in plans for name in plan.uses}
+    for spec in manifest.specs:
+        uses = [plan.uses[spec.name] for plan in plans if spec.name in plan.uses]
+        if not uses:
+            if spec.name.endswith(".bias") and f"{spec.name.removesuffix('.bias')}.weight" in used:
+                problems.append(f"has no {spec.name}, and would skip it")
+            continue
+        read = functools.reduce(enclose, (use.box for use in uses))
+        kept = parse_dtype(uses[0].dtype)
+        if read != spec.box:
+            problems.append(f"would read only a part of {spec.name}, which is too large at {spec.shape}")
+        elif (
+            spec.dtype.is_floating_point
+            and spec.dtype.itemsize > 1
+            and (kept.itemsize == 1 or not kept.is_floating_point)
+        ):
+            problems.append(f"keeps {spec.name} as {kept}, and would not quantize it")
+    partial = [name for plan in plans for name in plan.partial]
+    if not problems and not partial:
+        return None
+    reference = names.reference_model(session.model["config"])
+    if reference is None:
+        problems += [f"would fill only a part of its parameter {name}" for name in partial]
+    elif difference := _difference(manifest, reference):
+        return difference
+    # With every tensor in order, a parameter that is filled in part is merely padded.
+    return f"{problems[0]}." if problems else None
+
+
+def _difference(manifest: Manifest, reference: torch.nn.Module) -> str | None:
+    """How the manifest departs from the model that transformers builds from the engine's configuration."""
+    expected = Source(reference, None, "").weights(merge=False).manifest
+    wanted, given = expected.by_name(), manifest.by_name()
+    for name, spec in given.items():
+        if name in wanted and spec.shape != wanted[name].shape:
+            return (
+                f"expects {name} of shape {wanted[name].shape} but the trainer has {spec.shape}. "
+                "If you resized the model, save it and start the engine from that."
+            )
+    if not given.keys() & wanted.keys():
+        return None  # Another naming scheme that vLLM also reads, such as a base model's.
+    unknown = [name for name in given if name not in wanted]
+    aliases = {name: alias for alias, name in expected.ties}
+    missing = [s.name for s in expected.specs if s.name not in given and aliases.get(s.name) not in given]
+    faults = [f"needs {_some(missing)}, which the trainer lacks"] * bool(missing)
+    faults += [f"has no place for {_some(unknown)}"] * bool(unknown)
+    return f"{', and '.join(faults)}. Start the engine from the model that you train." if faults else None
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

@@ -1,0 +1,126 @@
+"""The engines of one updater, and the listener that their workers connect to."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..engines.base import Engine
+from ..errors import EngineError, SyncError
+from ..net.channel import Channel, Listener, local_address_toward
+from ..net.threads import background
+from ..wire.link import Link
+from ..wire.segment import Segment, host_id
+from .report import Options
+from .session import Session
+
+TESTED_VLLM = ((0, 32), (0, 35))
+_PROBE_SECONDS = 3.0
+
+
+class Fleet:
+    """An engine either has a live session, or an entry in ``failed`` until the next attempt to connect."""
+
+    def __init__(self, engines: Iterable[Engine], options: Options) -> None:
+        self.engines = list(engines)
+        self.failed: dict[Engine, Exception] = {}
+        self._options = options
+        self._name = f"updater {secrets.token_hex(3)} of process {os.getpid()} on {socket.gethostname()}"
+        self._sessions: dict[Engine, Session] = {}
+        self._listeners: dict[str, Listener] = {}
+        self._probe = Segment.create(1)
+
+    @property
+    def sessions(self) -> list[Session]:
+        return [self._sessions[e] for e in self.engines if e in self._sessions and e not in self.failed]
+
+    def name(self, engine: Engine) -> str:
+        return f"engine {self.engines.index(engine)}, {engine!r},"
+
+    def connect(self, engines: Iterable[Engine] | None = None) -> None:
+        """Open a session with each engine that has none, side by side."""
+        lacking = [
+            engine
+            for engine in (self.engines if engines is None else engines)
+            if engine not in self._sessions or self._sessions[engine].error is not None
+        ]
+        suspects = {engine for engine in lacking if engine in self._sessions}
+        for engine in lacking:
+            self._sessions[engine] = Session(engine, self._options.timeout)
+            self.failed.pop(engine, None)
+        addresses = {engine: self._address_for(engine) for engine in lacking}
+        self.each(
+            [self._sessions[engine] for engine in lacking],
+            lambda session: self._open(session, addresses[session.engine], session.engine in suspects),
+        )
+
+    def each(self, sessions: list[Session], function: Callable[[Session], Any]) -> dict[Session, Any]:
+        """Run ``function`` for all sessions at once. One that raises has failed, and has no result."""
+        results = {}
+        for session, future in [(session, background(function, session)) for session in sessions]:
+            try:
+                results[session] = future.result()
+            except Exception as error:
+                self.fail(session, error)
+        return results
+
+    def fail(self, session: Session, error: BaseException) -> None:
+        text = str(session.error or error).removeprefix(f"{session.engine._name}: ")
+        self.failed[session.engine] = EngineError(f"{self.name(session.engine)} failed: {text}")
+        session.end(self.failed[session.engine], unreachable=isinstance(error, OSError))
+
+    def require(self, count: int, what: str) -> None:
+        """Raise unless ``count`` engines are enough."""
+        if count < self._options.min_engines:
+            reasons = "".join(f"\n  {error}" for error in self.failed.values())
+            raise SyncError(
+                f"{count} of {len(self.engines)} engines {what}, fewer than "
+                f"min_engines={self._options.min_engines}.{reasons}"
+            )
+
+    def _address_for(self, engine: Engine) -> str:
+        host = self._options.master_address or local_address_toward(engine._backend.host)
+        if host not in self._listeners:
+            self._listeners[host] = Listener(self._serve, host, self._options.master_port or 0)
+        return str(self._listeners[host].address)
+
+    def _serve(self, channel: Channel) -> None:
+        hello = channel.receive()
+        for session in list(self._sessions.values()):
+            if session.key == hello["key"]:
+                session.serve(Link(channel, self._options.timeout), hello)
+
+    def _open(self, session: Session, address: str, suspect: bool) -> None:
+        timeout = self._options.timeout
+        # An engine that has failed before must not cost every later sync the whole timeout.
+        status = session.engine._status(min(timeout, _PROBE_SECONDS) if suspect else timeout)
+        if suspect and status.stuck > timeout / 2:
+            raise EngineError(f"it has been stuck for {status.stuck:.0f} s")
+        invitation = {"address": address, "trainer": self._name, "timeout": timeout}
+        session.open({**invitation, "probe": self._probe.address, "host": host_id()})
+        session.label = session.engine._status(timeout).label
+        release = tuple(int(part) for part in (session.vllm_version or "").split(".")[:2] if part.isdigit())
+        if session.vllm_version and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
+            warnings.warn(
+                f"{session.engine!r} runs vLLM {session.vllm_version}, outside the supported 0.32 to 0.35. "
+                "Run `torchrl-vllm check` on your model before you rely on it.",
+                stacklevel=1,
+            )
+
+    def remove(self, engine: Engine) -> None:
+        self.engines.remove(engine)
+        self.failed.pop(engine, None)
+        if (session := self._sessions.pop(engine, None)) is not None:
+            session.end(EngineError("it was removed"))
+
+    def close(self) -> None:
+        for engine in list(self.engines):
+            self.remove(engine)
+        for listener in self._listeners.values():
+            listener.close()
+        self._listeners.clear()
+        vars(self).pop("_probe", None)

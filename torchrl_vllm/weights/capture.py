@@ -1,0 +1,98 @@
+"""Copies the trainer's weights into a snapshot, one item at a time, with every rank taking part."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import SyncError
+from ..wire.snapshot import Snapshot
+from . import shards
+from .ranks import Follower, Leader, supervise
+from .source import Part, Source
+
+
+def _copy(part: Part, snapshot: Snapshot | None, tick: Callable[[], None]) -> None:
+    failure = None
+    for item in part.items:
+        gathered = [shards.gather(tensor) for tensor in item.inputs]
+        if snapshot is not None and failure is None:
+            try:
+                for spec, tensor in zip(item.specs, item.build(gathered), strict=True):
+                    snapshot.write(spec.name, tensor)
+                del tensor
+            except Exception as error:
+                failure = error  # Gather on: leaving now would strand the others inside a collective.
+        del gathered  # Before the next gather, so that only one item is ever whole.
+        tick()
+    if failure is not None:
+        raise failure
+
+
+class _Parts:
+    """One rank's view of the weights. Parts are named ``merged``, ``base`` and ``adapter``."""
+
+    source: Source
+
+    def __init__(self, weights: nn.Module | dict[str, torch.Tensor], model: Any) -> None:
+        self._weights, self._model = weights, model
+        self.part = functools.cache(self._part)
+
+    def read(self, config: str) -> None:
+        self.source = Source(self._weights, self._model, config)
+        self.source.check_values()
+
+    def _part(self, name: str) -> Part:
+        return self.source.adapter() if name == "adapter" else self.source.weights(merge=name == "merged")
+
+    def digest(self, name: str) -> str:
+        return hashlib.sha256(repr(self.part(name).manifest).encode()).hexdigest()
+
+    def fingerprint(self, name: str) -> str:
+        return self.part(name).fingerprint()
+
+
+class Capture(_Parts):
+    """The leader's view: whatever it does, it has the followers do too."""
+
+    def __init__(self, weights: nn.Module | dict[str, torch.Tensor], model: Any, leader: Leader) -> None:
+        super().__init__(weights, model)
+        self._leader = leader
+
+    def read(self, config: str) -> None:
+        self._leader.tell("read", config=config)
+        super().read(config)
+        self._leader.replies()
+
+    def fingerprint(self, name: str) -> str:
+        self._leader.tell("fingerprint", name=name)
+        return " ".join([super().fingerprint(name), *self._leader.replies()])
+
+    def copy(self, name: str, snapshot: Snapshot) -> None:
+        part, leader = self.part(name), self._leader
+        with snapshot.writing(), torch.no_grad():
+            if leader.alone:
+                return _copy(part, snapshot, lambda: None)
+            leader.tell("digest", name=name)
+            if set(leader.replies()) != {self.digest(name)}:
+                raise SyncError("The trainer's ranks hold different tensors. Pass the same model on each.")
+            leader.tell("copy", name=name)
+            supervise(functools.partial(_copy, part, snapshot), leader.check, leader.timeout)
+            leader.replies()
+
+
+def assist(weights: nn.Module | dict[str, torch.Tensor], model: Any, follower: Follower) -> None:
+    """A follower's share of a capture."""
+    parts = _Parts(weights, model)
+
+    def copy(name: str) -> None:
+        supervise(functools.partial(_copy, parts.part(name), None), follower.check, follower.timeout)
+
+    follower.follow(
+        {"read": parts.read, "digest": parts.digest, "fingerprint": parts.fingerprint, "copy": copy}
+    )

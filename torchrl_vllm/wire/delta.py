@@ -1,0 +1,78 @@
+"""Lossless deltas: the positions and new bits of the elements that changed.
+
+A delta is the new values, then a count for each block of 65536 elements, then a 16-bit position within its
+block for each value: two bytes of overhead for each changed element.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+
+import torch
+
+from ..errors import ResendError
+
+_BLOCK_BITS = 16
+_SAMPLE = 1 << 14
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_HAS_NUMPY = importlib.util.find_spec("numpy") is not None
+
+
+def _differing(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    if _HAS_NUMPY:  # Over twice as fast as torch here.
+        return torch.from_numpy((new.numpy() != old.numpy()).nonzero()[0])
+    return (new != old).nonzero().view(-1)
+
+
+def _sections(elements: int, count: int, width: int) -> tuple[int, int, int]:
+    """Where the counts start, where the positions start, and the size of the whole."""
+    counts = count * width + -(count * width) % 4
+    positions = counts + 4 * (((elements - 1) >> _BLOCK_BITS) + 1)
+    return counts, positions, positions + 2 * count
+
+
+def size(nbytes: int, itemsize: int, count: int) -> int:
+    """Bytes in the delta of ``count`` changes to ``nbytes`` bytes."""
+    width = min(itemsize, 8)
+    return _sections(nbytes // width, count, width)[2] if count else 0
+
+
+def encode(new: torch.Tensor, old: torch.Tensor, itemsize: int) -> tuple[int, torch.Tensor] | None:
+    """The number of changes between two byte tensors, and their delta. None if dense is cheaper."""
+    width = min(itemsize, 8)
+    after, before = new.view(_INTEGERS[width]), old.view(_INTEGERS[width])
+    # Past half the dense size, finding and scattering the changes costs more than it saves.
+    most = 0.5 * width / (width + 2)
+    step = max(1, len(after) // _SAMPLE) | 1
+    if step > 8 and len(_differing(after[::step], before[::step])) * step > most * len(after):
+        return None
+    index = _differing(after, before)
+    count = len(index)
+    if not count:
+        return 0, new[:0]
+    counts_at, positions_at, total = _sections(len(after), count, width)
+    if count > most * len(after) or total >= len(new):
+        return None
+    delta = torch.zeros(total, dtype=torch.uint8)
+    torch.index_select(after, 0, index, out=delta[: count * width].view(after.dtype))
+    edges = torch.arange((positions_at - counts_at) // 4 + 1) << _BLOCK_BITS
+    delta[counts_at:positions_at].view(torch.int32).copy_(torch.searchsorted(index, edges).diff())
+    delta[positions_at:].view(torch.int16).copy_(index)  # Keeps the low 16 bits.
+    return count, delta
+
+
+def apply(target: torch.Tensor, delta: torch.Tensor, itemsize: int, count: int) -> None:
+    """Turn the old bytes in ``target`` into the new ones."""
+    if not count:
+        return
+    width = min(itemsize, 8)
+    elements = target.view(_INTEGERS[width])
+    counts_at, positions_at, _ = _sections(len(elements), count, width)
+    counts = delta[counts_at:positions_at].view(torch.int32).long()
+    if counts.min() < 0 or counts.sum() != count:
+        raise ResendError("a delta was corrupted in transit")
+    index = torch.repeat_interleave(counts, output_size=count) << _BLOCK_BITS
+    index |= delta[positions_at:].view(torch.int16).long() & 0xFFFF
+    if index.max() >= len(elements):
+        raise ResendError("a delta was corrupted in transit")
+    elements.index_copy_(0, index, delta[: count * width].view(elements.dtype))

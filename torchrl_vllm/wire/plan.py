@@ -1,0 +1,54 @@
+"""What one worker does with a manifest, as found by a dry run of its loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .layout import Box, as_box
+
+
+class Use(NamedTuple):
+    """How a worker uses a tensor: the box that it reads, the dtype that it keeps, the layers that it fills."""
+
+    box: Box
+    dtype: str
+    layers: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class LoadPlan:
+    """The outcome of a dry run.
+
+    Attributes:
+        uses: By tensor. A tensor that this worker does not read is absent.
+        tied: The tensors that fill a parameter which several layers share.
+        problems: Why the manifest cannot be loaded.
+        partial: The share filled of each parameter that is padded, or fused and missing a part.
+    """
+
+    uses: dict[str, Use]
+    tied: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    partial: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> LoadPlan:
+        uses = {
+            name: Use(as_box(box), dtype, tuple(layers))
+            for name, (box, dtype, layers) in value["uses"].items()
+        }
+        return cls(**{**value, "uses": uses})
+
+    def closure(self, changed: Collection[str] | None) -> list[str]:
+        """The tensors to load when ``changed`` (None: all) did. A layer is loaded whole or not at all."""
+        if changed is None:
+            return list(self.uses)
+        names = {name for name in changed if name in self.uses}
+        while True:
+            layers = {layer for name in names for layer in self.uses[name].layers}
+            needed = [name for name, use in self.uses.items() if not layers.isdisjoint(use.layers)]
+            if len(needed) == len(names):
+                return needed
+            names = set(needed)

@@ -1,0 +1,185 @@
+"""Every internal name of vLLM's workers that we use, and all that differs between its versions."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def worker_base() -> type:
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    return WorkerBase
+
+
+def version() -> str:
+    import vllm
+
+    return vllm.__version__
+
+
+def model_of(worker: Any) -> nn.Module:
+    return worker.model_runner.get_model()
+
+
+def rank_of(worker: Any) -> int:
+    """The worker's rank in its engine, counted across data-parallel replicas."""
+    parallel = worker.vllm_config.parallel_config
+    return parallel.data_parallel_index * parallel.world_size + worker.rank
+
+
+def current_config(worker: Any) -> contextlib.AbstractContextManager[Any]:
+    from vllm.config import set_current_vllm_config
+
+    return set_current_vllm_config(worker.vllm_config)
+
+
+def is_attention(layer: nn.Module) -> bool:
+    """Whether vLLM post-processes this layer last, from the weights of others."""
+    from vllm.model_executor.layers.attention import is_deferred_attention_layer
+
+    return is_deferred_attention_layer(layer)
+
+
+@contextlib.contextmanager
+def reloading(worker: Any, layers: nn.Module) -> Iterator[None]:
+    """Put ``layers`` back into checkpoint format for loading, and into kernel format afterwards.
+
+    The results are copied into the old parameters' memory, so CUDA graphs stay valid. After an exception
+    the layers hold rubbish, but have their parameters back and can be reloaded.
+    """
+    from vllm.model_executor.model_loader.reload.layerwise import (
+        _place_kernel_tensors,
+        finalize_layerwise_reload,
+        get_layerwise_info,
+        initialize_layerwise_reload,
+    )
+
+    with current_config(worker):
+        try:
+            initialize_layerwise_reload(layers)
+            yield
+            finalize_layerwise_reload(layers, worker.vllm_config.model_config)
+        except BaseException:
+            for layer in layers.modules():
+                info = get_layerwise_info(layer)
+                if info.kernel_tensors is not None:
+                    _place_kernel_tensors(layer, info)
+                info.reset()
+            raise
+
+
+def repack(layer: Any) -> None:
+    """Rebuild what a layer derives from its weight for its kernel."""
+    if hasattr(layer, "quant_method"):
+        layer.quant_method.process_weights_after_loading(layer)
+
+
+def checkpoint_format(layer: nn.Module) -> dict[str, torch.Tensor]:
+    """Meta tensors for a layer's parameters and buffers as its loaders expect them, before any repacking."""
+    from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader, get_layerwise_info
+    from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
+    from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
+
+    parameters, buffers = get_layerwise_info(layer).restore_metadata
+    live = {**layer._parameters, **layer._buffers}
+    kept = {name: tensor for name, tensor in live.items() if name in SKIP_TENSORS and tensor is not None}
+    tensors = {}
+    for name, recorded in {**parameters, **buffers, **kept}.items():
+        tensor: Any = torch.empty_strided(
+            recorded.shape, recorded.stride(), dtype=recorded.dtype, device="meta"
+        )
+        tensor.__class__, tensor.__dict__ = recorded.__class__, recorded.__dict__.copy()
+        restore_layer_refs(tensor, layer)
+        if hasattr(tensor, "weight_loader"):
+            tensor.weight_loader = _get_original_loader(tensor)
+        tensors[name] = tensor
+    return tensors
+
+
+def checkpoint_weights(worker: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in the files that the engine started from, if it did start from files."""
+    from vllm.model_executor.model_loader import get_model_loader
+
+    config = worker.vllm_config
+    loader = get_model_loader(config.load_config)
+    if hasattr(loader, "get_all_weights"):
+        yield from loader.get_all_weights(config.model_config, model_of(worker))
+
+
+def describe_model(worker: Any) -> dict[str, Any]:
+    config = worker.vllm_config.model_config
+    lora = worker.vllm_config.lora_config
+    return {
+        "config": config.hf_config.to_json_string(use_diff=False),
+        "dtype": str(config.dtype),
+        "quantization": config.quantization,
+        "max_length": config.max_model_len,
+        "max_lora_rank": lora.max_lora_rank if lora else 0,
+    }
+
+
+def adapter_problem(worker: Any, names: list[str]) -> str | None:
+    """Why the engine cannot apply adapter tensors of these names; vLLM would skip them silently."""
+    from vllm.lora.utils import parse_fine_tuned_lora_name
+
+    manager = worker.model_runner.lora_manager._adapter_manager
+    wrapped = {*manager.modules, *(name for parts in manager.packed_modules.values() for name in parts)}
+    for name in names:
+        module = parse_fine_tuned_lora_name(name, _name_mapper(worker))[0]
+        if module not in wrapped and not _on_another_stage(worker, module):
+            return f"it cannot apply LoRA to {module}"
+    return None
+
+
+def _on_another_stage(worker: Any, module: str) -> bool:
+    from vllm.model_executor.models.utils import is_pp_missing_parameter
+
+    return is_pp_missing_parameter(f"{module}.weight", model_of(worker))
+
+
+def _name_mapper(worker: Any) -> Any:
+    mapper = getattr(model_of(worker), "hf_to_vllm_mapper", None)
+    return mapper and mapper.get_rename_mapper()
+
+
+def serve_adapter(worker: Any, path: str, tensors: dict[str, torch.Tensor]) -> None:
+    """Drop our old adapters, and answer every later request for the adapter at ``path`` with ``tensors``.
+
+    Their scaling is already folded in. vLLM asks for an adapter whenever a request names one that it does
+    not hold, so eviction does no harm.
+    """
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.peft_helper import PEFTHelper
+
+    manager = worker.model_runner.lora_manager
+    rank = max(len(tensor) for name, tensor in tensors.items() if "lora_A" in name)
+    from_disk: Callable[[Any], Any] = type(manager)._load_adapter.__get__(manager)
+    template = LoRAModel.from_lora_tensors(
+        1,
+        tensors,
+        PEFTHelper(r=rank, lora_alpha=rank, target_modules=[]),
+        device="cpu",
+        dtype=manager.lora_config.lora_dtype,
+        weights_mapper=_name_mapper(worker),
+    )
+
+    def load(request: Any) -> Any:
+        if request.lora_path != path:
+            return from_disk(request)
+        adapter = template.clone(request.lora_int_id)
+        adapter.loras = {name: copy.copy(weights) for name, weights in adapter.loras.items()}
+        return adapter
+
+    manager._load_adapter = load
+    drop_adapters(worker)
+
+
+def drop_adapters(worker: Any) -> None:
+    if worker.vllm_config.lora_config is not None:
+        worker.model_runner.reset_lora_state()

@@ -1,0 +1,20 @@
+"""The ``vllm.general_plugins`` entry point: it gives every worker one method, for ``collective_rpc``."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from ..wire.label import WORKER_METHOD
+from . import compat
+
+
+def _call(worker: Any, message: str) -> dict[str, Any]:
+    from .agent import agent_of
+
+    return agent_of(worker).call(json.loads(message))
+
+
+def register() -> None:
+    """Safe to run twice. An engine is unaffected until an updater calls the method."""
+    setattr(compat.worker_base(), WORKER_METHOD, _call)
