@@ -43,6 +43,7 @@ _PORTABLE: tuple[type[Exception], ...] = (
     WeightsError,
     ConfigError,
     TimeoutError,
+    ConnectionError,
     IndexError,
     KeyError,
     TypeError,

@@ -55,6 +55,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         in_flight: What a commit does with running requests: ``"wait"`` for them, ``"abort"`` them, or
             ``"keep"`` them going under the new weights.
         min_engines: A sync raises if fewer engines than this commit it.
+        first_version: The lowest version to publish, for a resumed run. Versions also stay above the engines'.
         bucket_bytes: The size of one transfer.
         timeout: Seconds without progress after which an engine or a trainer rank is given up.
 
@@ -77,6 +78,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         lora: str = "auto",
         in_flight: str = "wait",
         min_engines: int = 1,
+        first_version: int = 1,
         bucket_bytes: int = BUCKET_BYTES,
         timeout: float = 120.0,
     ) -> None:
@@ -88,6 +90,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         self.model = model
         self._fleet = Fleet(as_engines([] if engines is None else engines), self._options)
         self._publisher = Publisher(self._fleet, self._options)
+        self._publisher.skip_past(first_version - 1)
         self._terms: agreement.Terms | None = None
         self._config = ""
         self._bulletin = ranks.Bulletin(timeout)
@@ -100,10 +103,9 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         return list(self._fleet.engines)
 
     @property
-    def version(self) -> int:
-        """The last version that this updater published; 0 before the first."""
-        current = self._publisher.current
-        return current.version if current else 0
+    def last_report(self) -> SyncReport | None:
+        """The report of the last sync that succeeded, which ``update_policy_weights_()`` does not return."""
+        return self._publisher.last_report
 
     @overload
     def push_weights(self, weights: Any = None, *, wait: Literal[True] = True) -> SyncReport: ...

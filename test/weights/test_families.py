@@ -1,5 +1,8 @@
 """No table of architectures: each family goes through transformers' names and vLLM's loaders."""
 
+import copy
+import json
+
 import pytest
 import torch
 from helpers import SIZES, gap, load, perturb, save_tiny, tokenizer
@@ -14,7 +17,7 @@ FAMILIES = {
     "gpt2": (1, {}),
     "phi3": (2, {}),
     "gemma2": (1, {"head_dim": 32}),
-    "gpt_neox": (1, {}),
+    "qwen3": (1, {"head_dim": 32}),
     "mixtral": (2, {"num_local_experts": 4, **MOE}),
     # Its router's bias is a persistent buffer.
     "glm4_moe": (1, {"n_routed_experts": 4, "first_k_dense_replace": 1, "head_dim": 32, **MOE}),
@@ -59,24 +62,19 @@ def test_family(start_engines, tmp_path, family):
 def test_a_vision_language_model(start_engines, tmp_path):
     import transformers as hf
 
-    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = hf.LlavaConfig(
-        vision_config=hf.CLIPVisionConfig(image_size=28, patch_size=14, **vision),
-        text_config=hf.LlamaConfig(**SIZES),
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = hf.PaliGemmaConfig(
+        vision_config={"image_size": 28, "patch_size": 14, "vision_use_head": False, **vision},
+        text_config={"model_type": "gemma", "head_dim": 32, "use_bidirectional_attention": False, **SIZES},
         image_token_index=299,
-        vision_feature_layer=-1,
+        projection_dim=128,
     )
-    hf.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
-    images = hf.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
-    hf.LlavaProcessor(
-        images,
-        tokenizer(),
-        patch_size=14,
-        image_token="t40",
-        num_additional_image_tokens=1,
-        vision_feature_select_strategy="default",
-    ).save_pretrained(tmp_path)
-    model = hf.LlavaForConditionalGeneration.from_pretrained(tmp_path)
+    hf.PaliGemmaForConditionalGeneration(config).save_pretrained(tmp_path)
+    images = hf.SiglipImageProcessor(size={"height": 28, "width": 28}, image_seq_length=4)
+    words = copy.deepcopy(tokenizer())
+    words.bos_token = "<|im_start|>"
+    hf.PaliGemmaProcessor(images, words).save_pretrained(tmp_path)
+    model = hf.PaliGemmaForConditionalGeneration.from_pretrained(tmp_path)
     with start_engines((str(tmp_path), 1, {"skip_mm_profiling": True})) as [engine]:
         check_syncs(engine, model)
         with Updater(engine, model) as updater:
@@ -99,8 +97,6 @@ def test_a_float32_trainer_feeds_a_bfloat16_engine(start_engines, tmp_path):
 
 
 def test_a_quantized_checkpoint_is_refused_by_name(start_engines, tmp_path):
-    import json
-
     from safetensors.torch import load_file, save_file
 
     path = save_tiny(tmp_path)

@@ -37,7 +37,11 @@ class Child:
     """
 
     def __init__(
-        self, target: str, arguments: Mapping[str, Any], env: Mapping[str, str] | None = None
+        self,
+        target: str,
+        arguments: Mapping[str, Any],
+        env: Mapping[str, str] | None = None,
+        log: Path | None = None,
     ) -> None:
         request = pickle.dumps(dict(arguments))
         self._folder = Path(tempfile.mkdtemp(prefix="trv-"))
@@ -47,11 +51,13 @@ class Child:
         environment = {
             **os.environ,
             **(env or {}),
+            "PYTHONUNBUFFERED": "1",
             "TMPDIR": str(self._folder),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }
-        with open(self._folder / "log", "wb") as log:
-            output = None if os.environ.get("TORCHRL_VLLM_CHILD_OUTPUT") == "1" else log
+        self._log = log or self._folder / "log"
+        with open(self._log, "ab") as file:
+            output = None if os.environ.get("TORCHRL_VLLM_CHILD_OUTPUT") == "1" else file
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__, target, str(self._folder), str(write), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
@@ -73,10 +79,10 @@ class Child:
             poller.register(self._pipe, select.POLLIN)
             while not poller.poll(200) and self.alive:
                 if time.monotonic() > deadline:
-                    raise ChildError(f"it was not ready after {timeout:g} s.{self._log_tail()}")
+                    raise ChildError(f"it was not ready after {timeout:g} s.{self.log_tail()}")
             reply = json.loads((self._pipe.readline() if poller.poll(0) else b"") or b"{}")
             if "ready" not in reply:
-                raise ChildError(f"{reply.get('error', 'it exited')}{self._log_tail()}")
+                raise ChildError(f"{reply.get('error', 'it exited')}{self.log_tail()}")
         except BaseException:
             self.close()
             raise
@@ -84,10 +90,14 @@ class Child:
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return self.exit_code is None
 
-    def _log_tail(self) -> str:
-        lines = (self._folder / "log").read_text(errors="replace").splitlines()
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def log_tail(self) -> str:
+        lines = self._log.read_text(errors="replace").splitlines()
         return "\nIts last output:\n" + "\n".join(line[:400] for line in lines[-25:]) if lines else ""
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..errors import ConfigError, require
 from .channel import LOOPBACK
+from .process import Child, ChildError
 
 
 def node_address() -> str:
@@ -42,6 +43,59 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
     atexit.register(lambda: (ray.shutdown(), shutil.rmtree(folder, ignore_errors=True)))
     ray.init(address="local", _node_ip_address=LOOPBACK, _temp_dir=folder, include_dashboard=False, **options)
     return True
+
+
+class _ChildActor:
+    def start(self, target: str, arguments: dict[str, Any], timeout: float) -> tuple[Any, int]:
+        self._child = Child(target, arguments)
+        return self._child.ready(timeout), self._child.pid
+
+    def state(self) -> tuple[int | None, str]:
+        return self._child.exit_code, "" if self._child.alive else self._child.log_tail()
+
+    def stop(self) -> None:
+        self._child.close()
+
+
+class RayChild:
+    """A :class:`Child` on whichever node Ray chooses."""
+
+    def __init__(self, target: str, arguments: dict[str, Any]) -> None:
+        import ray
+
+        self._actor = ray.remote(_ChildActor).options(num_cpus=1).remote()
+        self._request = target, arguments
+
+    def ready(self, timeout: float) -> Any:
+        import ray
+
+        try:
+            value, self.pid = ray.get(self._actor.start.remote(*self._request, timeout), timeout=timeout + 30)
+        except ray.exceptions.RayError as error:
+            raise ChildError(str(error)) from None
+        return value
+
+    def _state(self) -> tuple[int | None, str]:
+        import ray
+
+        try:
+            return ray.get(self._actor.state.remote(), timeout=120)
+        except ray.exceptions.RayError as error:
+            return -1, str(error)
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._state()[0]
+
+    @property
+    def alive(self) -> bool:
+        return self.exit_code is None
+
+    def log_tail(self) -> str:
+        return self._state()[1]
+
+    def close(self) -> None:
+        stop_actor(self._actor)
 
 
 def stop_actor(actor: Any) -> None:

@@ -98,7 +98,8 @@ class Client:
 
     def _channel(self, timeout: float) -> Channel:
         if self._pid != os.getpid():
-            self._pid, self._idle, self._busy = os.getpid(), [], set()
+            self._drop_idle()  # The parent's.
+            self._pid, self._busy = os.getpid(), set()
         try:
             channel = self._idle.pop()
         except IndexError:

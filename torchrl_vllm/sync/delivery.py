@@ -136,6 +136,8 @@ class Delivery:
         sending = [background(transfer.run) for transfer in transfers]
         commits = {s: background(self._commit, s, transfers) for s in sessions if s in self._fleet.sessions}
         concurrent.futures.wait([*sending, *commits.values()])
+        for transfer in transfers:
+            transfer.ready.clear()  # Their callbacks form a cycle, which would hold the snapshot.
         changed = self._changed.result()
         for transfer in transfers:
             self.bytes_sent += transfer.bytes_sent

@@ -38,6 +38,7 @@ class Publisher:
     def __init__(self, fleet: Fleet, options: Options) -> None:
         self.current: Release | None = None
         self._fleet, self._options = fleet, options
+        self.last_report: SyncReport | None = None
         self._version = 0
         self._pools: dict[str, SnapshotPool] = collections.defaultdict(SnapshotPool)
         self._running: _Job | None = None
@@ -93,7 +94,7 @@ class Publisher:
         while job is not None:
             outcome: SyncReport | BaseException
             try:
-                outcome = self._publish(job)
+                outcome = self.last_report = self._publish(job)
             except BaseException as error:
                 outcome = error
             with self._lock:

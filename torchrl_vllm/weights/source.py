@@ -137,10 +137,12 @@ class Source:
 
     def _read_dict(self, weights: dict[str, torch.Tensor], model: nn.Module | None) -> None:
         known = set(names.strip_prefixes(model.state_dict(), ()).values()) if model is not None else set()
+        # TensorDict.from_module includes buffers that are derived, and that no checkpoint has.
+        buffers = dict(model.named_buffers(remove_duplicate=False)) if model is not None else {}
+        derived = set(names.strip_prefixes(buffers, ()).values()) - known
         self._model = model
-        self._tensors = {
-            name: (weights[key], None) for key, name in names.strip_prefixes(weights, known).items()
-        }
+        plain = names.strip_prefixes(weights, known)
+        self._tensors = {name: (weights[key], None) for key, name in plain.items() if name not in derived}
         self._in_checkpoint_format = self._tensors.keys() - known
 
     def _read_peft_dict(self, weights: dict[str, torch.Tensor], model: Any) -> None:
@@ -155,12 +157,14 @@ class Source:
         state = self._model.state_dict(keep_vars=True)
         own = {name: state[key] for key, name in names.strip_prefixes(state, ()).items()}
         given = {name: weights[key] for key, name in names.strip_prefixes(weights, own).items()}
-        if odd := sorted(own.keys() ^ given.keys()):
+        if odd := sorted(
+            own.keys() ^ (given.keys() - (dict(self._model.named_buffers()).keys() - own.keys()))
+        ):
             raise WeightsError(
                 f"{odd[0]} is in only one of these weights and the PEFT model. Pass the model's whole "
                 "state_dict(), or nothing to sync the model itself."
             )
-        self._given = {id(own[name]): tensor for name, tensor in given.items()}
+        self._given = {id(own[name]): tensor for name, tensor in given.items() if name in own}
 
     def check_values(self) -> None:
         for name, (tensor, _) in self._tensors.items():

@@ -49,6 +49,7 @@ class Agent(Attendant):
         self._server: Message | None = None
         self._sleep = worker.sleep
         worker.sleep = self._sleep_and_forget
+        compat.prepare(worker)
 
     def _sleep_and_forget(self, *args: Any, **kwargs: Any) -> Any:
         self.forget()
@@ -64,7 +65,7 @@ class Agent(Attendant):
     def hello(self) -> Message:
         if self._paused_server is not None:
             raise ResendError("it is recovering from its last trainer's death")
-        self._loader = self._stash = self.loaded = None
+        self._loader = self.loaded = None
         on_gpu = self._device.type == "cuda"
         return {
             "rank": compat.rank_of(self._worker),

@@ -46,6 +46,17 @@ def is_attention(layer: nn.Module) -> bool:
     return is_deferred_attention_layer(layer)
 
 
+def is_embedding(layer: nn.Module) -> bool:
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    return isinstance(layer, VocabParallelEmbedding)
+
+
+def ties_embeddings(worker: Any) -> bool:
+    config = worker.vllm_config.model_config
+    return any(getattr(c, "tie_word_embeddings", False) for c in (config.hf_config, config.hf_text_config))
+
+
 @contextlib.contextmanager
 def reloading(worker: Any, layers: nn.Module) -> Iterator[None]:
     """Put ``layers`` back into checkpoint format for loading, and into kernel format afterwards.
@@ -60,7 +71,7 @@ def reloading(worker: Any, layers: nn.Module) -> Iterator[None]:
         initialize_layerwise_reload,
     )
 
-    with current_config(worker):
+    with current_config(worker), _repacking_experts(worker, layers):
         try:
             initialize_layerwise_reload(layers)
             yield
@@ -72,6 +83,40 @@ def reloading(worker: Any, layers: nn.Module) -> Iterator[None]:
                     _place_kernel_tensors(layer, info)
                 info.reset()
             raise
+
+
+@contextlib.contextmanager
+def _repacking_experts(worker: Any, layers: nn.Module) -> Iterator[None]:
+    """The CPU's MoE kernel reads packed weights, and vLLM packs them only while a layer has no kernel yet."""
+    methods: list[Any] = [getattr(layer, "quant_method", None) for layer in layers.modules()]
+    kernels = [(m, m.moe_kernel) for m in methods if worker.device.type == "cpu" and hasattr(m, "moe_kernel")]
+    for method, _ in kernels:
+        method.moe_kernel = None
+    try:
+        yield
+    finally:
+        for method, kernel in kernels:
+            method.moe_kernel = method.moe_kernel or kernel
+
+
+def prepare(worker: Any) -> None:
+    """Step around two faults of vLLM's CPU build that would end the engine."""
+    if worker.device.type != "cpu":
+        return
+    runner = worker.model_runner
+    if worker.vllm_config.parallel_config.pipeline_parallel_size > 1 and runner.intermediate_tensors is None:
+        # A later pipeline stage gets this buffer in the warm-up, which eager mode skips.
+        runner.intermediate_tensors = model_of(worker).make_empty_intermediate_tensors(
+            runner.max_num_tokens, worker.vllm_config.model_config.dtype, worker.device
+        )
+    for layer in model_of(worker).modules():
+        if type(layer).__name__ == "LogitsProcessorWithLoRA":
+            # It raises on prompt log-probabilities, even when no adapter has anything to add to the head.
+            wrapper = layer.punica_wrapper
+            add = wrapper.add_lora_logits
+            wrapper.add_lora_logits = lambda y, x, a, b, *rest, add=add: (
+                add(y, x, a, b, *rest) if b.any() else y
+            )
 
 
 def repack(layer: Any) -> None:

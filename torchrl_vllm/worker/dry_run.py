@@ -70,10 +70,9 @@ class _Trace(TorchDispatchMode):
         copying = func is torch.ops.aten.copy_.default
         if func is torch.ops.aten._to_copy.default and args[0].is_meta:
             kwargs["device"] = torch.device("meta")
-        if copying and args[1].is_meta and not args[0].is_meta:
-            result = args[0]  # A loader's own scratch memory, or state that vLLM keeps outside parameters.
-        else:
-            result = func(*args, **kwargs)
+        # A copy into real memory is for a loader's scratch space, or for state outside the parameters.
+        skipped = copying and args[1].is_meta and not args[0].is_meta
+        result = args[0] if skipped else func(*args, **kwargs)
         if func.is_view or not inputs:
             return result
         origins = set().union(*(self._origins.get(_storage(tensor), ()) for tensor in inputs))
@@ -137,8 +136,18 @@ def shared_parameters(model: nn.Module) -> list[list[str]]:
 
 def dry_run(worker: Any, manifest: Manifest) -> tuple[LoadPlan, dict[str, list[str]], set[str]]:
     """The plan; for each tensor, the names to feed it under; and the tensors that a loader writes to."""
-    model: Any = compat.model_of(worker)
     specs = manifest.by_name()
+    # A tied model's checkpoint has no head, and some loaders fail on one.
+    headless = {name: spec for name, spec in specs.items() if not name.endswith("lm_head.weight")}
+    if compat.ties_embeddings(worker) and len(headless) < len(specs):
+        outcome = _run(worker, headless)
+        if not outcome[0].problems:
+            return outcome
+    return _run(worker, specs)
+
+
+def _run(worker: Any, specs: dict[str, Spec]) -> tuple[LoadPlan, dict[str, list[str]], set[str]]:
+    model: Any = compat.model_of(worker)
     tied_layers = {name for names in shared_parameters(model) for name in names}
     problems, current = [], ""
     with torch.no_grad(), compat.current_config(worker), _on_meta(model) as targets:
@@ -147,8 +156,9 @@ def dry_run(worker: Any, manifest: Manifest) -> tuple[LoadPlan, dict[str, list[s
 
         def feed() -> Iterator[tuple[str, torch.Tensor]]:
             nonlocal current
-            for current, tensor in sources.items():
-                yield current, tensor
+            for name, tensor in sources.items():
+                current = name
+                yield name, tensor
 
         try:
             with trace:
@@ -183,6 +193,8 @@ def dry_run(worker: Any, manifest: Manifest) -> tuple[LoadPlan, dict[str, list[s
         if problems or compat.is_attention(layer) or trace.filled[key] >= tensor.numel():
             continue
         partial[name] = trace.filled[key] / tensor.numel()
+    if compat.ties_embeddings(worker):  # Some models use the embedding itself as their head.
+        tied_layers |= {name for name, layer in model.named_modules() if compat.is_embedding(layer)}
     tied = [name for name, use in uses.items() if not tied_layers.isdisjoint(use.layers)]
     unfilled = {
         name

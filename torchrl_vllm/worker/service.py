@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import json
+import logging
 import os
 import threading
 import time
@@ -21,6 +22,8 @@ from ..net import rpc
 from ..net.threads import settle, spawn
 from ..wire.label import ADAPTER_PATH, ASLEEP, BROKEN, STALE, WORKER_METHOD, Label, agreed
 from ..wire.link import Message
+
+logger = logging.getLogger("torchrl_vllm")
 
 _ADAPTER_IDS = 1 << 20  # Ours start here, clear of those that a user gives to adapters on disk.
 
@@ -61,6 +64,13 @@ class EngineService:
         self._ticks = 0
         self._turn_began = 0.0
         self._in_task = False
+        try:
+            self._call_workers({"op": "label"})
+        except (NotImplementedError, RuntimeError) as error:
+            raise EngineError(
+                f"vLLM has not loaded our plug-in ({error}). Install torchrl-vllm where it runs, and name "
+                "torchrl_vllm in VLLM_PLUGINS if you set that."
+            ) from None
         self._thread = spawn(self._loop, name="engine")
         methods = ("describe", "status", "generate", "call_workers", "commit", "sleep", "wake_up")
         self._listener = rpc.serve({name: getattr(self, name) for name in methods}, host)
@@ -115,7 +125,6 @@ class EngineService:
 
     def sleep(self, level: int) -> None:
         def sleep() -> None:
-            self._call_workers({"op": "label"})  # Makes sure that each worker is watching for sleep.
             self._label = self._label._replace(state=ASLEEP)
             self._engine.sleep(level)
 
@@ -175,6 +184,7 @@ class EngineService:
                         self._turn_began = 0.0
                         self._ticks += 1
         except Exception as error:
+            logger.exception("The engine has died.")
             self._failure = f"it has died ({type(error).__name__}: {error})"
 
     def _turn(self) -> None:

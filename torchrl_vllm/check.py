@@ -1,0 +1,97 @@
+"""``torchrl-vllm check``: is sync right for this model, engine version and hardware, and what does it cost?"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from . import ConfigError, Engine, HTTPEngine, LocalEngine, SyncError, vLLMRemoteWeightUpdater
+from .sync import verify
+from .sync.session import Session
+
+_NOISE = 0.1  # Of each tensor's own spread: enough to show in any dtype, and little enough to stay tame.
+_ROUNDS = 3
+
+
+def run(model: str, tp: int, url: str | None, api_key: str | None, transport: str) -> int:
+    trainer = _load(model)
+    with HTTPEngine(url, api_key=api_key) if url else _local(model, tp) as engine:
+        return 0 if check(engine, trainer, transport) else 1
+
+
+def _local(model: str, tp: int) -> Engine:
+    print(f"Starting vLLM on {model} with TP={tp} ...", flush=True)
+    shared_gpu = {"gpu_memory_utilization": 0.5, "max_model_len": 512} if torch.cuda.is_available() else {}
+    return LocalEngine(model, tp, **shared_gpu)  # type: ignore[arg-type]
+
+
+def _load(model: str) -> Any:
+    """On the CPU and in float32: the reference must not compete for the engine's GPU, nor add rounding."""
+    import transformers
+
+    try:
+        name = transformers.AutoConfig.from_pretrained(model).architectures[0]
+        return getattr(transformers, name, transformers.AutoModelForCausalLM).from_pretrained(
+            model, dtype=torch.float32
+        )
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot load the model {model!r}: {str(error).splitlines()[0]}") from None
+
+
+@torch.no_grad()
+def _perturb(model: Any) -> None:
+    for parameter in model.parameters():
+        spread = float(parameter.std()) if parameter.numel() > 1 else 0.0
+        parameter.add_(torch.randn_like(parameter), alpha=_NOISE * (spread or 0.1))
+
+
+@contextlib.contextmanager
+def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[None]:
+    """The workers keep a host copy of what they hold, which need not be any checkpoint's weights."""
+    label, probes = session.label, verify.probes(session)
+    before = torch.tensor(session.engine.score(probes))
+    session.call("stash")
+    try:
+        yield
+    finally:
+        updater._connect()
+        [session] = updater._fleet.sessions
+        _, errors = session.commit({"label": str(label), "restore": True}, "wait")
+        after = None if errors else torch.tensor(session.engine.score(probes))
+        if after is None or (after - before).abs().mean() > verify.tolerance_for(session, updater.model):
+            raise SyncError(f"The engine did not get its own weights back ({errors}). Restart or sync it.")
+        print(f"The engine has its own weights back, as version {label.version}.")
+
+
+def check(engine: Engine, model: Any, transport: str = "auto") -> bool:
+    """Change every parameter, sync and compare, several times. Leaves the engine as it was."""
+    torch.manual_seed(0)
+    with vLLMRemoteWeightUpdater([engine], model, transport=transport) as updater:
+        updater._connect()
+        [session] = updater._fleet.sessions
+        kind = json.loads(session.model["config"])["architectures"][0]
+        where = "GPU" if session.peers[0].gpu else "CPU"
+        print(f"{engine!r}: {kind}, {session.model['dtype']}, vLLM {session.vllm_version} on {where}")
+        reports = []
+        with _restoring(updater, session):
+            for number in range(1, _ROUNDS + 1):
+                _perturb(model)
+                reports.append(updater.push_weights())
+                try:
+                    gap = updater.verify()[engine]
+                except SyncError as error:
+                    print(f"FAILED: after sync {number}, {error}")
+                    return False
+                print(f"sync {number}: every parameter changed; log-probabilities agree to {gap:.1e}")
+    seconds, stall = (
+        statistics.median(getattr(r, key) for r in reports[1:]) for key in ("seconds", "stall_seconds")
+    )
+    print(
+        f"OK. A sync of {reports[-1].bytes_sent / 1e6:.1f} MB takes {seconds:.2f} s, {stall:.2f} s of it paused."
+    )
+    return True

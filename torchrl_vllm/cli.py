@@ -1,0 +1,116 @@
+"""torchrl-vllm train | sweep | check | replay"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+from . import __version__
+from .errors import ConfigError, EngineError, ReplayError, SyncError, WeightsError
+
+_USAGE = """\
+usage: torchrl-vllm COMMAND [--help]
+
+  train    train a model with GRPO
+  sweep    search hyperparameters on Ray
+  check    test weight sync for a model on this hardware, or on a running server
+  replay   serve a replay buffer, or show one's statistics"""
+
+
+def _train(arguments: list[str]) -> int:
+    from .recipes import config
+
+    if {"-h", "--help"} & set(arguments):
+        print(f"usage: torchrl-vllm train [config.yaml] [--dotted.key value ...]\n\n{config.describe()}")
+        return 0
+    settings = config.parse_arguments(arguments)
+    from .recipes.task import Task
+
+    Task(settings)  # Mistakes show before the slow imports.
+    from .recipes.grpo import train
+
+    train(settings)
+    return 0
+
+
+def _sweep(arguments: list[str]) -> int:
+    from .sweep.command import run
+
+    return run(arguments)
+
+
+def _check(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "torchrl-vllm check", description="Is weight sync right here, and what does it cost?"
+    )
+    parser.add_argument("model", help="a model's name or folder")
+    parser.add_argument("--tp", type=int, default=1, help="the tensor-parallel size of the engine to start")
+    parser.add_argument("--url", help="check this running server instead; it gets its own weights back")
+    parser.add_argument("--api_key", "--api-key", help="the server's; by default VLLM_API_KEY")
+    parser.add_argument("--transport", default="auto", choices=["auto", "shm", "gloo", "nccl"])
+    options = parser.parse_args(arguments)
+    from .check import run
+
+    return run(**vars(options))
+
+
+def _replay(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("torchrl-vllm replay")
+    commands = parser.add_subparsers(dest="command", required=True)
+    serve = commands.add_parser("serve", help="run a node until Ctrl-C; prints its address")
+    serve.add_argument("--capacity", type=int, help="rows; by default that of an existing scratch_dir")
+    serve.add_argument(
+        "--scratch_dir", "--scratch-dir", help="where the rows live; by default a temporary folder"
+    )
+    serve.add_argument("--host", default="127.0.0.1")
+    serve.add_argument("--port", type=int, default=0)
+    serve.add_argument("--alpha", type=float, help="sample by priority, with this exponent")
+    serve.add_argument("--samples_per_insert", "--samples-per-insert", type=float)
+    commands.add_parser("stats", help="print a node's counters as JSON").add_argument("address")
+    options = vars(parser.parse_args(arguments))
+    from . import RemoteReplayBuffer, ReplayBufferNode
+    from .replay.ledger import stored_capacity
+
+    try:
+        if options.pop("command") == "stats":
+            print(json.dumps(RemoteReplayBuffer(options["address"], timeout=5).stats()))
+            return 0
+        host, port = options.pop("host"), options.pop("port")
+        capacity = options.pop("capacity") or (
+            options["scratch_dir"] and stored_capacity(options["scratch_dir"])
+        )
+        if not capacity:
+            raise ConfigError("A new buffer needs --capacity.")
+        with ReplayBufferNode(capacity, **options) as node:
+            print(node.serve(host, port), flush=True)
+            while True:
+                time.sleep(3600)
+    except KeyboardInterrupt:
+        return 0
+    except (OSError, ValueError) as error:
+        raise ConfigError(str(error)) from None
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    commands = {"train": _train, "sweep": _sweep, "check": _check, "replay": _replay}
+    if command not in commands:
+        print(__version__ if command == "--version" else _USAGE)
+        return 0 if command in ("-h", "--help", "--version") else 2
+    handler = logging.StreamHandler()
+    logging.getLogger("torchrl_vllm").handlers = [handler]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return commands[command](arguments)
+    except KeyboardInterrupt:
+        resumes = " Run the same command to resume." if command in ("train", "sweep") else ""
+        print(f"Interrupted.{resumes}", file=sys.stderr)
+        return 130
+    except (ConfigError, EngineError, ReplayError, SyncError, WeightsError, ImportError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1

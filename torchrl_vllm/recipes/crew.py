@@ -1,0 +1,175 @@
+"""The processes around the trainer: engines, the replay node and collectors. The dead are replaced."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import tempfile
+import threading
+from typing import Any
+
+import torch
+
+from .. import Engine, EngineError, HTTPEngine, LocalEngine, RayEngine, ReplayError, vLLMRemoteWeightUpdater
+from ..net.process import Child, ChildError
+from ..net.ray import RayChild, node_address, start_ray
+from ..net.threads import background, spawn
+from .config import Config
+from .outputs import Outputs
+from .rollouts import BROKEN
+
+logger = logging.getLogger("torchrl_vllm")
+
+_STARTUP_SECONDS = 900.0
+_MOST_REPLACEMENTS = 20
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values of max_lora_rank that vLLM accepts.
+
+
+class Crew:
+    """Lives on the trainer's first rank. Everything that it starts ends with :meth:`close`."""
+
+    def __init__(self, config: Config, outputs: Outputs) -> None:
+        self._config, self._outputs = config, outputs
+        self.engines: list[Engine] = []
+        self.error: BaseException | None = None
+        self.step = outputs.resumed["step"]
+        self._collectors: list[Any] = []
+        self._replacements = 0
+        self._closing = threading.Event()
+        self._stack = contextlib.ExitStack()
+        self._scratch = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="trv-rollouts-"))
+
+    def start(self) -> None:
+        """Start the engines and the node side by side."""
+        config = self._config
+        if config.ray_address:
+            start_ray(
+                None if config.ray_address == "local" else config.ray_address,
+                num_cpus=max(8, os.cpu_count() or 1),
+            )
+        starting = [
+            background(self._engine, index) for index in range(len(config.engine.urls) or config.engine.count)
+        ]
+        self.address = self._start_node()
+        self.engines += [future.result() for future in starting]
+        self._publish()
+
+    def _engine(self, index: int) -> Engine:
+        config, size = self._config, self._config.engine.tensor_parallel_size
+        if config.engine.urls:
+            return self._stack.enter_context(HTTPEngine(config.engine.urls[index]))
+        # The engines report the distribution that they sampled from, temperature included.
+        options: dict[str, Any] = {
+            "seed": config.seed + 1000 * index + self.step,
+            "logprobs_mode": "processed_logprobs",
+        }
+        if config.lora.rank and config.sync.lora != "merge" and config.lora.rank <= _LORA_RANKS[-1]:
+            options |= {
+                "enable_lora": True,
+                "max_lora_rank": next(r for r in _LORA_RANKS if r >= config.lora.rank),
+            }
+        if config.ray_address:
+            return self._stack.enter_context(RayEngine(config.model, size, **options | config.engine.options))
+        if gpus := torch.cuda.device_count():
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+            first = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + index * size
+            options["env"] = {
+                "CUDA_VISIBLE_DEVICES": ",".join(visible[(first + i) % gpus] for i in range(size))
+            }
+            if first + size > gpus:  # It shares a GPU with the trainer.
+                options["gpu_memory_utilization"] = 0.35 / config.engine.count
+        return self._stack.enter_context(LocalEngine(config.model, size, **options | config.engine.options))
+
+    def _start_node(self) -> str:
+        config, rows = self._config, self._config.rows_per_step
+        options: dict[str, Any] = {"scratch_dir": self._scratch, "consume_after_n_samples": 1}
+        if config.mode == "async":
+            options["samples_per_insert"] = 1.0
+        arguments = {
+            "capacity": rows * (config.rollout.collectors + 3),
+            "host": node_address(),
+            "options": options,
+        }
+        self._node = Child("torchrl_vllm.replay.node:run_node", arguments)
+        self._stack.callback(self._node.close)
+        return self._node.ready(_STARTUP_SECONDS)
+
+    def _collector(self, index: int) -> Any:
+        arguments = {"config": self._config, "engines": self.engines, "address": self.address}
+        kind: Any = RayChild if self._config.ray_address else Child
+        child = kind(
+            "torchrl_vllm.recipes.rollouts:run_collector",
+            {**arguments, "first_batch": self.step, "index": index},
+        )
+        self._stack.callback(child.close)
+        return child
+
+    def _publish(self) -> None:
+        engines = [getattr(engine, "pid", None) for engine in self.engines]
+        collectors = [collector.pid for collector in self._collectors]
+        self._outputs.write_json(
+            "processes.json", {"engines": engines, "collectors": collectors, "replay": self._node.pid}
+        )
+
+    def supervise(self, updater: vLLMRemoteWeightUpdater) -> None:
+        """Start the collectors, and from now on replace whatever dies."""
+        self._collectors = [self._collector(index) for index in range(self._config.rollout.collectors)]
+        for collector in self._collectors:
+            collector.ready(_STARTUP_SECONDS)
+        self._publish()
+
+        def watch() -> None:
+            try:
+                while not self._closing.wait(0.5):
+                    self._mend(updater)
+            except BaseException as error:
+                self.error = error
+
+        spawn(watch, name="supervisor")
+
+    def _replacing(self, what: str) -> None:
+        self._replacements += 1
+        if self._closing.is_set() or self._replacements > _MOST_REPLACEMENTS:
+            raise EngineError(f"{what} died, after {_MOST_REPLACEMENTS} other replacements. Giving up.")
+        logger.warning("%s died; starting its replacement.", what)
+
+    def _mend(self, updater: vLLMRemoteWeightUpdater) -> None:
+        before, new_engines = self._replacements, False
+        if not self._node.alive:
+            self._replacing("The replay node")
+            self._node.close()
+            if self._start_node() != self.address:
+                raise ReplayError("The replay node came back under another address.")
+        for index, engine in enumerate(self.engines):
+            if not self._config.engine.urls and not _answers(engine):
+                self._replacing(repr(engine))
+                engine.close()
+                self.engines[index], new_engines = self._engine(index), True
+                updater.add_engine(self.engines[index])
+                updater.remove_engine(engine)
+        for index, collector in enumerate(self._collectors):
+            if collector.exit_code == BROKEN:
+                raise ChildError(f"Collector {index} failed.{collector.log_tail()}")
+            if not collector.alive:
+                self._replacing(f"Collector {index}")
+            elif not new_engines:  # A collector knows only the engines that it was started with.
+                continue
+            collector.close()
+            self._collectors[index] = self._collector(index)
+            self._collectors[index].ready(_STARTUP_SECONDS)
+        if self._replacements > before:
+            self._publish()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._stack.close()
+        (self._outputs.folder / "processes.json").unlink(missing_ok=True)
+
+
+def _answers(engine: Engine) -> bool:
+    try:
+        return engine.version >= 0
+    except EngineError:
+        return False

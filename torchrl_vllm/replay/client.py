@@ -1,0 +1,61 @@
+"""RemoteReplayBuffer: a node's rows, from any process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import transports
+from .connection import Connection
+from .front import Front
+
+
+class RemoteReplayBuffer(Front):
+    """A picklable ``TensorDictReplayBuffer`` whose rows live in a :class:`ReplayBufferNode`.
+
+    It can be a collector's ``replay_buffer=``. On the node's host it works on the mapped files directly.
+    It connects on first use, and again whenever the node restarts. Ragged rows come back unpadded, as a
+    lazy stack.
+
+    Args:
+        address: What ``serve()`` returned, or ``rpc://<worker name>`` for a node that called ``serve_rpc()``.
+        batch_size: The default for ``sample``.
+        prefetch: The number of batches to draw ahead, on a thread.
+        shard: ``(rank, number of ranks)``. Clients of different ranks get disjoint batches.
+        transform: Runs in this process, after the node's own.
+        direct: With False, never touch the node's files.
+        timeout: Seconds to wait for the node, and by default for rows.
+
+    Example:
+        >>> buffer = RemoteReplayBuffer(node.serve(), batch_size=2)
+        >>> buffer.extend(TensorDict(reward=torch.ones(3), batch_size=[3]))
+        tensor([0, 1, 2])
+    """
+
+    def __init__(
+        self,
+        address: str,
+        batch_size: int | None = None,
+        *,
+        prefetch: int | None = None,
+        shard: tuple[int, int] | None = None,
+        transform: Any = None,
+        direct: bool = True,
+        timeout: float = 60.0,
+    ) -> None:
+        self.address = address
+        self._options = {"prefetch": prefetch, "shard": shard, "direct": direct, "timeout": timeout}
+        connection = Connection(transports.connect(address), timeout, direct)
+        super().__init__(connection, batch_size, prefetch or 0, shard, transform=transform)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        transform = self._transform if len(self._transform) else None
+        return _rebuild, (self.address, self._batch_size, {**self._options, "transform": transform})
+
+    def dumps(self, *_: Any) -> None:
+        raise NotImplementedError("The rows are the node's: call this there, or reuse its scratch_dir.")
+
+    loads = state_dict = load_state_dict = dumps
+
+
+def _rebuild(address: str, batch_size: int | None, options: dict[str, Any]) -> RemoteReplayBuffer:
+    return RemoteReplayBuffer(address, batch_size, **options)

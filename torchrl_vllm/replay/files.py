@@ -1,0 +1,152 @@
+"""The files of a replay directory, as the node and the clients on its host map them.
+
+``docs/replay.md`` describes the format. A *slot* is a row's index; a *cell* is where a row's bytes lie.
+A write fills free cells and then points slots at them, so no reader ever sees a row half-written.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..errors import ReplayError
+from .packing import Packed
+from .schema import Schema
+
+FORMAT = 1
+MAX_LEASES = 4096
+# The words that the ``cells`` file has for each cell. PRIORITY is a float64.
+SERIAL, PRIORITY, DRAWS, START, SIZE = range(5)
+CELL_WORDS = 5
+
+
+class Mapped:
+    """A file of rows of ``width`` bytes. Only the node grows it; anyone maps what has been added."""
+
+    def __init__(self, path: Path, width: int, create: bool) -> None:
+        self._path, self.width = path, width
+        self.fd = os.open(path, os.O_RDWR | os.O_CREAT * create, 0o600)
+        self._allocated = 0
+        self._map()
+
+    def _map(self) -> None:
+        self.rows = os.fstat(self.fd).st_size // self.width if self.width else 1 << 40
+        self.array = np.empty((self.rows, self.width), np.uint8)
+        self._memory = None
+        if self.rows and self.width:
+            self._memory = mmap.mmap(self.fd, self.rows * self.width)
+            self.array = np.frombuffer(self._memory, np.uint8).reshape(self.rows, self.width)
+        self.tensor = torch.from_numpy(self.array)
+        self.words = self.array.view(np.int64) if self.width % 8 == 0 else self.array
+
+    def reach(self, rows: int) -> None:
+        if rows > self.rows:
+            self._map()
+
+    def allocate(self, rows: int, expected: int = 0) -> None:
+        """Reserve the disk space now: a write to a mapped hole on a full disk would be a SIGBUS.
+
+        The file is longer than that, up to ``expected`` rows, so that it is seldom mapped again.
+        """
+        if rows <= self._allocated or not self.width:
+            return
+        try:
+            os.posix_fallocate(self.fd, self._allocated * self.width, (rows - self._allocated) * self.width)
+            if rows > self.rows:
+                os.ftruncate(self.fd, max(rows + rows // 4, min(4 * rows, expected)) * self.width)
+        except OSError as error:
+            raise ReplayError(
+                f"Cannot grow {self._path} to {rows * self.width} bytes: {error.strerror}. Nothing was "
+                "written. Free some disk space, or use a smaller capacity."
+            ) from None
+        self._allocated = rows
+        self.reach(rows)
+
+    def __del__(self) -> None:
+        if hasattr(self, "fd"):
+            os.close(self.fd)
+
+
+class RowFiles:
+    """The bytes of the rows."""
+
+    def __init__(self, folder: Path, schema: Schema, create: bool) -> None:
+        self.cells = Mapped(folder / "cells", 8 * CELL_WORDS, create)
+        self.heap = Mapped(folder / "heap", 1, create)
+        self.columns = [
+            Mapped(folder / f"column-{i}", f.nbytes, create) for i, f in enumerate(schema.columns)
+        ]
+        self._has_records = bool(schema.others)
+
+    def write(self, cells: np.ndarray, start: int, packed: Packed) -> None:
+        """Fill ``cells``, which are in rising order, and the heap from ``start``."""
+        first, stop = int(cells[0]), int(cells[-1]) + 1
+        for column, data in zip(self.columns, packed.columns, strict=True):
+            column.reach(stop)
+            if stop - first == len(cells):
+                column.tensor[first:stop].copy_(data)
+            else:
+                column.array[cells] = data.numpy()
+        if self._has_records:
+            self.heap.reach(start + len(packed.records))
+            self.heap.array[start : start + len(packed.records), 0] = packed.records.numpy()
+
+    def read(self, cells: np.ndarray) -> Packed:
+        """A copy of these rows."""
+        index, stop = torch.from_numpy(cells), int(cells.max(initial=-1)) + 1
+        columns = []
+        for column in self.columns:
+            column.reach(stop)
+            columns.append(column.tensor.index_select(0, index))
+        if not self._has_records or not len(cells):
+            return Packed(len(cells), columns, torch.empty(0, dtype=torch.uint8), [])
+        self.cells.reach(stop)
+        spans = self.cells.words[cells][:, [START, SIZE]]
+        self.heap.reach(int(spans.sum(1).max()))
+        records = np.concatenate([self.heap.array[start : start + size, 0] for start, size in spans.tolist()])
+        return Packed(len(cells), columns, torch.from_numpy(records), spans[:, 1].tolist())
+
+
+class LeaseFile:
+    """A client may touch cells only while its token stands in its word of this file.
+
+    It locks that word while it writes. The node clears the token and then takes the lock before it reuses
+    the cells, so not even a client that froze half-way can write into another's row.
+    """
+
+    def __init__(self, folder: Path, create: bool) -> None:
+        self._file = Mapped(folder / "leases", 8, create)
+        if create:
+            self._file.allocate(MAX_LEASES)
+        self.tokens = self._file.words[:MAX_LEASES, 0]
+
+    def _set_lock(self, kind: int, index: int, count: int) -> None:
+        fcntl.fcntl(
+            self._file.fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi", kind, os.SEEK_SET, index, count, 0)
+        )
+
+    @contextlib.contextmanager
+    def locked(self, index: int, count: int = 1) -> Iterator[bool]:
+        """Yields whether the lock was free."""
+        try:
+            self._set_lock(fcntl.F_WRLCK, index, count)
+        except OSError:
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            self._set_lock(fcntl.F_UNLCK, index, count)
+
+
+def boot_id() -> str:
+    """Mapped files and their locks are coherent only under one kernel."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -1,0 +1,214 @@
+"""ReplayBufferNode: the process that owns the rows."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from torchrl.data import PrioritizedSampler
+
+from ..errors import ReplayError
+from ..net import rpc
+from ..net.channel import LOOPBACK, MAX_MESSAGE_BYTES, Address
+from . import service, transports
+from .client import RemoteReplayBuffer
+from .connection import Connection
+from .core import Core
+from .flow import RateLimit
+from .front import Front
+from .ledger import Ledger, read_meta
+from .schema import Leaves
+from .view import as_path
+
+_SELECTOR_OPTIONS = ("sampler", "writer", "generator", "consume_after_n_samples")
+_FRONT_OPTIONS = ("transform", "collate_fn", "pin_memory")
+
+
+class ReplayBufferNode(Front):
+    """A ``TensorDictReplayBuffer`` over memory-mapped files, which other processes can share.
+
+    The first write sets the schema. A write that was acknowledged survives ``kill -9``: a node started on the
+    same ``scratch_dir`` has the rows, cursor, priorities, port and token, and its clients reconnect.
+
+    Args:
+        capacity: The number of rows.
+        scratch_dir: Where the rows live. By default a temporary folder, which ``close()`` removes.
+        ragged: The keys whose length varies from row to row. By default, all of them if the first write is a
+            lazy stack, and none if it is a plain TensorDict.
+        alpha: Sample by priority, with this exponent. The same as passing a ``PrioritizedSampler``.
+        beta: The exponent of the importance weights, with ``alpha``.
+        version_key: The key that ``sample(min_version=...)`` looks at.
+        samples_per_insert: Hold back whichever side runs ahead of this many rows sampled for each inserted.
+        min_size: Rows to insert before any is sampled.
+        tolerance: By how many sampled rows either side may run ahead.
+        timeout: Seconds for which calls in this process wait by default.
+        **buffer_kwargs: TorchRL's ``batch_size``, ``sampler``, ``writer``, ``transform``, ``priority_key``,
+            ``consume_after_n_samples``, ``generator``, ``prefetch``, ``collate_fn`` and ``pin_memory``.
+
+    Example:
+        >>> with ReplayBufferNode(1000) as node:
+        ...     len(RemoteReplayBuffer(node.serve()))
+        0
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        ragged: Iterable[Any] | None = None,
+        alpha: float | None = None,
+        beta: float = 0.4,
+        version_key: Any = "weight_version",
+        samples_per_insert: float | None = None,
+        min_size: int = 0,
+        tolerance: float = 0.0,
+        timeout: float = 60.0,
+        **buffer_kwargs: Any,
+    ) -> None:
+        if capacity < 1 or capacity != int(capacity):
+            raise ValueError(f"capacity is a positive number of rows, not {capacity!r}.")
+        batch_size, prefetch = buffer_kwargs.pop("batch_size", None), buffer_kwargs.pop("prefetch", None)
+        priority_key = buffer_kwargs.pop("priority_key", "td_error")
+        if unknown := buffer_kwargs.keys() - {*_SELECTOR_OPTIONS, *_FRONT_OPTIONS}:
+            raise TypeError(f"ReplayBufferNode does not take {sorted(unknown)[0]}=.")
+        options = {key: buffer_kwargs.pop(key) for key in _SELECTOR_OPTIONS if key in buffer_kwargs}
+        if alpha is not None:
+            if "sampler" in options:
+                raise TypeError("Pass either alpha= or sampler=.")
+            options["sampler"] = PrioritizedSampler(int(capacity), alpha, beta)
+        limit = RateLimit(samples_per_insert, min_size, tolerance)
+        paths = None if ragged is None else [as_path(key) for key in ragged]
+        self.scratch_dir = Path(scratch_dir or tempfile.mkdtemp(prefix="trv-replay-")).resolve()
+        with contextlib.ExitStack() as stack:
+            if scratch_dir is None:
+                stack.callback(shutil.rmtree, self.scratch_dir, ignore_errors=True)
+            keys = as_path(version_key), as_path(priority_key)
+            core = Core(
+                self.scratch_dir,
+                int(capacity),
+                paths,
+                *keys,
+                limit,
+                {**options, "batch_size": batch_size or 1},
+            )
+            stack.callback(core.close)
+            if scratch_dir is not None:
+                stack.callback(core.ledger.flush)
+            connection = Connection(transports.InProcess(service.core_methods(core)), timeout, direct=False)
+            super().__init__(
+                connection, batch_size, prefetch or 0, None, priority_key=priority_key, **buffer_kwargs
+            )
+            self._core = core
+            self._address: Address | None = None
+            self._methods = service.remote_methods(core, self._transform)
+            stack.callback(transports.stop_rpc, self._methods)
+            self._stack = stack.pop_all()
+        self._finalizer = weakref.finalize(self, _close, self._stack, os.getpid())
+
+    @property
+    def sampler(self) -> Any:
+        return self._core.selector.sampler
+
+    @property
+    def writer(self) -> Any:
+        return self._core.selector.writer
+
+    def serve(
+        self, host: str = LOOPBACK, port: int = 0, *, max_message_bytes: int = MAX_MESSAGE_BYTES
+    ) -> str:
+        """Start serving on threads, and return an address that holds all a client needs, its token included.
+
+        Args:
+            host: The address to listen on. Name a public one for clients on other machines.
+            port: By default the port of the last run on this directory, or else a free one.
+            max_message_bytes: A larger message is refused before any of it is read.
+        """
+        if self._address is None:
+            ledger = self._core.ledger
+            listener = rpc.serve(
+                self._methods,
+                host,
+                port or ledger.meta.get("port", 0),
+                ledger.meta.get("token"),
+                max_message_bytes,
+            )
+            self._stack.callback(listener.close)
+            address = listener.address
+            with self._core.locked():
+                ledger.save(host=address.host, port=address.port, token=address.token)
+            self._address, _serving[id(self._stack)] = address, self
+        return str(self._address)
+
+    def serve_rpc(self) -> str:
+        """Serve in this process's ``torch.distributed.rpc`` group, and return ``rpc://<worker name>``."""
+        address = transports.serve_rpc(self._methods)
+        _serving[id(self._stack)] = self
+        return address
+
+    def flush(self) -> None:
+        """Force the rows to disk. They then survive a power loss, until the next write."""
+        with self._core.locked():
+            self._core.ledger.flush()
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Copy the buffer to a new folder, which ``loads`` reads and which can be a ``scratch_dir``."""
+        target = Path(path)
+        if target.exists() and any(target.iterdir()) and read_meta(target) is None:
+            raise ReplayError(f"{target} holds other files. Name an empty folder.")
+        with self._core.locked():
+            shutil.copytree(self.scratch_dir, target, dirs_exist_ok=True)
+        with contextlib.closing(Ledger(target, self._core.hello()["capacity"])) as copy:
+            copy.save(id=secrets.token_hex(8), port=0, token=None)
+
+    def loads(self, path: str | os.PathLike[str]) -> None:
+        """Replace the rows by those that ``dumps`` saved, oldest first, with default priorities."""
+        if (meta := read_meta(Path(path))) is None:
+            raise ReplayError(f"{path} is not a replay directory.")
+        with ReplayBufferNode(meta["capacity"], scratch_dir=path) as saved:
+            order = saved.generations_of(range(len(saved))).argsort()
+            if len(order) and (schema := saved._core.schema) is not None:
+                self._connection.greet("declare", schema=schema.to_json())
+                if self._core.schema != schema:
+                    raise ReplayError(f"{path} has another schema than this buffer. Load it into a new node.")
+            self.empty()
+            for index in order.split(256) if len(order) else ():
+                self._connection.write(Leaves(saved._read(index)), None, None)
+
+    def state_dict(self, *_: Any) -> Any:
+        raise NotImplementedError("Use dumps() and loads(), or start a node on the same scratch_dir.")
+
+    load_state_dict = state_dict
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets a client: a node is one process's own."""
+        return RemoteReplayBuffer, (self.serve(), self._batch_size)
+
+    def close(self) -> None:
+        """Stop serving. A ``scratch_dir`` that you named keeps the rows."""
+        super().close()
+        self._finalizer()
+
+
+# A node that serves stays alive until it is closed, even if its maker kept only the address.
+_serving: dict[int, ReplayBufferNode] = {}
+
+
+def _close(stack: contextlib.ExitStack, owner: int) -> None:
+    if os.getpid() == owner:
+        _serving.pop(id(stack), None)
+        stack.close()
+
+
+@contextlib.contextmanager
+def run_node(capacity: int, host: str, options: dict[str, Any]) -> Iterator[str]:
+    """The body of a node's own process."""
+    with ReplayBufferNode(capacity, **options) as node:
+        yield node.serve(host)
