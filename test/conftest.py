@@ -1,4 +1,4 @@
-"""Engines take seconds to start, so tests share them. A test syncs its own weights before it relies on any."""
+"""Engines take seconds to start, so tests share them. A test syncs its weights before it relies on any."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("TP_SOCKET_IFNAME", "lo")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Keeps Ray on loopback.
@@ -25,6 +26,18 @@ from torchrl_vllm.engines.local import engine_defaults
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, tests that share engines or a Ray stay in one process."""
+    for item in items:
+        path = item.path.relative_to(Path(__file__).parent)
+        shares = {"engines", "lora_engines", "server", "ray_cluster"} & set(item.fixturenames)
+        if shares or path.parts[0] in ("sync", "engines") or path.name == "test_trainers.py":
+            item.add_marker(pytest.mark.xdist_group("engines"))
+        else:
+            item.add_marker(pytest.mark.xdist_group(path.stem))
 
 
 def pytest_runtest_setup(item):
@@ -94,7 +107,7 @@ def serve(tmp_path_factory):
 
     @contextlib.contextmanager
     def start(path, *flags, **variables):
-        options, env = engine_defaults(path, ranks=2)
+        _, env = engine_defaults(path, ranks=2)
         port, folder = free_port(), tmp_path_factory.mktemp("vllm")
         command = [
             Path(sys.executable).with_name("vllm"),

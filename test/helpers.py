@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
 
 ROOT = Path(__file__).parent.parent
@@ -94,6 +95,19 @@ def completion_gap(completion, model):
     return float((expected[-len(completion.token_ids) :] - torch.tensor(completion.logprobs)).abs().max())
 
 
+def shared_files(pid):
+    """What a process and its descendants have mapped from /dev/shm."""
+    family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return {m.path for process in family for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -109,7 +123,7 @@ def wait_until(condition, seconds=30):
 
 def run_python(*arguments, timeout=500, env=None, check=True, prefix=(), **options):
     """Run a script with the test helpers importable, and return the finished process."""
-    path = os.pathsep.join([str(ROOT / "test"), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(ROOT / "test"), str(ROOT / "benchmarks")])
     done = subprocess.run(
         [*prefix, sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": path, **(env or {})},

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+import os
 import signal
 import sys
 import time
@@ -102,6 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command not in commands:
         print(__version__ if command == "--version" else _USAGE)
         return 0 if command in ("-h", "--help", "--version") else 2
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # Before torch loads; see engine_defaults.
     handler = logging.StreamHandler()
     logging.getLogger("torchrl_vllm").handlers = [handler]
     signal.signal(signal.SIGTERM, signal.default_int_handler)

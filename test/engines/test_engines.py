@@ -2,13 +2,14 @@
 
 import os
 import pickle
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from helpers import PROBES, SMALL, completion_gap, gap, perturb, tokenizer, wait_until
+from helpers import PROBES, SMALL, completion_gap, gap, is_gone, perturb, shared_files, tokenizer, wait_until
 
-from torchrl_vllm import EngineError, HTTPEngine, LocalEngine, RayEngine
+from torchrl_vllm import EngineError, HTTPEngine, LocalEngine, RayEngine, SyncError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 
 
@@ -110,15 +111,18 @@ def test_a_failed_start_names_the_cause_and_leaves_nothing(tied):
 
 
 def test_pipeline_parallel_with_a_tied_head(start_engines, tied, model):
-    shared = set(os.listdir("/dev/shm"))
     with start_engines((tied, 1, {"pipeline_parallel_size": 2})) as [engine]:
+        shared = shared_files(engine.pid)
         family = psutil.Process(engine.pid).children(recursive=True)
         for options in ({}, {"transport": "gloo", "staging": "none"}):
             with Updater(engine, model, **options) as updater:
                 updater.push_weights(perturb(model))
                 assert gap(engine, model) < 1e-4
-    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
-    assert set(os.listdir("/dev/shm")) <= shared
+        os.kill(family[-1].pid, signal.SIGKILL)
+        with Updater(engine, model) as updater, pytest.raises(SyncError, match=f"pid {engine.pid}"):
+            updater.push_weights()
+    wait_until(lambda: all(is_gone(process.pid) for process in family))
+    assert shared and not any(map(os.path.exists, shared))
     with pytest.raises(EngineError, match="closed"):
         engine.generate(["a"])
 

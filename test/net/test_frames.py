@@ -12,7 +12,10 @@ from torchrl_vllm.net import frames, rpc
 
 MESSAGE = {"a": [1, "é", None], "t": torch.arange(6).view(2, 3).T, "b": torch.ones(3, dtype=torch.bfloat16)}
 JSON = st.recursive(
-    st.none() | st.integers() | st.floats() | st.sampled_from(["torch.int64", "float16", "qint8", "load", ""]),
+    st.none()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["torch.int64", "float16", "qint8", "load", ""]),
     lambda inner: st.lists(inner, max_size=4),
     max_leaves=8,
 )
@@ -37,14 +40,19 @@ def test_damaged_frames(changes, length):
     for position, byte in changes:
         frame[position % len(frame)] = byte
     with contextlib.suppress(ValueError):
-        json.dumps(parse(bytes(frame[:length])), default=lambda tensor: tensor.nbytes <= length or pytest.fail("too large"))
+        json.dumps(
+            parse(bytes(frame[:length])),
+            default=lambda tensor: tensor.nbytes <= length or pytest.fail("too large"),
+        )
 
 
 @settings(max_examples=500)
 @given(JSON | st.tuples(JSON, st.lists(st.integers(-1, 1 << 70), max_size=3), JSON))
 def test_hostile_tensor_descriptions_stay_inside_the_frame(description):
     with contextlib.suppress(ValueError):
-        tensor = frames.decode(json.dumps({"\0tensor": description}).encode(), torch.zeros(64, dtype=torch.uint8))
+        tensor = frames.decode(
+            json.dumps({"\0tensor": description}).encode(), torch.zeros(64, dtype=torch.uint8)
+        )
         assert tensor.nbytes <= 64
 
 

@@ -14,6 +14,8 @@ def connect(request):
             node = stack.enter_context(ReplayBufferNode(capacity, batch_size=batch_size, **options))
             if request.param == "node":
                 return node
-            return stack.enter_context(RemoteReplayBuffer(node.serve(), batch_size, direct=request.param == "files"))
+            return stack.enter_context(
+                RemoteReplayBuffer(node.serve(), batch_size, direct=request.param == "files")
+            )
 
         yield connect

@@ -12,18 +12,33 @@ from torchrl.envs.transforms import RenameTransform, RewardScaling
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 
-DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16, torch.float16]
+DTYPES = [
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.uint16,
+    torch.float16,
+]
 DTYPES += [torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.float8_e4m3fn]
 
 
 def numbers(start, count):
     ids = torch.arange(start, start + count)
-    return TensorDict({"id": ids, "obs": ids[:, None].expand(-1, 3).float(), ("next", "reward"): ids[:, None] / 2}, [count])
+    return TensorDict(
+        {"id": ids, "obs": ids[:, None].expand(-1, 3).float(), ("next", "reward"): ids[:, None] / 2}, [count]
+    )
 
 
 def turn(length, text="hé\0\ud800"):
-    chat = [{"role": "user", "content": text}, {"role": "assistant", "content": "x" * length}][: 1 + length % 2]
-    return TensorDict(tokens=torch.arange(length), text=NonTensorData(text), history=History.from_chats([chat])[0])
+    chat = [{"role": "user", "content": text}, {"role": "assistant", "content": "x" * length}][
+        : 1 + length % 2
+    ]
+    return TensorDict(
+        tokens=torch.arange(length), text=NonTensorData(text), history=History.from_chats([chat])[0]
+    )
 
 
 def test_it_is_a_torchrl_buffer_over_mapped_files(connect):
@@ -37,7 +52,11 @@ def test_it_is_a_torchrl_buffer_over_mapped_files(connect):
     assert buffer.extend(numbers(9, 3)).tolist() == [9, 0, 1]
     assert (len(buffer), buffer.write_count, buffer.storage.max_size) == (10, 12, 10)
     assert buffer["id"].tolist() == [10, 11, *range(2, 10)]
-    assert (int(buffer[-1]["id"]), buffer[[3, 0]]["id"].tolist(), buffer[2:8:3]["id"].tolist()) == (9, [3, 10], [2, 5])
+    assert (int(buffer[-1]["id"]), buffer[[3, 0]]["id"].tolist(), buffer[2:8:3]["id"].tolist()) == (
+        9,
+        [3, 10],
+        [2, 5],
+    )
     batch = next(iter(buffer))
     assert batch["id"].tolist() == buffer[batch["index"]]["id"].tolist()
     assert torch.equal(batch["next", "reward"][:, 0], batch["id"] / 2)
@@ -55,7 +74,9 @@ def test_it_is_a_torchrl_buffer_over_mapped_files(connect):
 def test_every_dtype_and_odd_shapes(connect, stack):
     def row():
         values = {str(dtype)[6:]: (torch.rand(2, 3) * 9).to(dtype).T for dtype in DTYPES}
-        return TensorDict({**values, "scalar": torch.rand(()), "none": torch.zeros(0), "a": {"b": {"c": torch.rand(1)}}})
+        return TensorDict(
+            {**values, "scalar": torch.rand(()), "none": torch.zeros(0), "a": {"b": {"c": torch.rand(1)}}}
+        )
 
     buffer, rows = connect(4), [row() for _ in range(3)]
     buffer.extend(stack(rows))
@@ -145,21 +166,37 @@ def test_disk_use_follows_the_data(tmp_path):
     with ReplayBufferNode(1000, scratch_dir=tmp_path) as node:
         node.extend(lazy_stack([TensorDict(tokens=torch.zeros(100_000))]))
         for round_ in range(20):
-            node.extend(lazy_stack([TensorDict(tokens=torch.zeros(1 + (i + round_) % 50)) for i in range(250)]))
+            node.extend(
+                lazy_stack([TensorDict(tokens=torch.zeros(1 + (i + round_) % 50)) for i in range(250)])
+            )
         assert sum(file.stat().st_blocks * 512 for file in tmp_path.iterdir()) < 1_500_000
 
 
 def test_late_fields_reach_only_rows_that_are_still_there(connect):
     def rows(count):
-        return lazy_stack([TensorDict(reward=torch.tensor(0.0), ref=torch.zeros(1), note="") for _ in range(count)])
+        return lazy_stack(
+            [TensorDict(reward=torch.tensor(0.0), ref=torch.zeros(1), note="") for _ in range(count)]
+        )
 
     buffer = connect(3)
     index = buffer.extend(rows(3))
     generation = buffer.generations_of(index)
     buffer.extend(rows(1))
-    patch = {"reward": torch.tensor([1.0, 2, 3]), "ref": [torch.ones(n) for n in (4, 5, 6)], "note": list("abc")}
-    assert buffer.update_if_present(index=index, generation=generation, patch=patch).updated.tolist() == [False, True, True]
-    assert [(float(r["reward"]), len(r["ref"]), r["note"]) for r in buffer[:].unbind(0)] == [(0, 1, ""), (2, 5, "b"), (3, 6, "c")]
+    patch = {
+        "reward": torch.tensor([1.0, 2, 3]),
+        "ref": [torch.ones(n) for n in (4, 5, 6)],
+        "note": list("abc"),
+    }
+    assert buffer.update_if_present(index=index, generation=generation, patch=patch).updated.tolist() == [
+        False,
+        True,
+        True,
+    ]
+    assert [(float(r["reward"]), len(r["ref"]), r["note"]) for r in buffer[:].unbind(0)] == [
+        (0, 1, ""),
+        (2, 5, "b"),
+        (3, 6, "c"),
+    ]
     with pytest.raises(KeyError, match="placeholder"):
         buffer.update_if_present(index=index, generation=generation, patch={"new": torch.ones(3)})
 
@@ -168,7 +205,9 @@ def test_transforms_run_on_the_node_and_in_the_client():
     on_node = RenameTransform([], [], in_keys_inv=["obs"], out_keys_inv=["pixels"])
     with ReplayBufferNode(4, transform=on_node) as node:
         node.append_transform(RewardScaling(0, 10, in_keys=[("next", "reward")]))
-        client = RemoteReplayBuffer(node.serve(), 6, transform=RewardScaling(1, 1, in_keys=[("next", "reward")]))
+        client = RemoteReplayBuffer(
+            node.serve(), 6, transform=RewardScaling(1, 1, in_keys=[("next", "reward")])
+        )
         client = pickle.loads(pickle.dumps(client))
         client.extend(numbers(0, 4).rename_key_("obs", "pixels"))
         batch = client.sample()

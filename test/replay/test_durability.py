@@ -26,7 +26,12 @@ from torchrl_vllm.replay import leases, ledger
 
 
 def rows(start, count):
-    return lazy_stack([TensorDict(id=i, tokens=torch.full((i * 7 % 11,), i), note=str(i)) for i in range(start, start + count)])
+    return lazy_stack(
+        [
+            TensorDict(id=i, tokens=torch.full((i * 7 % 11,), i), note=str(i))
+            for i in range(start, start + count)
+        ]
+    )
 
 
 class ServiceAgainstAList(RuleBasedStateMachine):
@@ -34,7 +39,9 @@ class ServiceAgainstAList(RuleBasedStateMachine):
     def start(self, capacity):
         self.folder, self.capacity = tempfile.mkdtemp(), capacity
         self.node = ReplayBufferNode(capacity, scratch_dir=self.folder)
-        self.clients = [RemoteReplayBuffer(self.node.serve(), direct=direct) for direct in (True, True, False)]
+        self.clients = [
+            RemoteReplayBuffer(self.node.serve(), direct=direct) for direct in (True, True, False)
+        ]
         self.model, self.cursor, self.next_id = {}, 0, 0
 
     @rule(client=st.integers(0, 2), count=st.integers(1, 12))
@@ -50,7 +57,9 @@ class ServiceAgainstAList(RuleBasedStateMachine):
         batch = self.clients[client].sample(1)
         slot = int(batch["index"])
         assert (int(batch["id"]), batch[0]["note"]) == self.model[slot]
-        self.clients[client].update_if_present(index=batch["index"], generation=batch["index_generation"], patch={"note": [note]})
+        self.clients[client].update_if_present(
+            index=batch["index"], generation=batch["index_generation"], patch={"note": [note]}
+        )
         self.model[slot] = self.model[slot][0], note
 
     @rule()
@@ -100,7 +109,11 @@ def test_a_kill_inside_a_commit_is_rolled_forward(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "prepare", "expected"),
     [
-        (lambda: {"alpha": 0.7}, lambda node: node.update_priority([0, 1, 2], torch.tensor([0.0, 5, 0])), {1}),
+        (
+            lambda: {"alpha": 0.7},
+            lambda node: node.update_priority([0, 1, 2], torch.tensor([0.0, 5, 0])),
+            {1},
+        ),
         (lambda: {"consume_after_n_samples": 1}, lambda node: node.sample(2, min_version=None), None),
     ],
 )
@@ -114,7 +127,9 @@ def test_a_restart_keeps_what_samplers_know(tmp_path, options, prepare, expected
 
 def test_a_restart_keeps_the_writers_ranking(tmp_path):
     for ids in ([5, 1, 9], [3], [2]):
-        with ReplayBufferNode(3, scratch_dir=tmp_path, writer=TensorDictMaxValueWriter(rank_key="id")) as node:
+        with ReplayBufferNode(
+            3, scratch_dir=tmp_path, writer=TensorDictMaxValueWriter(rank_key="id")
+        ) as node:
             node.extend(TensorDict(id=torch.tensor(ids), batch_size=[len(ids)]))
             kept = sorted(node["id"].tolist())
     assert kept == [3, 5, 9]
@@ -134,7 +149,10 @@ def test_a_write_whose_reply_is_lost_lands_once(direct, losses, monkeypatch):
                 raise ConnectionError("lost")
             return reply
 
-        with monkeypatch.context() as patch, pytest.raises(ReplayError) if losses > 1 else contextlib.nullcontext():
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(ReplayError) if losses > 1 else contextlib.nullcontext(),
+        ):
             patch.setattr(transport, "call", lossy)
             assert client.extend(rows(0, 3)).tolist() == [0, 1, 2]
         if losses > 1:
@@ -207,7 +225,9 @@ def test_the_socket_needs_the_token_and_bounds_messages():
         with pytest.raises(ReplayError, match="refused the token"):
             len(RemoteReplayBuffer(f"tcp://wrong@{address.where}"))
         with pytest.raises(ValueError, match="over the limit of 10000"):
-            RemoteReplayBuffer(str(address), direct=False).extend(TensorDict(x=torch.ones(2, 9999), batch_size=[2]))
+            RemoteReplayBuffer(str(address), direct=False).extend(
+                TensorDict(x=torch.ones(2, 9999), batch_size=[2])
+            )
         with contextlib.closing(Channel.connect(address, 5)) as channel:
             channel.socket.sendall(frames.PREFIX.pack(10, 1 << 40))
             assert channel.socket.recv(1) == b""
@@ -218,7 +238,9 @@ def test_the_socket_needs_the_token_and_bounds_messages():
 
 def test_the_command_line_serves_and_reports(tmp_path):
     command = [Path(sys.executable).with_name("torchrl-vllm"), "replay"]
-    with subprocess.Popen([*command, "serve", "--capacity=9", f"--scratch_dir={tmp_path}"], stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        [*command, "serve", "--capacity=9", f"--scratch_dir={tmp_path}"], stdout=subprocess.PIPE, text=True
+    ) as server:
         try:
             address = server.stdout.readline().strip()
             RemoteReplayBuffer(address).extend(rows(0, 2))

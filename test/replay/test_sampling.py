@@ -41,7 +41,10 @@ def test_slices_stay_within_a_trajectory(connect):
 def test_prompt_groups(connect):
     buffer = connect(12, sampler=PromptGroupSampler(samples_per_group=4))
     for version in range(5):
-        group = [TensorDict(query=f"q{version}", tokens=torch.arange(n), weight_version=version) for n in range(1, 5)]
+        group = [
+            TensorDict(query=f"q{version}", tokens=torch.arange(n), weight_version=version)
+            for n in range(1, 5)
+        ]
         buffer.extend(lazy_stack(group))
         batch = buffer.sample(4)
         assert len(set(batch["query"])) == 1
@@ -96,7 +99,10 @@ def test_trees_agree_with_plain_arithmetic(values, data):
     sums[np.arange(len(values))] = least[np.arange(len(values))] = values
     start = data.draw(st.integers(0, len(values) - 1))
     stop = data.draw(st.integers(start + 1, len(values)))
-    assert (sums.query(start, stop), least.query(start, stop)) == (sum(values[start:stop]), min(values[start:stop]))
+    assert (sums.query(start, stop), least.query(start, stop)) == (
+        sum(values[start:stop]),
+        min(values[start:stop]),
+    )
     masses = np.arange(sum(values)) + 0.5
     assert sums.scan_lower_bound(masses).tolist() == np.searchsorted(np.cumsum(values), masses).tolist()
 
@@ -108,7 +114,9 @@ def test_staleness_bounds_and_disjoint_shards(options):
         assert set(node.sample(200, min_version=3)["id"].tolist()) == {12, 13, 14, 15}
         with pytest.raises(TimeoutError, match="too few rows"):
             node.sample(1, min_version=4, timeout=0.05)
-        shards = [set(RemoteReplayBuffer(node.serve(), shard=(r, 2)).sample(300)["id"].tolist()) for r in (0, 1)]
+        shards = [
+            set(RemoteReplayBuffer(node.serve(), shard=(r, 2)).sample(300)["id"].tolist()) for r in (0, 1)
+        ]
         assert not shards[0] & shards[1] and len(shards[0] | shards[1]) == 16
 
 
@@ -151,7 +159,9 @@ def test_samples_per_insert_holds_back_either_side(connect):
 def test_a_client_is_a_collectors_replay_buffer(kind):
     with ReplayBufferNode(100) as node:
         envs = PendulumEnv if kind is Collector else [PendulumEnv] * 2
-        collector = kind(envs, None, frames_per_batch=10, total_frames=20, replay_buffer=RemoteReplayBuffer(node.serve()))
+        collector = kind(
+            envs, None, frames_per_batch=10, total_frames=20, replay_buffer=RemoteReplayBuffer(node.serve())
+        )
         list(collector)
         collector.shutdown()
         assert len(node) == 20

@@ -11,10 +11,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import faults
-import psutil
 import pytest
 import torch
-from helpers import ROOT, completion_gap, gap, logprobs, perturb, wait_until
+from helpers import ROOT, completion_gap, gap, is_gone, logprobs, perturb, wait_until
 
 from torchrl_vllm import EngineError, SyncError, vLLMPolicy
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
@@ -176,13 +175,13 @@ def test_a_server_put_to_sleep_behind_our_back_serves_nothing(http_engine, model
 
 DYING_TRAINER = """
 import os, pickle, sys
-from helpers import load, perturb
+from helpers import load, shared_files
 from torchrl_vllm import LocalEngine, vLLMRemoteWeightUpdater
 from torchrl_vllm.sync.session import Session
 
 engines, path = pickle.loads(bytes.fromhex(sys.argv[1]))
 own = LocalEngine(path, kv_cache_memory_bytes=16 << 20)
-print("started", own.pid, own._child._folder, flush=True)
+print("started", own.pid, own._child._folder, *shared_files(own.pid), flush=True)
 Session.labels = lambda self: os.kill(os.getpid(), 9)  # The server is paused at this point.
 vLLMRemoteWeightUpdater([*engines, own], load(path)).push_weights()
 """
@@ -190,20 +189,19 @@ vLLMRemoteWeightUpdater([*engines, own], load(path)).push_weights()
 
 def test_engines_outlive_a_killed_trainer_but_its_own_do_not(engines, http_engine, tied, model):
     fleet = [engines[1], http_engine]
-    shared = set(os.listdir("/dev/shm"))
     version = max(engine.version for engine in fleet)
     command = [sys.executable, "-c", DYING_TRAINER, pickle.dumps((fleet, tied)).hex()]
     done = subprocess.run(command, cwd=ROOT / "test", stdout=subprocess.PIPE, text=True, timeout=300)
     assert done.returncode == -signal.SIGKILL
-    _, pid, folder = done.stdout.splitlines()[-1].split()
+    _, pid, folder, *shared = done.stdout.splitlines()[-1].split()
     assert [len(engine.generate(["hello"])) for engine in fleet] == [1, 1]
     assert http_engine.version == version + 1
     with Updater(fleet, model) as successor:
         assert successor.push_weights().version == version + 2
     assert all(gap(engine, model) < 1e-4 for engine in fleet)
-    wait_until(lambda: not psutil.pid_exists(int(pid)) or psutil.Process(int(pid)).status() == "zombie")
+    wait_until(lambda: is_gone(int(pid)))
     assert not os.path.exists(folder)
-    assert set(os.listdir("/dev/shm")) <= shared
+    assert not any(map(os.path.exists, shared))
 
 
 def test_stray_connections_change_nothing(engines, model):

@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from torchrl_vllm import SyncError, WeightsError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
+from torchrl_vllm.weights.source import Source
 
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 # Llama and Qwen2 run at TP=1 and TP=2 all through the other tests.
@@ -63,23 +64,49 @@ def test_a_vision_language_model(start_engines, tmp_path):
     import transformers as hf
 
     vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = hf.PaliGemmaConfig(
-        vision_config={"image_size": 28, "patch_size": 14, "vision_use_head": False, **vision},
-        text_config={"model_type": "gemma", "head_dim": 32, "use_bidirectional_attention": False, **SIZES},
-        image_token_index=299,
-        projection_dim=128,
+    config = hf.Idefics3Config(
+        vision_config={"image_size": 32, "patch_size": 8, **vision},
+        text_config={"model_type": "llama", **SIZES, "pad_token_id": 0},
+        image_token_id=299,
+        pad_token_id=0,
     )
-    hf.PaliGemmaForConditionalGeneration(config).save_pretrained(tmp_path)
-    images = hf.SiglipImageProcessor(size={"height": 28, "width": 28}, image_seq_length=4)
-    words = copy.deepcopy(tokenizer())
-    words.bos_token = "<|im_start|>"
-    hf.PaliGemmaProcessor(images, words).save_pretrained(tmp_path)
-    model = hf.PaliGemmaForConditionalGeneration.from_pretrained(tmp_path)
+    hf.Idefics3ForConditionalGeneration(config).save_pretrained(tmp_path)
+    images = hf.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 32})
+    hf.Idefics3Processor(images, copy.deepcopy(tokenizer()), image_seq_len=4).save_pretrained(tmp_path)
+    model = hf.Idefics3ForConditionalGeneration.from_pretrained(tmp_path)
     with start_engines((str(tmp_path), 1, {"skip_mm_profiling": True})) as [engine]:
         check_syncs(engine, model)
         with Updater(engine, model) as updater:
             updater.push_weights()
-            assert any("vision_tower" in name for name in updater._fleet.sessions[0].peers[0].plan.uses)
+            assert any("vision_model" in name for name in updater._fleet.sessions[0].peers[0].plan.uses)
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl", "qwen3_moe"])
+def test_names_and_values_are_those_that_transformers_saves(tmp_path, family):
+    """Families whose names in memory differ from their checkpoints', and which the CPU engine cannot all run."""
+    import transformers as hf
+    from safetensors.torch import load_file
+
+    if family == "qwen3_moe":
+        model = hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(**SIZES, **MOE, num_experts=12))
+    else:
+        vision = {
+            "hidden_size": 48,
+            "intermediate_size": 48,
+            "num_hidden_layers": 1,
+            "depth": 1,
+            "embed_dim": 32,
+        }
+        config = hf.AutoConfig.for_model(family, text_config=dict(SIZES), vision_config=vision)
+        model = hf.AutoModelForImageTextToText.from_config(config)
+    model.save_pretrained(tmp_path)
+    saved, items = (
+        load_file(tmp_path / "model.safetensors"),
+        Source(model, None, "").weights(merge=True).items,
+    )
+    ours = {s.name: t for item in items for s, t in zip(item.specs, item.build(item.inputs), strict=True)}
+    assert ours.keys() == saved.keys() != model.state_dict().keys()
+    assert all(ours[name].equal(saved[name]) for name in saved)
 
 
 def test_a_float32_trainer_feeds_a_bfloat16_engine(start_engines, tmp_path):

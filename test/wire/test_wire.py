@@ -59,7 +59,9 @@ def test_streamed_boxes_arrive_exactly(seed, device):
     snapshot = snapshot_of(tensors, device)
     for layout in (snapshot.layout, boxed(snapshot.layout, seed)):
         buffers = torch.empty(2, 1024, dtype=torch.uint8, device=device)
-        received = dict(stream.receive_tensors(layout, *feed(stream.encode(snapshot, layout, portable=True)), buffers))
+        received = dict(
+            stream.receive_tensors(layout, *feed(stream.encode(snapshot, layout, portable=True)), buffers)
+        )
         assert received.keys() == tensors.keys()
         assert all(received[s.name][s.slices].cpu().equal(tensors[s.name][s.slices]) for s in layout.specs)
 
@@ -68,7 +70,10 @@ def test_streamed_boxes_arrive_exactly(seed, device):
 def test_a_shadow_follows_deltas_bit_for_bit(seed):
     old = random_tensors(seed)
     shares = random.Random(seed).choices([0, 0.01, 0.1, 1], k=len(old))
-    new = {n: torch.where(torch.rand(t.shape) < s, t == 0, t).to(t.dtype) for (n, t), s in zip(old.items(), shares, strict=True)}
+    new = {
+        n: torch.where(torch.rand(t.shape) < s, t == 0, t).to(t.dtype)
+        for (n, t), s in zip(old.items(), shares, strict=True)
+    }
     before, after = snapshot_of(old), snapshot_of(new)
     assert after.inspect(before) == [name for name in old if not old[name].equal(new[name])]
     for layout in (after.layout, boxed(after.layout, seed)):
@@ -89,7 +94,9 @@ def test_one_percent_of_bfloat16_costs_two_percent_and_keeps_the_sign_of_zero():
 
 
 def test_a_delta_on_the_wrong_base_is_caught():
-    base, new, other = (snapshot_of({"w": torch.ones(5000).index_fill(0, torch.tensor([i]), 2)}) for i in range(3))
+    base, new, other = (
+        snapshot_of({"w": torch.ones(5000).index_fill(0, torch.tensor([i]), 2)}) for i in range(3)
+    )
     with pytest.raises(ResendError):
         stream.receive_into(other.segment.data, new.layout, *feed(stream.encode(new, new.layout, base)))
 
@@ -101,7 +108,9 @@ def test_checksums_see_flips_and_swaps(portable, device):
     expected = checksum.checksum(data, portable or device != "cpu")
     assert checksum.matches(data.to(device), expected)
     for positions in ([0], [4097], [8999], [7, 15]):
-        assert not checksum.matches(data.index_put((torch.tensor(positions),), data[positions] ^ 128).to(device), expected)
+        assert not checksum.matches(
+            data.index_put((torch.tensor(positions),), data[positions] ^ 128).to(device), expected
+        )
     assert not checksum.matches(torch.cat([data[8:16], data[:8], data[16:]]).to(device), expected)
 
 
@@ -120,7 +129,11 @@ def test_a_segment_is_checked_for_room_and_identity(monkeypatch):
 def groups(request):
     rendezvous = Rendezvous("127.0.0.1", request.param, 3, 30)
     with ThreadPoolExecutor() as pool:
-        made = list(pool.map(lambda r: Group(rendezvous.ticket, r, "127.0.0.1", torch.device("cuda", r), 300), range(3)))
+        made = list(
+            pool.map(
+                lambda r: Group(rendezvous.ticket, r, "127.0.0.1", torch.device("cuda", r), 300), range(3)
+            )
+        )
     yield made
     for group in made:
         group.abort()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from torch import nn
@@ -42,10 +43,8 @@ def engines_of(collector: Any) -> list[Engine]:
         ]
         return [engine for future in asked for engine in future.wait()]
     if is_a(collector, "MultiCollector"):
-        try:
+        with contextlib.suppress(AttributeError):
             return [engine for engines in collector.get_distant_attr("policy.engines") for engine in engines]
-        except AttributeError:
-            pass
     raise SyncError(
         f"The engines inside this {type(collector).__name__} cannot be asked for from outside. Pass "
         'weight_sync_schemes={"policy": updater.as_scheme()} instead, and its workers report them.'

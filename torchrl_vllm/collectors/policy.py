@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torchrl.modules.llm import vLLMWrapper
+from torchrl.modules.llm.policies import vllm_wrapper
 
 from ..engines.attached import as_engines
 from ..engines.base import Completion, Engine
@@ -114,6 +115,8 @@ class vLLMPolicy(vLLMWrapper):
         for key in ("logprobs", "prompt_logprobs"):  # Only the chosen token's is used.
             sampling[key] = None if sampling.get(key) is None else 0
         samples = self._router.generate(prompts if prompt_token_ids is None else prompt_token_ids, sampling)
+        if sampling["prompt_logprobs"] is None:  # They were not asked for, so their absence is no news.
+            vllm_wrapper._PROMPT_LOGPROBS_MISSING_WARNED = True
         _replies.samples = samples
         return [_request_output(group) for group in samples]
 

@@ -152,6 +152,9 @@ class Engine:
             items = [p if isinstance(p, str) else [operator.index(token) for token in p] for p in items]
         except TypeError:
             raise TypeError("prompts must be a list of texts, or a list of lists of token ids.") from None
+        # A server would ignore them without a word.
+        if unknown := sampling.keys() - set(self._info.get("sampling", sampling)):
+            raise TypeError(f"vllm.SamplingParams has no field {min(unknown)!r}.")
         if not items:
             return []
         with self._reaching():

@@ -61,12 +61,13 @@ class HTTPBackend:
         with self._needing(
             "torchrl-vllm installed beside it (and in VLLM_PLUGINS, if set)", restart, 500, 501
         ):
-            self.call_workers({"op": "label"}, self.timeout)
+            sampling = self.call_workers({"op": "describe"}, self.timeout)[0]["sampling"]
         adapters = "/v1/load_lora_adapter" in self._client.get("/openapi.json", self.timeout)["paths"]
         return {
             "model": served["root"],
             "tokenizer": config["model_config"]["tokenizer"],
             "sizes": sizes,
+            "sampling": sampling,
             "adapter_problem": None
             if adapters
             else f"it was started without VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. Restart it with: {restart}",

@@ -36,6 +36,7 @@ def engine_defaults(model: str, ranks: int) -> tuple[dict[str, Any], dict[str, s
         options["max_model_len"] = _short_context(model)
         threads = max(1, len(os.sched_getaffinity(0)) // ranks)
         env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+        env["GOMP_SPINCOUNT"] = "5000"  # Idle threads that spin for long starve a trainer on the same cores.
     return options, {name: os.environ.get(name, value) for name, value in env.items()}
 
 

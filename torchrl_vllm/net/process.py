@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -121,6 +122,16 @@ def _sweep(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
+def _kill_group(group: int) -> None:
+    """Python's resource tracker is spared: it removes the others' semaphores once they are gone, and exits."""
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == group and pid != os.getpid():
+                member = psutil.Process(pid)
+                tracker = "resource_tracker" in " ".join(member.cmdline())
+                member.send_signal(signal.SIGCONT if tracker else signal.SIGKILL)
+
+
 def _stop(process: subprocess.Popen[bytes], folder: Path, pipe: Any, owner: int) -> None:
     if os.getpid() != owner:
         return  # A forked copy owns nothing.
@@ -128,8 +139,7 @@ def _stop(process: subprocess.Popen[bytes], folder: Path, pipe: Any, owner: int)
     process.send_signal(signal.SIGCONT)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_GRACE_SECONDS + 2)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+    _kill_group(process.pid)
     process.wait(_GRACE_SECONDS)
     pipe.close()
     _sweep(folder)
@@ -150,14 +160,18 @@ def _main(target: str, folder: Path, pipe: int, parent: int) -> None:
             (folder / "shared").write_text(json.dumps(sorted(_shared_files(os.getpid()))))
         if os.getppid() != parent:
             _sweep(folder)
-        os.killpg(os.getpid(), signal.SIGKILL)
+        _kill_group(os.getpid())
+        os._exit(0)
 
     watcher = threading.Thread(target=watch, name="torchrl-vllm-parent-watch")
     watcher.start()
     try:
         module, name = target.split(":")
         arguments = pickle.loads((folder / "arguments").read_bytes())  # Written by our parent, mode 0700.
+        gc.set_threshold(100_000)  # Collecting during large imports costs seconds, and frees nothing.
         with getattr(importlib.import_module(module), name)(**arguments) as value:
+            gc.freeze()
+            gc.set_threshold(700)
             (folder / "shared").write_text(json.dumps(sorted(_shared_files(os.getpid()))))
             up.set()
             os.write(pipe, json.dumps({"ready": value}).encode() + b"\n")

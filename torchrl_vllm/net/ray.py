@@ -35,7 +35,7 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address is not None:
         _check_reachable(address)
-        ray.init(address=address, runtime_env=options.get("runtime_env"))
+        ray.init(address=address, **{key: value for key, value in options.items() if key != "num_cpus"})
         return True
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False

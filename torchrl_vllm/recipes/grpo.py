@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import shutil
 import statistics
@@ -18,7 +17,6 @@ import torch.distributed as dist
 
 from .. import ConfigError, EngineError, RemoteReplayBuffer, SyncReport, vLLMRemoteWeightUpdater
 from ..errors import require
-from ..net.threads import background
 from ..weights.export import save_merged
 from .config import Config, make_config
 from .crew import Crew
@@ -27,6 +25,7 @@ from .outputs import Outputs
 from .rollouts import Rollouts
 from .task import Task
 
+METRICS = ("reward", "loss", "logprob_gap", "sync_seconds", "staleness", "seconds")
 _PATIENCE_SECONDS = 3600.0  # For one batch of rollouts, a restart of the engines included.
 
 
@@ -36,6 +35,8 @@ def train(config: Config, report: Callable[[dict[str, Any]], object] = lambda li
     task, outputs = Task(config), Outputs(config)
     if outputs.resumed["step"] >= config.steps and outputs.resumed.get("exported"):
         print(f"{outputs.folder} has finished its {outputs.resumed['step']} steps. Raise steps to go on.")
+        for line in outputs.earlier_lines():
+            report(line)
         return
     with contextlib.ExitStack() as stack:
         device = stack.enter_context(_process_group(config))
@@ -135,6 +136,8 @@ class Run:
     def train(self, report: Callable[[dict[str, Any]], object]) -> None:
         config, outputs, crew = self._config, self._outputs, self._crew
         done = outputs.resumed["step"]
+        for earlier in outputs.lines:  # A sweep that resumes this trial counts its steps from the start.
+            report(earlier)
         if config.sync.enabled:
             self._synced(self._updater.push_weights())
         summary = {

@@ -52,6 +52,12 @@ class Outputs:
                 "Set another output_dir to start afresh."
             )
 
+    def earlier_lines(self) -> list[dict[str, Any]]:
+        """The metrics up to the checkpoint."""
+        metrics = self.folder / "metrics.jsonl"
+        kept = metrics.read_text().splitlines()[: self.resumed["step"]] if metrics.exists() else []
+        return [json.loads(line) for line in kept]
+
     def open(self) -> None:
         """On the first rank. Metrics from after the checkpoint are dropped: those steps will run again."""
         from torchrl.record.loggers import get_logger
@@ -60,10 +66,8 @@ class Outputs:
         (self.folder / "config.yaml").write_text(
             yaml.safe_dump(dataclasses.asdict(self._config), sort_keys=False)
         )
-        metrics = self.folder / "metrics.jsonl"
-        kept = metrics.read_text().splitlines()[: self.resumed["step"]] if metrics.exists() else []
-        self.lines = [json.loads(line) for line in kept]
-        self._replace(metrics, "".join(f"{line}\n" for line in kept))
+        self.lines = self.earlier_lines()
+        self._replace(self.folder / "metrics.jsonl", "".join(f"{json.dumps(line)}\n" for line in self.lines))
         for name in self._config.loggers:
             (self.folder / name).mkdir(exist_ok=True)
             options = {"wandb_kwargs": {"project": "torchrl-vllm"}} if name == "wandb" else {}

@@ -16,7 +16,7 @@ from torchrl.collectors.llm import LLMCollector
 from torchrl.envs.llm import ChatEnv
 from torchrl.modules.llm.policies import Tokens
 
-from .. import ConfigError, Engine, EngineError, RemoteReplayBuffer, ReplayError, vLLMPolicy
+from .. import Engine, EngineError, RemoteReplayBuffer, ReplayError, vLLMPolicy
 from ..net.threads import spawn
 from .config import Config
 from .task import Task
@@ -85,7 +85,7 @@ class Rollouts:
         )
         stride = rollout.collectors if config.mode == "async" else 1
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # About recurrent policies, and weight_updater=.
+            warnings.simplefilter("ignore")  # About recurrent policies, and weight_updater=.
             self.collector = LLMCollector(
                 PromptEnv(config, Task(config), tokenizer, first_batch + index, stride),
                 policy=self.policy,

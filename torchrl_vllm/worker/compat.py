@@ -23,6 +23,12 @@ def version() -> str:
     return vllm.__version__
 
 
+def sampling_fields() -> list[str]:
+    from vllm import SamplingParams
+
+    return list(SamplingParams.__struct_fields__)
+
+
 def model_of(worker: Any) -> nn.Module:
     return worker.model_runner.get_model()
 

@@ -1,0 +1,105 @@
+"""An environment and policies that worker processes can import."""
+
+import os
+
+import torch
+from helpers import SMALL, VOCAB, logprobs
+from tensordict import TensorDict
+from torch import nn
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+PROMPT, RESPONSE = 5, 3
+
+
+class TokenEnv(EnvBase):
+    """Fixed shapes, because TorchRL's general collectors preallocate their batches."""
+
+    def __init__(self):
+        super().__init__(batch_size=())
+        self.observation_spec = Composite(prompt=Categorical(VOCAB, (PROMPT,)))
+        self.action_spec = Categorical(VOCAB, (RESPONSE,))
+        self.reward_spec = Unbounded((1,))
+
+    def _reset(self, tensordict):
+        return TensorDict(prompt=torch.randint(3, VOCAB, (PROMPT,)))
+
+    def _step(self, tensordict):
+        return self._reset(None).update({"reward": torch.zeros(1), "done": torch.tensor([False])})
+
+    def _set_seed(self, seed):
+        pass
+
+
+class Act(nn.Module):
+    """Puts a vLLMPolicy's, or a vLLMWrapper's, output where the environment wants it."""
+
+    in_keys = ("prompt",)
+    out_keys = ("action", "scores", "weight_version")
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, td):
+        out = self.inner(TensorDict({("tokens", "prompt"): td["prompt"]}))
+        version = out.get("weight_version", torch.tensor(-1))
+        return td.update(
+            {
+                "action": out["tokens", "response"],
+                "scores": out["log_probs", "response"],
+                "weight_version": version,
+            }
+        )
+
+
+def policy_on(engines):
+    from torchrl_vllm import vLLMPolicy
+
+    return Act(
+        vLLMPolicy(
+            engines, input_mode="tokens", generate_kwargs={"max_new_tokens": RESPONSE, "ignore_eos": True}
+        )
+    )
+
+
+def policy_with_own_llm(path, size):
+    """What a user's policy_factory does: TP=1 under TorchRL's own wrapper, TP=2 under ours."""
+    from torchrl_vllm.engines.local import engine_defaults
+
+    os.environ.update(engine_defaults(path, 2)[1], VLLM_ENABLE_V1_MULTIPROCESSING="0" if size > 1 else "1")
+    from torchrl.modules.llm import vLLMWrapper
+    from vllm import LLM
+
+    llm = LLM(
+        path,
+        tensor_parallel_size=size,
+        dtype="float32",
+        enforce_eager=True,
+        gpu_memory_utilization=0.1,
+        **SMALL,
+    )
+    if size > 1:
+        return policy_on(llm)
+    options = {"max_new_tokens": RESPONSE, "vllm_ignore_eos": True}
+    return Act(vLLMWrapper(llm, input_mode="tokens", generate_kwargs=options))
+
+
+def batch_gap(batch, model):
+    rows = batch.reshape(-1).unbind(0)
+    expected = [
+        logprobs(model, torch.cat([row["prompt"], row["action"]]).tolist())[-RESPONSE:] for row in rows
+    ]
+    return max(float((row["scores"] - value).abs().max()) for row, value in zip(rows, expected, strict=True))
+
+
+def chat_env(queries=("a", "bcd"), **options):
+    from helpers import tokenizer
+    from torchrl.envs.llm import ChatEnv
+
+    loader = torch.utils.data.DataLoader(
+        [{"query": query} for query in queries] * 50, batch_size=len(queries)
+    )
+    return ChatEnv.from_dataloader(
+        loader, tokenizer=tokenizer(), batch_size=(len(queries),), group_repeats=True, **options
+    )

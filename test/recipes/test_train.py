@@ -1,0 +1,123 @@
+"""``torchrl-vllm train`` with real engines, on a tiny model."""
+
+import contextlib
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+
+import psutil
+import pytest
+import toy_task
+import yaml
+from helpers import free_port, is_gone, load, run_python, torchrun, wait_until
+
+
+@pytest.fixture
+def arguments(untied, tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        yaml.safe_dump({**toy_task.settings(untied, tmp_path), "output_dir": str(tmp_path / "out")})
+    )
+    return ["-m", "torchrl_vllm", "train", str(tmp_path / "config.yaml")]
+
+
+@contextlib.contextmanager
+def started(tmp_path, *arguments):
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "WANDB_MODE": "offline"}
+    with open(tmp_path / "log", "w") as log:
+        process = subprocess.Popen([sys.executable, *arguments], env=env, stdout=log, stderr=log)
+
+    def reach(steps):
+        def reached():
+            assert process.poll() is None, (tmp_path / "log").read_text()[-6000:]
+            return len(metrics(tmp_path)) >= steps
+
+        wait_until(reached, 400)
+
+    try:
+        yield process, reach
+    finally:
+        process.kill()
+        process.wait()
+
+
+def metrics(tmp_path):
+    path = tmp_path / "out" / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def rise(lines):
+    quarter = len(lines) // 4
+    return statistics.fmean(
+        b["reward"] - a["reward"] for a, b in zip(lines[:quarter], lines[-quarter:], strict=True)
+    )
+
+
+def test_it_learns_cleans_up_on_ctrl_c_and_resumes(arguments, tmp_path, untied):
+    out = tmp_path / "out"
+    with started(tmp_path, *arguments, "--steps=1000", "--checkpoint_every=4") as (process, reach):
+        reach(5)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    wait_until(lambda: all(is_gone(child.pid) for child in family), 10)
+    kept = metrics(tmp_path)[: json.loads((out / "checkpoint.json").read_text())["step"]]
+    run_python(*arguments, "--steps=24", "--loggers=csv,tensorboard,wandb", env={"WANDB_MODE": "offline"})
+    lines = metrics(tmp_path)
+    assert lines[: len(kept)] == kept
+    assert [line["step"] for line in lines] == list(range(1, 25))
+    assert [line["weight_version"] for line in lines] == sorted({line["weight_version"] for line in lines})
+    assert all(line["logprob_gap"] < 1e-4 and line["sync_seconds"] > 0 for line in lines)
+    assert rise(lines) > 0.3
+    assert not load(out / "model").lm_head.weight.equal(load(untied).lm_head.weight)
+    for pattern in (
+        "reward.png",
+        "timeline.png",
+        "csv/**/reward.csv",
+        "tensorboard/**/events*",
+        "wandb/**/*.wandb",
+    ):
+        assert list(out.glob(pattern)), pattern
+    refused = run_python(*arguments, "--lora.rank=4", check=False)
+    assert refused.returncode == 2 and "another output_dir" in refused.stderr
+
+
+def test_async_on_ray_outlives_an_engine_a_collector_and_the_node(arguments, tmp_path):
+    processes = tmp_path / "out" / "processes.json"
+    with started(tmp_path, *arguments, "--mode=async", "--steps=40", "--ray_address=local") as (
+        process,
+        reach,
+    ):
+        for steps, role in ((2, "replay"), (6, "collectors"), (12, "engines")):
+            reach(steps)
+            victim = json.loads(processes.read_text())[role]
+            os.kill(victim if role == "replay" else victim[0], signal.SIGKILL)
+            wait_until(lambda: json.loads(processes.read_text())[role] != victim, 300)  # noqa: B023
+        assert process.wait(300) == 0, (tmp_path / "log").read_text()[-6000:]
+    lines = metrics(tmp_path)
+    assert len(lines) == 40 and rise(lines) > 0.3
+    assert 0 < max(line["staleness"] for line in lines) <= 2
+
+
+def test_lora_under_torchrun_with_fsdp2(arguments, tmp_path, untied):
+    torchrun(*arguments, "--steps=4", "--lora.rank=8")
+    assert [line["logprob_gap"] < 1e-4 for line in metrics(tmp_path)] == [True] * 4
+    before, after = (
+        load(path).model.layers[0].mlp.up_proj.weight for path in (untied, tmp_path / "out" / "model")
+    )
+    assert 0 < (after - before).svd().S.gt(1e-5).sum() <= 8
+
+
+def test_zero3_under_accelerate_launch(arguments, tmp_path, untied):
+    launch = ["-m", "accelerate.commands.launch", "--use_deepspeed", "--zero_stage=3", "--num_processes=2"]
+    launch += [
+        "--deepspeed_multinode_launcher=standard",
+        "--main_process_ip=127.0.0.1",
+        f"--main_process_port={free_port()}",
+    ]
+    run_python(*launch, *arguments, "--steps=3", env={"DS_ACCELERATOR": "cpu"})
+    assert [line["logprob_gap"] < 1e-4 for line in metrics(tmp_path)] == [True] * 3
+    assert json.loads((tmp_path / "out" / "checkpoint.json").read_text())["layout"] == "zero3 on 2 ranks"
+    assert not load(tmp_path / "out" / "model").lm_head.weight.equal(load(untied).lm_head.weight)

@@ -1,0 +1,39 @@
+"""The trainer publishes and goes on; engines are pushed to, or pull."""
+
+import copy
+import os
+import pickle
+import signal
+
+import pytest
+from helpers import gap, perturb, wait_until
+
+from torchrl_vllm import ParameterServer, SyncError
+
+
+@pytest.mark.parametrize("under_ray", [False, True])
+def test_subscribers_and_pullers(request, engines, model, under_ray):
+    subscriber, puller = engines
+    options = {"namespace": "weights"} if under_ray else {}
+    if under_ray:
+        request.getfixturevalue("ray_cluster")
+    with ParameterServer([subscriber], transport="gloo", **options) as server:
+        assert server.pull(puller) == 0
+        before = puller.version
+        first = server.publish(model)
+        wait_until(lambda: subscriber.version == first)
+        assert gap(subscriber, model) < 1e-4
+        os.kill(subscriber.pid, signal.SIGSTOP)
+        try:
+            assert [server.publish(perturb(model)) for _ in range(5)] == list(range(first + 1, first + 6))
+            latest = copy.deepcopy(model)
+            perturb(model)
+            assert puller.version == before
+            assert pickle.loads(pickle.dumps(server)).pull(puller) == puller.version == server.version
+            assert gap(puller, latest) < 1e-4
+        finally:
+            os.kill(subscriber.pid, signal.SIGCONT)
+        wait_until(lambda: subscriber.version == first + 5)
+        assert gap(subscriber, latest) < 1e-4
+    with pytest.raises(SyncError, match="gone"):
+        server.pull(puller)

@@ -1,0 +1,167 @@
+"""Runs the trials that are left on Ray Tune, and keeps the store in step with it."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import os
+import tempfile
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ray import tune
+from ray.tune.schedulers import AsyncHyperBandScheduler, FIFOScheduler
+from ray.tune.search import Searcher
+
+from ..errors import ConfigError
+from .launch import Job, run_trial
+from .search import Search
+from .store import DONE, FAILED, RUNNING, STOPPED, Record, Store
+
+
+class _Halving(AsyncHyperBandScheduler):
+    """Remembers whom it stopped, and can learn the results of an earlier run."""
+
+    def __init__(self, store: Store) -> None:
+        space = store.space
+        super().__init__(
+            metric="score",
+            mode=space.mode,
+            max_t=space.max_t,
+            grace_period=space.grace_period,
+            reduction_factor=space.reduction_factor,
+        )
+        # HyperBand hedges: the trials take turns at brackets whose first cut comes later and later.
+        first = self._brackets[0]
+        self._brackets += [
+            type(first)(space.grace_period, space.max_t, space.reduction_factor, s)
+            for s in range(1, 1 if space.scheduler == "asha" else 3)
+            if space.grace_period * space.reduction_factor**s <= space.max_t
+        ]
+        self.stopped: set[int] = set()
+        for record in store.records.values():
+            for step, value in enumerate(record.curve if record.score is not None else (), 1):
+                earlier = types.SimpleNamespace(trial_id=f"earlier-{record.number}")
+                self._bracket_for(record.number).on_result(earlier, step, self._metric_op * value)
+
+    def _bracket_for(self, number: int) -> Any:
+        return self._brackets[number % len(self._brackets)]
+
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        self._trial_info[trial.trial_id] = self._bracket_for(trial.config["number"])
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        decision = super().on_trial_result(tune_controller, trial, result)
+        if decision == self.STOP and result["training_iteration"] < self._max_t:
+            self.stopped.add(trial.config["number"])
+        return decision
+
+
+class _Transient:
+    """Tune snapshots its helpers by pickle. The store is what a sweep resumes from, so there is nothing to save."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+
+class _Suggester(_Transient, Searcher):
+    def __init__(self, store: Store, search: Search, numbers: list[int]) -> None:
+        super().__init__(metric="score", mode=store.space.mode)
+        self._store, self._search, self._numbers = store, search, numbers
+
+    def suggest(self, trial_id: str) -> Any:
+        if not self._numbers:
+            return Searcher.FINISHED
+        store, number = self._store, self._numbers.pop(0)
+        if number in store.records:  # It was interrupted: the same parameters again.
+            quantiles = store.records[number].quantiles
+        else:
+            quantiles = self._search.choose(number, [(r.quantiles, r.curve[-1]) for r in store.ranked()])
+        record = Record(number, quantiles, self._search.parameters(number, quantiles))
+        store.save(record)
+        return {
+            "number": number,
+            "parameters": json.dumps(record.parameters),
+            "folder": str(store.trial_folder(number)),
+        }
+
+    def on_trial_complete(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def save(self, path: str) -> None:
+        raise NotImplementedError
+
+
+class _Recorder(_Transient, tune.Callback):
+    def __init__(self, store: Store, scheduler: Any, changed: Callable[[Record], None]) -> None:
+        self._store, self._scheduler, self._changed = store, scheduler, changed
+
+    def _update(self, trial: Any, **changes: Any) -> None:
+        record = self._store.records[trial.config["number"]]
+        vars(record).update(changes)
+        self._store.save(record)
+        self._changed(record)
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any) -> None:
+        if "score" in result:
+            self._update(trial, curve=[*self._store.records[trial.config["number"]].curve, result["score"]])
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        record, metric = self._store.records[trial.config["number"]], self._store.space.metric
+        if not record.curve:
+            self._update(trial, status=FAILED, error=f"It never reported {metric!r}. See its metrics.jsonl.")
+        elif not math.isfinite(record.curve[-1]):
+            self._update(trial, status=FAILED, error=f"Its last {metric} was {record.curve[-1]}.")
+        else:
+            self._update(
+                trial, status=STOPPED if record.number in getattr(self._scheduler, "stopped", ()) else DONE
+            )
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        error = trial.get_pickled_error()
+        self._update(
+            trial, status=FAILED, error=str(getattr(error, "cause", error)).partition("\nIts last output")[0]
+        )
+
+
+def check_fits(job: Job, nodes: list[dict[str, float]]) -> int:
+    """How many trials can run at once. A trial's ranks and engines share one node."""
+    wanted = {kind: count for kind, count in (("CPU", job.cpus), ("GPU", job.gpus)) if count}
+    slots = sum(int(min(node.get(kind, 0) // count for kind, count in wanted.items())) for node in nodes)
+    if not slots:
+        largest = {kind: max(node.get(kind, 0) for node in nodes) for kind in wanted}
+        raise ConfigError(
+            f"A trial needs {wanted} on one node, and the largest has {largest}. Lower --num_cpus or --num_gpus."
+        )
+    return slots
+
+
+def unfinished(store: Store, search: Search) -> list[int]:
+    return [n for n in range(len(search)) if n not in store.records or store.records[n].status == RUNNING]
+
+
+def run_trials(store: Store, search: Search, job: Job, slots: int, changed: Callable[[Record], None]) -> None:
+    numbers = unfinished(store, search)
+    scheduler = FIFOScheduler() if store.space.scheduler == "fifo" else _Halving(store)
+    os.environ.update(
+        TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1",
+        TUNE_DISABLE_SIGINT_HANDLER="1",
+        TUNE_DISABLE_STRICT_METRIC_CHECKING="1",
+        TUNE_MAX_PENDING_TRIALS_PG=str(slots),
+    )
+    trainable = tune.with_resources(functools.partial(run_trial, job=job), {"cpu": job.cpus, "gpu": job.gpus})
+    with tempfile.TemporaryDirectory(prefix=".tune-", dir=store.folder) as storage:
+        settings = tune.TuneConfig(
+            search_alg=_Suggester(store, search, numbers),
+            scheduler=scheduler,
+            num_samples=len(numbers),
+            # No further ahead than can run, so that each choice knows as many results as possible.
+            max_concurrent_trials=min(slots, store.space.max_concurrent_trials or slots),
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        )
+        running = tune.RunConfig(
+            name="sweep", storage_path=storage, verbose=0, callbacks=[_Recorder(store, scheduler, changed)]
+        )
+        tune.Tuner(trainable, tune_config=settings, run_config=running).fit()
