@@ -5,7 +5,7 @@ import os
 import torch
 from helpers import SMALL, VOCAB, logprobs
 from tensordict import TensorDict
-from torch import nn
+from tensordict.nn import TensorDictModuleBase
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
@@ -31,15 +31,13 @@ class TokenEnv(EnvBase):
         pass
 
 
-class Act(nn.Module):
+class Act(TensorDictModuleBase):
     """Puts a vLLMPolicy's, or a vLLMWrapper's, output where the environment wants it."""
-
-    in_keys = ("prompt",)
-    out_keys = ("action", "scores", "weight_version")
 
     def __init__(self, inner):
         super().__init__()
         self.inner = inner
+        self.in_keys, self.out_keys = ["prompt"], ["action", "scores", "weight_version"]
 
     def forward(self, td):
         out = self.inner(TensorDict({("tokens", "prompt"): td["prompt"]}))

@@ -46,7 +46,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             leads to each engine, which is loopback for a local one.
         master_port: The port for that. By default, a free one.
         transport: ``"shm"``, ``"gloo"`` or ``"nccl"``. ``"auto"`` takes shared memory on this host, and
-            otherwise NCCL between GPUs or gloo.
+            otherwise NCCL between GPUs or gloo. ``"ipc"`` keeps the snapshots on the GPU, for engines that share it.
         staging: ``"host"`` fills a shadow copy while the engine generates. ``"none"`` pauses the engine and
             streams into it. ``"auto"`` streams over NCCL only.
         delta: Send only the values that changed, where a shadow allows it. ``False`` sends and loads
@@ -191,7 +191,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
     def _prepare(self, capture: Capture, terms: agreement.Terms, started: float) -> Release:
         """A release with empty snapshots. With an adapter, base weights that did not change are kept."""
         publisher, current = self._publisher, self._publisher.current
-        adapter = terms.adapter and publisher.snapshot("adapter", terms.adapter)
+        adapter = publisher.snapshot("adapter", terms.adapter) if terms.adapter else None
         fingerprint = capture.fingerprint("base") if adapter else None
         if adapter and current and (current.fingerprint, current.terms.layout) == (fingerprint, terms.layout):
             return Release(terms, current.weights, adapter, fingerprint, started=started)

@@ -76,6 +76,8 @@ from torchrl.collectors import distributed
 from torchrl_vllm import vLLMRemoteWeightUpdater
 
 if __name__ == "__main__":
+    import atexit, multiprocessing.util
+    atexit.register(lambda: [child.kill() for child in multiprocessing.active_children()])  # After a failure.
     from test_collectors import check_updates, hook, running
 
     engine, path, kind, api, port = pickle.loads(bytes.fromhex(sys.argv[1]))

@@ -50,10 +50,12 @@ EVERY_STRATEGY = {
     "grid": ["a"],
 }
 CLUSTER = """
-import sys
+import os, sys
+os.environ["RAY_TMPDIR"] = sys.argv[1]
+os.mkdir(sys.argv[1] + "/ray")
 from ray.cluster_utils import Cluster
 options = {"num_cpus": 2, "node_ip_address": "127.0.0.1", "include_dashboard": False, "object_store_memory": 80 << 20}
-cluster = Cluster(initialize_head=True, head_node_args={**options, "temp_dir": sys.argv[1]})
+cluster = Cluster(initialize_head=True, head_node_args=options)
 cluster.add_node(**options)
 print("ADDRESS", cluster.address, flush=True)
 sys.stdin.read()

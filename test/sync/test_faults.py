@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import chaos
 import faults
 import pytest
 import torch
@@ -226,3 +227,9 @@ def test_stray_connections_change_nothing(engines, model):
                     stray.sendall(junk)
         assert updater.push_weights(perturb(model)).failed == {}
         assert gap(engines[0], model) < 1e-4
+
+
+def test_a_short_chaos_campaign(engines, tied, fault_folder):
+    outcome = chaos.Campaign(engines, tied, fault_folder, replace=None, seed=1, timeout=4).run(16, kills=0)
+    assert outcome["faults"] == 16 and outcome["completions"] > 16
+    assert outcome["wrong"] == 0

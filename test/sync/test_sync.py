@@ -48,7 +48,7 @@ def test_engines_of_two_tp_sizes_match_over_three_syncs(request, mode, path, fle
 def test_nccl(start_engines, tied, staging):
     model = load(tied).cuda()
     on = [{"env": {"CUDA_VISIBLE_DEVICES": str(gpu)}, "enforce_eager": False} for gpu in (1, 2)]
-    with start_engines(*((tied, 1, options) for options in on)) as engines:
+    with start_engines(*((tied, 1, options) for options in on)) as engines:  # noqa: SIM117
         with Updater(engines, model, transport="nccl", staging=staging) as updater:
             for _ in range(3):
                 perturb(model)
@@ -57,6 +57,20 @@ def test_nccl(start_engines, tied, staging):
             os.kill(engines[0].pid, 9)
             assert list(updater.push_weights(perturb(model)).failed) == [engines[0]]
             assert gap(engines[1], model) < 5e-3
+
+
+@pytest.mark.gpu(1)
+@pytest.mark.parametrize("transport", ["ipc", "shm"])
+def test_a_colocated_engine_with_cuda_graphs_sleeps_while_the_trainer_steps(start_engines, tied, transport):
+    model, options = load(tied).cuda(), {"enforce_eager": False, "enable_sleep_mode": True}
+    with (
+        start_engines((tied, 1, options)) as [engine],
+        Updater(engine, model, transport=transport) as updater,
+    ):
+        for _ in range(3):
+            engine.sleep(level=2)
+            updater.push_weights(perturb(model))
+            assert completion_gap(engine.generate([[5, 6]], max_tokens=8, ignore_eos=True)[0], model) < 5e-3
 
 
 @modes

@@ -48,6 +48,9 @@ class vLLMPolicy(vLLMWrapper):
         engines: The engines in use. Append to the list to add one.
     """
 
+    sampling_params: Any
+    out_keys: list[Any]
+
     def __init__(
         self,
         engines: Any,

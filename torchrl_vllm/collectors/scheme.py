@@ -40,10 +40,11 @@ class UpdaterScheme(WeightSyncScheme):
         if is_a(context, "Collector", "RayCollector", "RPCCollector"):
             self._updater.register_collector(context)
 
-    def _init_on_receiver_impl(self, model_id: str, context: Any = None, **_: Any) -> None:
+    def _init_on_receiver_impl(self, model_id: str, context: Any = None, model: Any = None, **_: Any) -> None:
+        """A multi-process worker passes its policy as ``model``, before it has a collector."""
         self.model_id, self.context = model_id, context
         assert isinstance(self._updater, UpdaterProxy)
-        self._updater.report(context)
+        self._updater.report(getattr(context, "policy", model))
 
     def _setup_connection_and_weights_on_sender_impl(self, **_: Any) -> None:
         """Nothing is sent at start-up: versions count the user's updates."""

@@ -158,14 +158,14 @@ class UpdaterProxy(_Updater):
                 "another machine, give it a master_address."
             ) from None
 
-    def report(self, collector: Any) -> None:
-        """Tell the original about the engines of a collector in this process."""
-        engines = discovery.engines_of_policy(getattr(collector, "policy", None))
+    def report(self, policy: Any) -> None:
+        """Tell the original about the engines of a policy in this process."""
+        engines = discovery.engines_of_policy(policy)
         self._call("report", engines=[engine_to_json(engine) for engine in engines])
 
     def register_collector(self, collector: Any) -> None:
         super().register_collector(collector)
-        self.report(collector)
+        self.report(getattr(collector, "policy", None))
 
     def push_weights(self, weights: Any = None) -> SyncReport:
         if isinstance(weights, nn.Module):

@@ -147,7 +147,7 @@ class Engine:
             prompts: Texts, or lists of token ids.
             **sampling: Fields of ``vllm.SamplingParams``, such as ``max_tokens``, ``temperature`` and ``n``.
         """
-        items = [prompts] if isinstance(prompts, str) else list(prompts)
+        items: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
         try:
             items = [p if isinstance(p, str) else [operator.index(token) for token in p] for p in items]
         except TypeError:

@@ -40,7 +40,8 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     folder = tempfile.mkdtemp(prefix="trv-ray-")
-    atexit.register(lambda: (ray.shutdown(), shutil.rmtree(folder, ignore_errors=True)))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    atexit.register(ray.shutdown)  # Runs first.
     ray.init(address="local", _node_ip_address=LOOPBACK, _temp_dir=folder, include_dashboard=False, **options)
     return True
 

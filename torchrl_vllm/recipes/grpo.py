@@ -208,7 +208,7 @@ class Run:
         if self._async:
             self._finish_sync()  # So that each step has a version of its own, and staleness counts steps.
             self._syncing = self._updater.push_weights(wait=False)
-            self._syncing.add_done_callback(lambda done: done.exception() or self._note(done.result()))
+            self._syncing.add_done_callback(self._note_when_done)
             self._version += 1
         elif self._rollouts is not None:
             self._rollouts.collector.update_policy_weights_()
@@ -225,6 +225,10 @@ class Run:
     def _synced(self, report: SyncReport) -> None:
         self._version, self._sync_seconds = report.version, report.seconds
         self._note(report)
+
+    def _note_when_done(self, future: Future[SyncReport]) -> None:
+        if future.exception() is None:
+            self._note(future.result())
 
     def _note(self, report: SyncReport) -> None:
         now = time.time()

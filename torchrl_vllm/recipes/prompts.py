@@ -43,7 +43,8 @@ def read_prompts(path: str, column: str) -> list[Row]:
 
 def _json_rows(path: str, text: str) -> list[tuple[int, Row]]:
     """Objects one after another, on however many lines, or one array of them."""
-    decoder, rows, position, line = json.JSONDecoder(), [], 0, 1
+    rows: list[tuple[int, Row]] = []
+    decoder, position, line = json.JSONDecoder(), 0, 1
     while True:
         start = position
         while start < len(text) and text[start].isspace():

@@ -60,7 +60,12 @@ class _Redirector(importlib.abc.MetaPathFinder):
         spec: Any = importlib.util.find_spec(name)
         if spec is not None:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), _redirect(module))
+
+            def execute_and_redirect(module: Any) -> None:
+                execute(module)
+                _redirect(module)
+
+            spec.loader.exec_module = execute_and_redirect
         return spec
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import concurrent.futures
+import itertools
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -153,8 +154,8 @@ class Delivery:
         streams = [transfer for transfer in own if transfer.streaming]
         try:
             ready = [t.ready[peer] for t in own for peer in session.peers if peer in t.ready]
-            for future in ready:
-                future.add_done_callback(lambda done: done.exception() and [t.abort() for t in streams])
+            for future, transfer in itertools.product(ready, streams):
+                future.add_done_callback(transfer.abort_if_failed)
             concurrent.futures.wait(ready)
             _raise_most_telling([future.exception() for future in ready])
             label = Label(release.version, release.adapter is not None)
@@ -169,9 +170,8 @@ class Delivery:
             self.ordered = True
             began = time.monotonic()
             # One rank's error must release the others, or the engine's call would never return.
-            stall, errors = session.commit(
-                order, self._options.in_flight, lambda: [t.abort() for t in streams]
-            )
+            watchers = [transfer.abort_if_failed for transfer in streams]
+            stall, errors = session.commit(order, self._options.in_flight, watchers)
             if session.label.state:
                 self._down_since.setdefault(session, began)
             for peer in session.peers:

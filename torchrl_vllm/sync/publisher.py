@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from ..engines.base import Engine
 from ..net.threads import spawn
+from ..wire.device_segment import DeviceSegment
 from ..wire.layout import Layout
+from ..wire.segment import Segment
 from ..wire.snapshot import Snapshot, SnapshotPool
 from . import agreement
 from .delivery import Delivery, Release
@@ -40,7 +42,8 @@ class Publisher:
         self._fleet, self._options = fleet, options
         self.last_report: SyncReport | None = None
         self._version = 0
-        self._pools: dict[str, SnapshotPool] = collections.defaultdict(SnapshotPool)
+        kind = DeviceSegment if options.transport == "ipc" else Segment
+        self._pools: dict[str, SnapshotPool] = collections.defaultdict(lambda: SnapshotPool(kind))
         self._running: _Job | None = None
         self._queued: _Job | None = None
         self._superseded: list[Future[SyncReport]] = []

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ..errors import check_choice
 
 
@@ -52,7 +54,7 @@ class Options:
     timeout: float
 
     def __post_init__(self) -> None:
-        check_choice("transport", self.transport, ("auto", "gloo", "nccl", "shm"))
+        check_choice("transport", self.transport, ("auto", "gloo", "nccl", "shm", "ipc"))
         check_choice("staging", self.staging, ("auto", "host", "none"))
         check_choice("delta", self.delta, ("auto", True, False))
         check_choice("lora", self.lora, ("auto", "merge", "adapter"))
@@ -65,10 +67,7 @@ class Options:
             self.staging == "none" or (self.transport, self.staging) == ("nccl", "auto")
         ):
             raise ValueError('delta=True needs a shadow copy to apply deltas to. Use staging="host".')
-        if self.transport == "nccl":
-            import torch
-
-            if not torch.cuda.is_available():
-                raise ValueError(
-                    'transport="nccl" needs a GPU, and this process has none. Use "auto" or "gloo".'
-                )
+        if self.transport in ("nccl", "ipc") and not torch.cuda.is_available():
+            raise ValueError(
+                f'transport="{self.transport}" needs a GPU, and this process has none. Use "auto".'
+            )

@@ -25,6 +25,11 @@ def route(session: Session, options: Options, gpu: int | None) -> tuple[str, boo
         backend = "shm" if near else "nccl" if on_gpus else "gloo"
     elif backend == "shm" and not near:
         raise EngineError('it cannot map this process\'s memory, as transport="shm" needs. Use "auto"')
+    elif backend == "ipc":
+        own = str(torch.cuda.get_device_properties(gpu or 0).uuid)
+        if not near or any(peer.gpu != own for peer in session.peers):
+            raise EngineError('it is not on the trainer\'s GPU, as transport="ipc" needs. Use "auto"')
+        backend = "shm"  # The snapshot is mapped in the same way; only it lies on the GPU.
     elif backend == "nccl":
         own = str(torch.cuda.get_device_properties(gpu or 0).uuid)
         if any(peer.gpu in (None, own) for peer in session.peers):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import itertools
 import secrets
 import threading
 import time
@@ -151,13 +152,13 @@ class Session:
         return self.wait(replies, self.timeout)
 
     def commit(
-        self, order: Message, in_flight: str, on_error: Callable[[], object] = lambda: None
+        self, order: Message, in_flight: str, watchers: Iterable[Callable[[Future[Any]], None]] = ()
     ) -> tuple[float, list[BaseException]]:
         """Returns the seconds paused and the workers' errors, and leaves the outcome in ``label``."""
         tag = secrets.token_hex(8)
         replies = [peer.expect(tag) for peer in self.peers]
-        for reply in replies:
-            reply.add_done_callback(lambda done: done.exception() and on_error())
+        for reply, watcher in itertools.product(replies, watchers):
+            reply.add_done_callback(watcher)
         self._labels = [peer.expect(f"{tag}/label") for peer in self.peers]
         order = {**order, "op": "commit", "key": self.key, "tag": tag}
         [(self.label, stall)] = self.wait(

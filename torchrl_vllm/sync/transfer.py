@@ -66,7 +66,7 @@ class Transfer:
             failure = error if isinstance(error, TransportError) else TransportError(str(error))
             self.abort()
         # A receiver that is alive answers an abort at once; one that is not loses its link in time.
-        shares = {}
+        shares: dict[Peer, Future[Any]] = {}
         for receiver, reply in replies.items():
             if self.streaming or reply.exception() is not None:
                 continue
@@ -131,7 +131,7 @@ class Transfer:
         for rank, peer in enumerate(peers, 1):
             replies[peer] = peer.ask(op, rank=rank, **task)
         for reply in replies.values():
-            reply.add_done_callback(lambda done: done.exception() and self.abort())
+            reply.add_done_callback(self.abort_if_failed)
         if self._rendezvous is not None and self._group is None:
             device = torch.device("cuda", self.snapshot.gpu or 0)
             self._group = Group.join(
@@ -150,6 +150,10 @@ class Transfer:
             if self._group is not None and len(payload):
                 self._group.broadcast(payload)
                 self.bytes_sent += len(payload)
+
+    def abort_if_failed(self, future: Future[Any]) -> None:
+        if future.exception() is not None:
+            self.abort()
 
     def abort(self) -> None:
         """Release everyone who waits on this transfer. Its group is never used again."""

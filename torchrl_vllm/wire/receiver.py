@@ -17,6 +17,7 @@ from ..errors import ResendError, TransportError
 from ..net.channel import Address, Channel
 from ..net.threads import spawn
 from . import stream
+from .device_segment import open_segment
 from .layout import Layout
 from .link import Link, Message
 from .segment import DIRTY, Segment, host_id
@@ -172,7 +173,9 @@ class Receiver:
     def _map(self, part: str, address: str) -> Segment:
         """Keep the last few mappings: the trainer takes turns between its snapshots."""
         recent = self._mapped.setdefault(part, [])
-        segment = next((s for s in recent if s.address == address), None) or Segment.open(address)
+        segment = next((s for s in recent if s.address == address), None) or open_segment(
+            address, self._device
+        )
         self._mapped[part] = [segment, *(s for s in recent if s is not segment)][:3]
         self._owned.pop(part, None)
         return segment
@@ -193,6 +196,9 @@ class Receiver:
                     self._mapped.pop(part, None)
                     self._owned[part] = Segment.create(layout.nbytes)
                 segment = self._owned[part]
+                if self._device.type == "cuda":
+                    with torch.cuda.device(self._device):
+                        segment.pin()
                 if task["base"] not in (None, segment.stamp):
                     raise ResendError("the shadow does not hold the base of this delta")
                 segment.stamp = DIRTY

@@ -49,6 +49,8 @@ class Snapshot:
         """Copy in the next tensor, cast to its dtype in the layout."""
         spec, start, stop = self.layout.spans[name]
         target = self.layout.tensor(self.segment.data, name)
+        if target.is_cuda:
+            tensor = tensor.to(target.device)
         if tensor.is_cuda:
             self._copy_from_device(target, tensor)
         elif spec.nbytes > self.layout.bucket_bytes and tensor.ndim:
@@ -147,14 +149,15 @@ class Snapshot:
 class SnapshotPool:
     """Reuses the memory of snapshots that are no longer needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: type[Segment] = Segment) -> None:
+        self._kind = kind
         self._segments: list[Segment] = []
 
     def take(self, layout: Layout, needed: list[Snapshot]) -> Snapshot:
         busy = [snapshot.segment for snapshot in needed]
         self._segments = [s for s in self._segments if s in busy or len(s.data) == layout.nbytes]
         if all(segment in busy for segment in self._segments):
-            self._segments.append(Segment.create(layout.nbytes))
+            self._segments.append(self._kind.create(layout.nbytes))
         return Snapshot(layout, next(segment for segment in self._segments if segment not in busy))
 
 

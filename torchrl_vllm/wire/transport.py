@@ -65,10 +65,10 @@ class Group:
             if ticket["backend"] == "nccl":
                 self._backend = self._nccl(store)
             else:
-                options: Any = dist.ProcessGroupGloo._Options()
+                options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
                 options._devices = [dist.ProcessGroupGloo.create_device(hostname=interface)]
                 options._timeout, options._threads = limit, 1
-                self._backend = dist.ProcessGroupGloo(store, rank, self._size, options)  # type: ignore[call-overload]
+                self._backend = dist.ProcessGroupGloo(store, rank, self._size, options)
 
     @classmethod
     def join(cls, aborted: Callable[[], bool], *arguments: Any) -> Group:

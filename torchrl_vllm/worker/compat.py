@@ -29,7 +29,7 @@ def sampling_fields() -> list[str]:
     return list(SamplingParams.__struct_fields__)
 
 
-def model_of(worker: Any) -> nn.Module:
+def model_of(worker: Any) -> Any:
     return worker.model_runner.get_model()
 
 
@@ -233,4 +233,5 @@ def serve_adapter(worker: Any, path: str, tensors: dict[str, torch.Tensor]) -> N
 
 def drop_adapters(worker: Any) -> None:
     if worker.vllm_config.lora_config is not None:
-        worker.model_runner.reset_lora_state()
+        runner = worker.model_runner
+        getattr(runner, "reset_lora_state", runner.lora_manager.remove_all_adapters)()  # The first is 0.32's.

@@ -34,7 +34,7 @@ class _Membership:
     loader: Loader | None = None
 
     def barrier(self) -> None:
-        on_gpu = {"device_ids": [self.device.index]} if self.device.type == "cuda" else {}
+        on_gpu: dict[str, Any] = {"device_ids": [self.device.index]} if self.device.type == "cuda" else {}
         dist.barrier(group=self.group, **on_gpu)
 
     def ask(self, method: str, **arguments: Any) -> Any:

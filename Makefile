@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# With a GPU, the official vLLM. Without one, the locked CPU set.
+HARDWARE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+NEWEST_VLLM := 0.35.0
+# uv does not read pip's configuration, so pass on the index that pip would use.
+INDEX = $(or $(PIP_INDEX_URL),$(shell $(BIN)/pip config get global.index-url 2>/dev/null))
+UV = $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python $(if $(INDEX),--default-index $(INDEX))
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-browser lint docs install lock
+
+demo: install
+	$(BIN)/torchrl-vllm train --output_dir runs/demo
+
+test: install .venv/vllm-$(NEWEST_VLLM)
+	$(BIN)/pytest -q -m "not browser" $(if $(filter cpu,$(HARDWARE)),-n 2 --dist loadgroup) $(ARGS)
+
+test-browser: install
+	$(BIN)/pytest -q -m browser test/sweep
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/sphinx-build -W --keep-going docs docs/_build
+
+install: .venv/installed-$(HARDWARE)
+
+$(BIN)/uv:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv==0.13.15
+
+# torch comes through pip, which takes a CPU wheel wherever its configuration offers one.
+.venv/installed-cpu: requirements/cpu.lock pyproject.toml | $(BIN)/uv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(UV) --compile-bytecode --no-deps -r requirements/cpu.lock
+	$(BIN)/python requirements/alias_vllm.py
+	$(UV) --no-deps --no-build-isolation -e .
+	touch $@
+
+.venv/installed-gpu: requirements/dev.in pyproject.toml | $(BIN)/uv
+	$(UV) --compile-bytecode -e '.[vllm,ray,peft,deepspeed,sweeps]' -r requirements/dev.in
+	touch $@
+
+# Only read, by the contract test.
+.venv/vllm-$(NEWEST_VLLM): | $(BIN)/uv
+	$(UV) --no-deps --target $@ vllm==$(NEWEST_VLLM)
+
+lock: | $(BIN)/uv
+	$(BIN)/python requirements/lock.py

@@ -1,0 +1,194 @@
+"""A seeded campaign of faults in every phase and transport, with real engines generating throughout.
+
+    python benchmarks/chaos.py --faults 200 --kills 6 --soak 500
+
+It fails on a hang, on a completion that does not come from the weights that it is labelled with, and on a
+survivor that did not finish the sync.
+"""
+
+import argparse
+import collections
+import contextlib
+import copy
+import faulthandler
+import json
+import logging
+import random
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import faults
+import psutil
+import torch
+
+from torchrl_vllm import EngineError, LocalEngine, vLLMRemoteWeightUpdater
+
+sys.path.append(str(Path(__file__).parent.parent / "test"))
+from helpers import SMALL, completion_gap, gap, load, perturb, save_tiny
+
+TIMEOUT = 3.0
+MODES = {
+    "shm": {"transport": "shm"},
+    "gloo": {"transport": "gloo"},
+    "delta": {"transport": "gloo"},
+    "streaming": {"transport": "gloo", "staging": "none"},
+}
+ACTIONS = {"raise": 8, "cut": 8, "freeze": 2, "hang": 1}
+
+
+class Campaign:
+    """``replace`` starts a new engine in place of a killed one."""
+
+    def __init__(self, engines, path, folder, replace, seed, timeout=TIMEOUT):
+        self.engines, self.folder, self.replace, self.timeout = list(engines), folder, replace, timeout
+        self.model, self.rng = load(path), random.Random(seed)
+        self.versions, self.completions, self.stop = {}, [], threading.Event()
+        self.injected, self.costs = collections.Counter(), collections.defaultdict(float)
+
+    def client(self, index):
+        while not self.stop.wait(0.05):
+            with contextlib.suppress(EngineError):
+                prompt = [random.randrange(3, 300) for _ in range(3)]
+                samples = self.engines[index].generate([prompt], max_tokens=3, ignore_eos=True)
+                self.completions += [sample for sample in samples if sample.finish_reason != "abort"]
+
+    def push(self, updater, sparse):
+        if sparse:
+            for parameter in self.model.parameters():
+                parameter.data.view(-1)[self.rng.randrange(50) :: 50] += self.rng.choice([-0.05, 0.05])
+        else:
+            perturb(self.model, 0.004)
+        faulthandler.dump_traceback_later(40 * self.timeout, exit=True, file=sys.__stderr__)  # A hang.
+        report = updater.push_weights()
+        faulthandler.cancel_dump_traceback_later()
+        assert report.version not in self.versions
+        self.versions[report.version] = copy.deepcopy(self.model)
+        for engine in set(self.engines) - set(report.failed):
+            assert engine.version == report.version and gap(engine, self.model) < 1e-4
+        return report
+
+    def heal(self, updater):
+        """A thawed engine may need a moment before it is in step again."""
+        assert any(not self.push(updater, sparse=False).failed for _ in range(10))
+
+    def inject(self, mode, kill):
+        phase = self.rng.choice(faults.PHASES)
+        actions = {**ACTIONS, "flip": 8 * (phase == "receive")}
+        if phase != "load":
+            del actions["hang"]  # Elsewhere it is a freeze that takes longer to notice.
+        action = "kill" if kill else self.rng.choices(list(actions), list(actions.values()))[0]
+        index = self.rng.randrange(len(self.engines))
+        victim = self.engines[index]
+        worker = self.rng.choice(faults.worker_pids(self.folder, victim.pid))
+        self.rng.shuffle(order := list(self.engines))
+        with vLLMRemoteWeightUpdater(
+            order, self.model, timeout=self.timeout, bucket_bytes=200_000, **MODES[mode]
+        ) as updater:
+            if phase != "agree":
+                self.heal(updater)
+            faults.arm(self.folder, worker, phase, action)
+            report = self.push(updater, sparse=mode == "delta")
+            fired = faults.disarm(self.folder, worker, phase)  # Only one worker on a host receives.
+            faults.thaw(self.folder, worker)
+            assert set(report.failed) <= ({victim} if fired and action != "flip" else set()), (
+                mode,
+                phase,
+                action,
+                report,
+            )
+            if fired:
+                self.injected[f"{mode} {phase} {action}"] += 1
+                self.costs[action] = max(self.costs[action], report.seconds)
+            if fired and kill:
+                updater.remove_engine(victim)
+                victim.close()
+                self.engines[index] = self.replace(victim.tensor_parallel_size)
+                updater.add_engine(self.engines[index])
+                assert gap(self.engines[index], self.model) < 1e-4
+            elif report.failed:
+                self.heal(updater)
+        return fired
+
+    def run(self, count, kills):
+        with vLLMRemoteWeightUpdater(self.engines, self.model) as updater:
+            self.push(updater, sparse=False)
+        lethal = set(self.rng.sample(range(count), kills))
+        with ThreadPoolExecutor() as pool:
+            clients = [pool.submit(self.client, index) for index in range(len(self.engines))]
+            try:
+                for number in range(count):
+                    while not self.inject(list(MODES)[number % len(MODES)], number in lethal):
+                        pass
+            finally:
+                self.stop.set()
+        for client in clients:
+            client.result()
+        # An engine fresh from its checkpoint serves version 0 until it is added.
+        checked = [completion for completion in self.completions if completion.version]
+        wrong = sum(
+            completion_gap(c, self.versions[c.version]) > 1e-4 or len(set(c.token_versions)) > 1
+            for c in checked
+        )
+        return {
+            "faults": self.injected.total(),
+            "kinds": len(self.injected),
+            "completions": len(checked),
+            "wrong": wrong,
+            "slowest_sync_seconds": {action: round(cost, 2) for action, cost in self.costs.items()},
+        }
+
+
+def soak(engine, model, syncs):
+    """Growth in the trainer and the engine from the twentieth sync to the last, in each mode."""
+
+    def usage():
+        time.sleep(0.3)
+        both = [psutil.Process(), psutil.Process(engine.pid)]
+        return {
+            "mb": sum(process.memory_info().rss for process in both) >> 20,
+            "descriptors": sum(process.num_fds() for process in both),
+            "threads": sum(process.num_threads() for process in both),
+            "segments": sum(
+                "memfd:torchrl" in m.path for process in both for m in process.memory_maps(False)
+            ),
+        }
+
+    growth = {}
+    for mode in ("shm", "gloo", "streaming"):
+        with vLLMRemoteWeightUpdater(engine, model, **MODES[mode]) as updater:
+            for number in range(20 + syncs):
+                if number == 20:
+                    before = usage()
+                updater.push_weights(perturb(model, 0.001))
+            growth[mode] = {key: value - before[key] for key, value in usage().items()}
+    return growth
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for flag, default in (("--faults", 200), ("--kills", 6), ("--soak", 500), ("--seed", 0)):
+        parser.add_argument(flag, type=int, default=default)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.getLogger("torchrl_vllm").setLevel(logging.ERROR)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.ExitStack() as stack,
+        ThreadPoolExecutor() as starter,
+    ):
+        path = save_tiny(Path(folder) / "model", tie_word_embeddings=True)
+
+        def start(size):
+            return stack.enter_context(
+                LocalEngine(path, size, dtype="float32", **SMALL, **faults.options(folder))
+            )
+
+        campaign = Campaign(starter.map(start, (1, 2)), path, folder, start, options.seed)
+        outcome = campaign.run(options.faults, options.kills)
+        print(json.dumps(outcome), flush=True)
+        print(json.dumps(soak(campaign.engines[0], campaign.model, options.soak)))
+    raise SystemExit(outcome["wrong"] > 0)

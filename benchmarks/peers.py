@@ -1,0 +1,114 @@
+"""The baselines for ``weight_sync.py``, in the same engine process as our own path."""
+
+import contextlib
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from torchrl_vllm import Engine
+from torchrl_vllm.engines.hosted import HostedBackend
+from torchrl_vllm.engines.local import engine_defaults
+from torchrl_vllm.net import rpc
+from torchrl_vllm.net.frames import parse_dtype
+from torchrl_vllm.net.process import Child
+from torchrl_vllm.net.threads import background
+from torchrl_vllm.wire.transport import Rendezvous
+from torchrl_vllm.worker import compat
+
+
+def _group(ticket, rank):
+    limit = timedelta(seconds=300)
+    return dist.ProcessGroupGloo(dist.TCPStore(ticket["host"], ticket["port"], timeout=limit), rank, 2, limit)
+
+
+class Peers:
+    """A worker extension. Each way of loading is made correct: vLLM's reload, then the tied head again."""
+
+    @contextlib.contextmanager
+    def _reloaded(self):
+        model = compat.model_of(self)
+        with torch.no_grad(), compat.reloading(self, model):
+            yield model
+        compat.repack(model.lm_head)
+
+    def peer_join(self, ticket):
+        self.peer_group = _group(ticket, 1)
+
+    def peer_per_tensor(self, meta, keep):
+        """One broadcast and one load for each tensor, as in OpenRLHF and Trinity, in a single control call."""
+        held = []
+        with self._reloaded() as model:
+            for name, dtype, shape in meta:
+                tensor = torch.empty(shape, dtype=parse_dtype(dtype))
+                self.peer_group.broadcast([tensor]).wait()
+                model.load_weights([(name, tensor)])
+                held += [(name, tensor)] * keep
+        if keep:
+            self.peer_held = held
+
+    def peer_floor(self):
+        with self._reloaded() as model:
+            model.load_weights(iter(self.peer_held))
+
+    def peer_disk(self, path):
+        from safetensors.torch import load_file
+
+        with self._reloaded() as model:
+            model.load_weights(load_file(path).items())
+
+
+@contextlib.contextmanager
+def run_engine(options):
+    from vllm import LLM
+
+    from torchrl_vllm.worker.service import EngineService
+
+    llm = LLM(worker_extension_cls="peers.Peers", **options)
+    service = EngineService(llm, "127.0.0.1")
+
+    def paused(name, arguments):
+        service._run(
+            lambda: (llm.collective_rpc(name, args=tuple(arguments)), llm.reset_prefix_cache()), drain=True
+        )
+
+    yield service.address, str(rpc.serve({"paused": paused}).address)
+
+
+class BenchEngine(Engine):
+    """A local engine that can also be updated in the baselines' ways."""
+
+    def __init__(self, path, **options):
+        defaults, env = engine_defaults(path, 1)
+        options = {**defaults, "model": path, **options}
+        child = Child(
+            "peers:run_engine", {"options": options}, {**env, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        )
+        address, extra = child.ready(900)
+        super().__init__(HostedBackend(address, 600), "the benchmark's engine")
+        self._release, self._extra, self.pid = child.close, rpc.Client(extra), child.pid
+        self._rendezvous = Rendezvous("127.0.0.1", "gloo", 2, 300)
+        joining = self._call("peer_join", self._rendezvous.ticket)
+        self._sender = _group(self._rendezvous.ticket, 0)
+        joining.result()
+
+    def _call(self, name, *arguments):
+        return background(lambda: self._extra.call("paused", 600, name=name, arguments=arguments))
+
+    def per_tensor(self, model, keep=False):
+        tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        loading = self._call(
+            "peer_per_tensor", [(n, str(t.dtype), t.shape) for n, t in tensors.items()], keep
+        )
+        for tensor in tensors.values():
+            self._sender.broadcast([tensor]).wait()
+        loading.result()
+
+    def floor(self):
+        self._call("peer_floor").result()
+
+    def from_disk(self, model, path):
+        from safetensors.torch import save_file
+
+        save_file({name: parameter.detach() for name, parameter in model.named_parameters()}, path)
+        self._call("peer_disk", str(path)).result()

@@ -1,0 +1,122 @@
+"""The public API, light imports, and installation outside the checkout."""
+
+import inspect
+import json
+import os
+import shutil
+import subprocess
+import zipfile
+
+import toy_task
+from helpers import ROOT, run_python
+
+import torchrl_vllm
+
+ENGINE = "close generate score sleep version wake_up"
+# For each name: its constructor's parameters, and its public members. Add to these; never take away.
+API = {
+    "Completion": (
+        "text token_ids logprobs version token_versions finish_reason prompt_token_ids prompt_logprobs",
+        "",
+    ),
+    "Engine": ("", ENGINE),
+    "HTTPEngine": ("url api_key timeout", ENGINE),
+    "LocalEngine": ("model tensor_parallel_size env host timeout startup_timeout options", ENGINE),
+    "RayEngine": (
+        "model tensor_parallel_size address num_cpus num_gpus timeout startup_timeout options",
+        ENGINE,
+    ),
+    "ParameterServer": (
+        "engines namespace host transport in_flight timeout",
+        "close publish pull subscribe version",
+    ),
+    "RemoteReplayBuffer": (
+        "address batch_size prefetch shard transform direct timeout",
+        "add close empty extend generations_of sample stats update_if_present update_priority",
+    ),
+    "ReplayBufferNode": (
+        "capacity scratch_dir ragged alpha beta version_key samples_per_insert min_size tolerance timeout "
+        "buffer_kwargs",
+        "close dumps extend flush loads sample serve serve_rpc stats",
+    ),
+    "SyncReport": ("version seconds stall_seconds bytes_sent failed", ""),
+    "vLLMPolicy": ("engines generate_kwargs return_token_versions timeout kwargs", "get_new_version"),
+    "vLLMRemoteWeightUpdater": (
+        "engines model master_address master_port transport staging delta lora in_flight min_engines first_version "
+        "bucket_bytes timeout",
+        "add_engine as_scheme close engines last_report push_weights remove_engine verify",
+    ),
+    **dict.fromkeys(["ConfigError", "EngineError", "ReplayError", "SyncError", "WeightsError"], ("", "")),
+}
+
+
+def test_the_public_api_is_pinned():
+    assert sorted(torchrl_vllm.__all__) == sorted(API)
+    for name, (parameters, members) in API.items():
+        kind = getattr(torchrl_vllm, name)
+        assert not parameters or list(inspect.signature(kind.__init__).parameters)[1:] == parameters.split()
+        assert set(members.split()) <= set(dir(kind))
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    script = "import sys, torchrl_vllm; print({'torch', 'vllm', 'ray', 'transformers'} & set(sys.modules))"
+    assert run_python("-c", script).stdout == "set()\n"
+
+
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(dict.fromkeys(["vllm", "ray", "transformers", "peft", "deepspeed", "accelerate", "optuna"]))
+import tensordict, torch, torchrl_vllm as t
+
+with t.ReplayBufferNode(4) as node:
+    print(t.RemoteReplayBuffer(node.serve()).extend(tensordict.TensorDict(x=torch.ones(2), batch_size=[2])))
+for make in (t.LocalEngine, t.RayEngine):
+    try:
+        make("any")
+    except ImportError as error:
+        print(error)
+"""
+
+
+def test_replay_needs_no_extra_and_a_missing_one_is_named():
+    said = run_python("-c", WITHOUT_EXTRAS).stdout
+    assert "tensor([0, 1])" in said and "pip install '.[vllm]'" in said and "pip install '.[ray]'" in said
+
+
+def test_a_wheel_an_sdist_and_a_git_url_install_and_train(tmp_path, untied):
+    source, git = tmp_path / "source", ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    shutil.copytree(
+        ROOT,
+        source,
+        ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "runs", "docs", "build"),
+    )
+    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "source"]):
+        subprocess.run([*git, *step], cwd=source, check=True)
+    run_python("-m", "build", "--no-isolation", "--outdir", tmp_path, source)
+    wheel, sdist = next(tmp_path.glob("*.whl")), next(tmp_path.glob("*.tar.gz"))
+    assert {"py.typed", "LICENSE"} <= {name.rpartition("/")[2] for name in zipfile.ZipFile(wheel).namelist()}
+    installed = []
+    for index, package in enumerate([wheel, sdist, f"git+{source.as_uri()}"]):
+        target = tmp_path / f"site{index}"
+        run_python(
+            "-m",
+            "pip",
+            "install",
+            "--no-deps",
+            "--no-build-isolation",
+            "--no-compile",
+            "--target",
+            target,
+            package,
+        )
+        installed.append({p.relative_to(target): p.read_bytes() for p in target.glob("torchrl_vllm/**/*.py")})
+        installed[-1]["entry points"] = next(target.glob("*.dist-info/entry_points.txt")).read_bytes()
+    assert installed[0] == installed[1] == installed[2]  # So one training run stands for all three.
+    (tmp_path / "config.yaml").write_text(json.dumps({**toy_task.settings(untied, tmp_path), "steps": 2}))
+    env = {"PYTHONPATH": os.pathsep.join([str(target), str(ROOT / "test")])}
+    where = run_python(
+        "-c", "import torchrl_vllm; print(torchrl_vllm.__file__)", env=env, cwd=tmp_path
+    ).stdout
+    assert where.startswith(str(target))
+    run_python(target / "bin" / "torchrl-vllm", "train", "config.yaml", env=env, cwd=tmp_path)
+    assert len((tmp_path / "runs" / "grpo" / "metrics.jsonl").read_text().splitlines()) == 2

@@ -1,0 +1,43 @@
+"""The examples and tutorials run, and print what they promise."""
+
+import re
+
+import pytest
+from helpers import ROOT, run_python
+
+
+def example(name, *arguments, **options):
+    return run_python(ROOT / "examples" / f"{name}.py", *arguments, **options).stdout
+
+
+def test_the_readmes_example(tied):
+    assert "SyncReport(version=1," in example("quickstart", tied)
+    script = (ROOT / "examples" / "quickstart.py").read_text()
+    snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert all(line in script for line in snippet.splitlines() if not line.startswith("name ="))
+
+
+def test_the_vllm_serve_example(server, tied):
+    assert "verified" in example("vllm_serve", tied, server[0], env={"VLLM_API_KEY": "secret"})
+
+
+def test_the_ray_example(tied):
+    assert re.findall(r"versions: (.*)", example("ray_collectors", tied)) == ["[0, 0]", "[1, 1]", "[2, 2]"]
+
+
+def test_the_rpc_example():
+    assert "consumed 120 rows from 3 collectors" in example("replay_rpc", 3)
+
+
+TUTORIALS = {
+    "plot_1_weight_sync": r"SyncReport\(version=4",
+    "plot_2_replay": r"\('from collector \d', \d\)",
+    "plot_3_grpo": r"(?s)sync reward: 0\.\d+ -> (0\.[89]|1\.0).*async reward: 0\.\d+ -> (0\.[6-9]|1\.0)",
+    "plot_4_lora_sharded": r"adapter: \d+ bytes.*\nmerge: \d+ bytes",
+    "plot_5_sweep": r'"optimizer.lr": 0\.\d+',
+}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "tutorials").glob("plot_*.py")), ids=lambda path: path.stem)
+def test_tutorial(path):
+    assert re.search(TUTORIALS[path.stem], run_python(path, env={"MPLBACKEND": "Agg"}).stdout)
