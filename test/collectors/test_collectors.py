@@ -103,6 +103,7 @@ def test_engines_of_two_tp_sizes_inside_a_ray_collectors_workers(ray_cluster, ti
     factories = [functools.partial(policy_with_own_llm, tied, size) for size in (1, 2)]
     with Updater(None, model=model, transport="gloo") as updater:
         options = {"frames_per_batch": 4, "total_frames": 1000, "trust_policy": True, **RAY}
+        options["collector_kwargs"] = [{}, {}]  # By default TorchRL shares one dict, and so one factory.
         with running(
             RayCollector([TokenEnv] * 2, policy_factory=factories, weight_updater=updater, **options)
         ) as collector:

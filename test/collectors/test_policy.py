@@ -40,13 +40,15 @@ def test_it_yields_the_keys_of_torchrls_wrapper(engines, mode, generate, pad_out
     options = {"input_mode": mode, "generate": generate, "pad_output": pad_output, "tokenizer": tokenizer()}
     options["generate_kwargs"] = {"max_new_tokens": 3, "temperature": 0.0}
     policy = vLLMPolicy(engines[0], **options)
+    if mode == "history":  # When padding one, the stock wrapper drops real <|im_end|> tokens, or raises.
+        options["pad_output"] = False
     # The stock wrapper, reading the same engine's replies.
     stock = vLLMWrapper(policy.model, **options, chat_template=CHAT_TEMPLATE if generate else None)
     stock._call_generate = policy._call_generate
     ours, theirs = (wrapper(inputs(mode, "prompt" if generate else "full")) for wrapper in (policy, stock))
     for mine, other in zip(ours.unbind(0), theirs.unbind(0), strict=True):
         assert set(mine.keys(True, True)) == {*other.keys(True, True), "weight_version"}
-        if not (pad_output and mode == "history"):  # There the stock wrapper drops real <|im_end|> tokens.
+        if not (pad_output and mode == "history"):
             key = ("tokens", "response" if generate else "full")
             assert mine[key].tolist() == other[key].tolist()
     assert ours["weight_version"].tolist() == [engines[0].version] * 2

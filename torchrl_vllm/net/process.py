@@ -70,7 +70,11 @@ class Child:
             )
         os.close(write)
         self.pid = self._process.pid
-        self.close = weakref.finalize(self, _stop, self._process, self._folder, self._pipe, os.getpid())
+        self._stop = weakref.finalize(self, _stop, self._process, self._folder, self._pipe, os.getpid())
+
+    def close(self) -> None:
+        """End the child. Dropping the last reference to it, or exiting, does the same."""
+        self._stop()
 
     def ready(self, timeout: float) -> Any:
         """Wait for the child to come up. If it does not, end it and raise ChildError."""

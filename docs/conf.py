@@ -1,0 +1,25 @@
+"""Sphinx configuration. ``make docs`` builds the manual and runs every tutorial."""
+
+import os
+
+project = "torchrl-vllm"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_gallery.gen_gallery"]
+exclude_patterns = ["_build"]
+html_theme = "furo"
+html_title = project
+html_show_copyright = False
+myst_heading_anchors = 3
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+autodoc_inherit_docstrings = False
+napoleon_use_ivar = True
+sphinx_gallery_conf = {
+    "examples_dirs": "../tutorials",
+    "gallery_dirs": "tutorials",
+    "ignore_pattern": r"toy\.py",
+    "within_subsection_order": "FileNameSortKey",
+    "download_all_examples": False,
+    "abort_on_example_error": True,
+}
+# Two tutorials fork, which is safe only while torch has started no thread pool.
+os.environ["OMP_NUM_THREADS"] = "1"
