@@ -51,6 +51,19 @@ class Act(TensorDictModuleBase):
         )
 
 
+class Direct(Act):
+    """A user's own policy on engine handles. Its workers start faster, because they need not import vLLM."""
+
+    def forward(self, td):
+        [sample] = self.inner[0].generate([td["prompt"]], max_tokens=RESPONSE, ignore_eos=True)
+        values = sample.token_ids, sample.logprobs, sample.version
+        return td.update(dict(zip(self.out_keys, map(torch.tensor, values), strict=True)))
+
+
+def policy_for(api, engines):
+    return policy_on(engines) if api == "weight_updater" else Direct(list(engines))
+
+
 def policy_on(engines):
     from torchrl_vllm import vLLMPolicy
 

@@ -5,6 +5,10 @@ import re
 import pytest
 from helpers import ROOT, run_python
 
+from torchrl_vllm.cli import main
+from torchrl_vllm.recipes.config import parse_arguments
+from torchrl_vllm.recipes.task import Task
+
 
 def example(name, *arguments, **options):
     return run_python(ROOT / "examples" / f"{name}.py", *arguments, **options).stdout
@@ -41,3 +45,21 @@ TUTORIALS = {
 @pytest.mark.parametrize("path", sorted((ROOT / "tutorials").glob("plot_*.py")), ids=lambda path: path.stem)
 def test_tutorial(path):
     assert re.search(TUTORIALS[path.stem], run_python(path, env={"MPLBACKEND": "Agg"}).stdout)
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
+
+
+def test_the_manuals_snippets(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    exec(snippets("replay", "python")[0], names := {})
+    assert names["batch"]["weight_version"].min() >= 5
+    (tmp_path / "rewards.py").write_text(snippets("training", "python")[0])
+    (tmp_path / "config.yaml").write_text(snippets("training", "yaml")[0])
+    (tmp_path / "questions.csv").write_text("prompt,answer\nCapital of France?,Paris\n")
+    task = Task(parse_arguments(["config.yaml"]))
+    assert task.reward(task.rows[0], "It is paris.") == 1
+    (tmp_path / "sweep.yml").write_text(snippets("sweeps", "yaml")[0])
+    assert main(["sweep", "--config", "sweep.yml", "--dry_run"]) == 0

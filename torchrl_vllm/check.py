@@ -61,7 +61,7 @@ def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[N
     finally:
         updater._connect()
         [session] = updater._fleet.sessions
-        _, errors = session.commit({"label": str(label), "restore": True}, "wait")
+        _, errors = session.commit({"label": str(label), "restore": True, "streaming": False}, "wait")
         after = None if errors else torch.tensor(session.engine.score(probes))
         if after is None or (after - before).abs().mean() > verify.tolerance_for(session, updater.model):
             raise SyncError(f"The engine did not get its own weights back ({errors}). Restart or sync it.")

@@ -61,9 +61,9 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         raise ConfigError(
             f"{path}, line {mark.line + 1 if mark else '?'}: {getattr(error, 'problem', error)}.{hint}"
         ) from None
-    if not isinstance(value, dict | None):
+    if not isinstance(value, dict):
         raise ConfigError(f"{path} must hold lines of the form key: value.")
-    return value or {}
+    return value
 
 
 def nearest(word: object, known: Iterable[str]) -> str:

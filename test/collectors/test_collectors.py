@@ -7,7 +7,7 @@ import pickle
 import sys
 
 import pytest
-from collector_parts import TokenEnv, batch_gap, chat_env, policy_on, policy_with_own_llm
+from collector_parts import TokenEnv, batch_gap, chat_env, policy_for, policy_with_own_llm
 from helpers import free_port, logprobs, perturb, run_python
 from tensordict import TensorDict
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
@@ -63,14 +63,14 @@ def test_general_collectors(request, engines, model, kind, api):
     }
     with Updater(None, model) as updater:
         envs = TokenEnv if kind is Collector else [TokenEnv]
-        with running(kind(envs, policy=policy_on(engines), **options, **hook(api, updater))) as collector:
+        with running(kind(envs, policy=policy_for(api, engines), **options, **hook(api, updater))) as collector:
             check_updates(collector, updater, model, lag=3 if kind is MultiAsyncCollector else 0)
         assert set(updater.engines) == set(engines)
 
 
 DISTRIBUTED = """
 import pickle, sys
-from collector_parts import TokenEnv, policy_on
+from collector_parts import TokenEnv, policy_for
 from helpers import load
 from torchrl.collectors import distributed
 from torchrl_vllm import vLLMRemoteWeightUpdater
@@ -84,7 +84,7 @@ if __name__ == "__main__":
     model = load(path)
     with vLLMRemoteWeightUpdater(None, model) as updater:
         options = {"frames_per_batch": 2, "total_frames": 1000, "launcher": "mp", "sync": True, "tcp_port": port}
-        with running(getattr(distributed, kind)([TokenEnv], policy_on(engine), **options, **hook(api, updater))) as c:
+        with running(getattr(distributed, kind)([TokenEnv], policy_for(api, [engine]), **options, **hook(api, updater))) as c:
             check_updates(c, updater, model, lag=2)
     print("checked")
 """

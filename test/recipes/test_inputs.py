@@ -92,6 +92,7 @@ def test_the_built_in_task_keeps_its_held_out_prompts_out():
     trained = {row["prompt"] for number in range(40) for row in task.batch(number)}
     assert (len(trained), len(task.held_out)) == (80, 20)
     assert trained.isdisjoint(row["prompt"] for row in task.held_out)
+    assert last_number("1,200", "1.2E+03") == 1
     assert [last_number(text, 12) for text in ("5 + 7 = 12.", "12 or 13", "none", "1,012", "12.0")] == [
         1,
         0,

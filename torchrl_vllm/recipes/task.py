@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -29,11 +30,11 @@ def last_number(completion: str, answer: Any) -> float:
 
 
 def _as_number(answer: Any) -> float:
-    if not isinstance(answer, int | float) and not _NUMBER.fullmatch(str(answer).strip()):
-        raise ConfigError(
-            f"The default reward needs numbers as answers, not {answer!r}. Set reward to your own."
-        )
-    return float(str(answer).replace(",", ""))
+    text = str(answer).strip()
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(text.replace(",", "") if _NUMBER.fullmatch(text) else text)):
+            return number
+    raise ConfigError(f"The default reward needs numbers as answers, not {answer!r}. Set reward to your own.")
 
 
 def import_function(path: str) -> Callable[..., Any]:

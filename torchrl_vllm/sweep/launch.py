@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import ConfigError, require
 from ..net import rpc
 from ..net.channel import LOOPBACK, bind
-from ..net.process import Child
+from ..net.process import Child, ChildError
 from ..net.threads import background
 from ..textfiles import read_yaml
 
@@ -46,10 +46,10 @@ def accelerate_environment(path: str) -> tuple[dict[str, str], int]:
         raise ConfigError(
             f"{path}: distributed_type {kind} is not supported. Use MULTI_GPU, FSDP or DEEPSPEED."
         )
-    before = dict(os.environ)
+    before, processes = dict(os.environ), int(settings.get("num_processes") or 1)
     try:
         arguments = launch.launch_command_parser().parse_args(
-            ["--config_file", path, "--main_process_port", "0", "script"]
+            ["--config_file", path, "--main_process_port", "0", "--num_processes", str(processes), "script"]
         )
         arguments, defaults, from_file = launch._validate_launch_command(arguments)
         if kind == "DEEPSPEED":
@@ -67,10 +67,20 @@ def accelerate_environment(path: str) -> tuple[dict[str, str], int]:
         for k, v in env.items()
         if before.get(k) != v and not k.endswith(("VISIBLE_DEVICES", "PYTHONPATH"))
     }
-    return kept, int(settings.get("num_processes") or 1)
+    return kept, processes
 
 
 def run_trial(config: dict[str, Any], job: Job) -> None:
+    """A failure is reported like a result: Tune hands a callback no exception."""
+    from ray import tune
+
+    try:
+        _run_ranks(config, job)
+    except ChildError as error:
+        tune.report({"failure": str(error).partition("\nIts last output")[0]})
+
+
+def _run_ranks(config: dict[str, Any], job: Job) -> None:
     from ray import tune
 
     folder, parameters = Path(config["folder"]), json.loads(config["parameters"])

@@ -105,11 +105,15 @@ class _Recorder(_Transient, tune.Callback):
         self._changed(record)
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any) -> None:
-        if "score" in result:
+        if "failure" in result:
+            self._update(trial, status=FAILED, error=result["failure"])
+        elif "score" in result:
             self._update(trial, curve=[*self._store.records[trial.config["number"]].curve, result["score"]])
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         record, metric = self._store.records[trial.config["number"]], self._store.space.metric
+        if record.status == FAILED:
+            return
         if not record.curve:
             self._update(trial, status=FAILED, error=f"It never reported {metric!r}. See its metrics.jsonl.")
         elif not math.isfinite(record.curve[-1]):
@@ -120,10 +124,7 @@ class _Recorder(_Transient, tune.Callback):
             )
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        error = trial.get_pickled_error()
-        self._update(
-            trial, status=FAILED, error=str(getattr(error, "cause", error)).partition("\nIts last output")[0]
-        )
+        self._update(trial, status=FAILED, error="Its Ray worker died.")
 
 
 def check_fits(job: Job, nodes: list[dict[str, float]]) -> int:
