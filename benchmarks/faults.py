@@ -96,6 +96,10 @@ def _install(folder):
         sessions[:] = [self]
         start(self, hello)
 
+    share = receiver.Receiver._share
+    receiver.Receiver._share = lambda self, task: (
+        (planted("receive") != "flip" and fire("receive")) or share(self, task)
+    )
     receiver.Receiver.start = start_and_remember
     stream.verify = lambda bucket, header: verify(fire("receive", bucket), header)
     loader.dry_run = lambda *arguments: fire("agree") or dry_run(*arguments)

@@ -47,13 +47,9 @@ def arrive_far():
 
 
 def limit(name, rate):
-    """Shape what leaves an interface, to ``rate`` such as ``1000mbit``; None lifts the limit."""
-    with IPRoute() as ip:
-        [index] = ip.link_lookup(ifname=name)
-        if rate is None:
-            ip.tc("del", "tbf", index, 0x10000)
-        else:
-            ip.tc("add", "tbf", index, 0x10000, rate=rate, burst=512 << 10, limit=2 << 20)
+    """Shape what leaves an interface, to ``rate`` such as ``1000mbit``; None lifts the limit. Needs ``tc``."""
+    change = ["add", "dev", name, "root", "tbf", "rate", rate, "burst", "512kb", "limit", "2mb"]
+    subprocess.run(["tc", "qdisc", *(change if rate else ["del", "dev", name, "root"])], check=True)
 
 
 def bytes_sent(name):

@@ -69,13 +69,13 @@ def seconds(function):
 
 
 def race(ways, before, repeats, measure=seconds):
-    """The ways take turns, so that the machine's moods hit all alike. The first two rounds warm up."""
+    """The ways take turns, so that the machine's moods hit all alike. The first round warms up."""
     results = {name: [] for name in ways}
-    for _ in range(2 + repeats):
+    for _ in range(1 + repeats):
         for name, way in ways.items():
             before()
             results[name].append(measure(way))
-    return {name: statistics.median(values[2:]) for name, values in results.items()}
+    return {name: statistics.median(values[1:]) for name, values in results.items()}
 
 
 @contextlib.contextmanager
@@ -264,7 +264,9 @@ def lora(repeats):
     with LocalEngine(MODEL, enable_lora=True, **OPTIONS) as engine:
         for name, weights in (("adapter", model), ("full", load())):
             with Updater(engine, weights) as updater:
-                times |= race({name: updater.push_weights}, lambda weights=weights: change(weights), repeats)
+                times |= race(
+                    {name: updater.push_weights}, lambda weights=weights: change(weights), repeats + 2
+                )
                 assert_serves(engine, weights)
     return say("rank-16 adapter", **times, faster=times["full"] / times["adapter"])
 
@@ -339,5 +341,5 @@ if __name__ == "__main__":
     everything = {}
     for chosen in options.cases or cases:
         everything |= cases[chosen](options.repeats)
-    if options.plot:
-        plot(everything, options.plot)
+        if options.plot:
+            plot(everything, options.plot)

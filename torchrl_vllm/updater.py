@@ -24,7 +24,7 @@ from .sync.fleet import Fleet
 from .sync.publisher import Publisher
 from .sync.report import Options, SyncReport, report_from_json, report_to_json
 from .weights import ranks
-from .weights.capture import Capture, assist
+from .weights.capture import Capture, Memo, assist
 from .weights.source import flatten
 from .wire.layout import BUCKET_BYTES
 
@@ -93,6 +93,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         self._publisher.skip_past(first_version - 1)
         self._terms: agreement.Terms | None = None
         self._config = ""
+        self._memo = Memo()
         self._bulletin = ranks.Bulletin(timeout)
         self._lock = threading.RLock()
         self._close = weakref.finalize(self, _close, self._publisher, os.getpid())
@@ -135,12 +136,12 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
                 future = background(lambda: report_from_json(outcome()))
             elif ranks.is_follower(trainer):
                 follower = ranks.Follower(self._options.timeout)
-                assist(weights, self.model, follower)
+                assist(weights, self.model, self._memo, follower)
                 future = background(lambda: report_from_json(follower.outcome()))
             else:
                 leader = ranks.Leader(trainer, self._options.timeout, None if trainer else self._bulletin)
                 with leader.leading():
-                    future = self._lead(Capture(weights, self.model, leader), wait, started)
+                    future = self._lead(Capture(weights, self.model, self._memo, leader), wait, started)
                 leader.tell("release")
                 future = background(_relay, future, leader) if leader.has_audience else future
         if not wait:
@@ -159,17 +160,15 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         except BaseException as error:
             publisher.abandon(error)
             raise
-        fresh = [(terms.part, release.weights)] * (not release.weights.complete)
-        fresh += [("adapter", release.adapter)] if release.adapter else []
+        if release.weights.complete:
+            return publisher.submit(release, connected)
         # Stage, verify and commit run on the publisher's thread. For a blocking push they start at once and
         # follow the copy bucket by bucket; otherwise the copy has the processor to itself.
         future = publisher.submit(release, connected) if wait else None
         try:
-            for name, snapshot in fresh:
-                capture.copy(name, snapshot)
+            capture.copy(terms.part, release.weights)
         except BaseException as error:
-            for _, snapshot in fresh:
-                snapshot.fail(error)
+            release.weights.fail(error)
             publisher.abandon(error)
             if future is not None:
                 publisher.drain()
@@ -189,12 +188,15 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         return self._terms, True
 
     def _prepare(self, capture: Capture, terms: agreement.Terms, started: float) -> Release:
-        """A release with empty snapshots. With an adapter, base weights that did not change are kept."""
+        """A release whose weights are yet to be copied, unless an adapter goes and the base has not changed."""
         publisher, current = self._publisher, self._publisher.current
-        adapter = publisher.snapshot("adapter", terms.adapter) if terms.adapter else None
-        fingerprint = capture.fingerprint("base") if adapter else None
-        if adapter and current and (current.fingerprint, current.terms.layout) == (fingerprint, terms.layout):
-            return Release(terms, current.weights, adapter, fingerprint, started=started)
+        adapter = fingerprint = None
+        if terms.adapter is not None:
+            checksums = capture.start_fingerprint("base")
+            capture.copy("adapter", adapter := publisher.snapshot("adapter", terms.adapter))
+            fingerprint = checksums()
+            if current and (current.fingerprint, current.terms.layout) == (fingerprint, terms.layout):
+                return Release(terms, current.weights, adapter, fingerprint, started=started)
         return Release(
             terms, publisher.snapshot("weights", terms.layout), adapter, fingerprint, started=started
         )

@@ -63,7 +63,9 @@ def test_general_collectors(request, engines, model, kind, api):
     }
     with Updater(None, model) as updater:
         envs = TokenEnv if kind is Collector else [TokenEnv]
-        with running(kind(envs, policy=policy_for(api, engines), **options, **hook(api, updater))) as collector:
+        with running(
+            kind(envs, policy=policy_for(api, engines), **options, **hook(api, updater))
+        ) as collector:
             check_updates(collector, updater, model, lag=3 if kind is MultiAsyncCollector else 0)
         assert set(updater.engines) == set(engines)
 
@@ -84,8 +86,9 @@ if __name__ == "__main__":
     model = load(path)
     with vLLMRemoteWeightUpdater(None, model) as updater:
         options = {"frames_per_batch": 2, "total_frames": 1000, "launcher": "mp", "sync": True, "tcp_port": port}
-        with running(getattr(distributed, kind)([TokenEnv], policy_for(api, [engine]), **options, **hook(api, updater))) as c:
-            check_updates(c, updater, model, lag=2)
+        collector = getattr(distributed, kind)([TokenEnv], policy_for(api, [engine]), **options, **hook(api, updater))
+        with running(collector):
+            check_updates(collector, updater, model, lag=2)
     print("checked")
 """
 

@@ -75,7 +75,7 @@ def test_a_shadow_follows_deltas_bit_for_bit(seed):
         for (n, t), s in zip(old.items(), shares, strict=True)
     }
     before, after = snapshot_of(old), snapshot_of(new)
-    assert after.inspect(before) == [name for name in old if not old[name].equal(new[name])]
+    assert after.changes(before) == [name for name in old if not old[name].equal(new[name])]
     for layout in (after.layout, boxed(after.layout, seed)):
         shadow = torch.zeros(layout.nbytes, dtype=torch.uint8)
         stream.receive_into(shadow, layout, *feed(stream.encode(before, layout)))

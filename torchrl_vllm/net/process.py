@@ -60,7 +60,16 @@ class Child:
         with open(self._log, "ab") as file:
             output = None if os.environ.get("TORCHRL_VLLM_CHILD_OUTPUT") == "1" else file
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, target, str(self._folder), str(write), str(os.getpid())],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    __name__,
+                    target,
+                    str(self._folder),
+                    str(write),
+                    str(os.getpid()),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -53,7 +54,7 @@ def agree(fleet: Fleet, capture: Capture, options: Options, previous: Terms | No
     if options.lora != "merge" and capture.source.has_lora:
         problem = capture.source.adapter_problem
         if problem is None:
-            adapter = Layout(capture.part("adapter").manifest.specs, options.bucket_bytes)
+            adapter = _layout(capture.part("adapter").manifest.specs, options, previous and previous.adapter)
             problem = adapter_problem(fleet, capture.part("base").manifest, adapter)
         if problem is not None:
             if options.lora == "adapter":
@@ -68,13 +69,11 @@ def agree(fleet: Fleet, capture: Capture, options: Options, previous: Terms | No
     specs = [
         spec._replace(dtype=_narrowest(spec, [d.get(spec.name) for d in wanted])) for spec in manifest.specs
     ]
-    layout = Layout(specs, options.bucket_bytes)
-    return Terms(
-        part,
-        manifest,
-        previous.layout if previous and previous.layout == layout else layout,
-        adapter,
-    )
+    return Terms(part, manifest, _layout(tuple(specs), options, previous and previous.layout), adapter)
+
+
+def _layout(specs: tuple[Spec, ...], options: Options, previous: Any) -> Layout:
+    return previous if previous and previous.specs == specs else Layout(specs, options.bucket_bytes)
 
 
 def _narrowest(spec: Spec, wanted: list[torch.dtype | None]) -> torch.dtype:

@@ -38,9 +38,9 @@ class Release:
 
     def inspect(self, base: Snapshot | None, must_equal: set[tuple[str, str]]) -> list[str] | None:
         """Wait for the snapshots and refuse bad values. Returns what differs from ``base``, if there is one."""
-        changed = [] if base is self.weights else self.weights.inspect(base)
-        if self.adapter is not None:
-            self.adapter.inspect(None)
+        for snapshot in filter(None, (self.weights, self.adapter)):
+            snapshot.wait_complete()
+        changed = None if base is None else [] if base is self.weights else self.weights.changes(base)
         for head, embedding in must_equal:
             tied = self.weights.tensor(embedding)
             if not self.weights.tensor(head).to(tied.dtype).equal(tied):

@@ -25,7 +25,7 @@ class Transfer:
 
     Attributes:
         part: ``weights`` or ``adapter``.
-        backend: ``gloo``, ``nccl``, or ``shm`` for none: the receiver verifies the snapshot in place.
+        backend: ``gloo``, ``nccl``, or ``shm`` for none: every worker maps the snapshot itself.
         base: What the receivers hold already.
         receivers: Each worker that receives, with the others on its host that then share its shadow.
         ready: For each worker, done when a commit may be ordered.
@@ -55,10 +55,15 @@ class Transfer:
     def run(self) -> None:
         """Never raises: each worker's outcome is in ``ready``, and for a stream in its commit."""
         replies: dict[Peer, Future[Any]] = {}
+        shares: dict[Peer, Future[Any]] = {}
         layout = self.layout.to_json()
         failure: BaseException = TransportError("the transfer was broken off")
         try:
-            if self.streaming:
+            if self.backend == "shm":
+                self.snapshot.wait_complete()
+                staged = Staged(self.snapshot.id, self.layout, self.snapshot.segment.address)
+                shares = {peer: share(peer, self.part, staged, layout) for peer in self.ready}
+            elif self.streaming:
                 self._stream(layout, replies)
             else:
                 self._stage(layout, replies)
@@ -66,7 +71,6 @@ class Transfer:
             failure = error if isinstance(error, TransportError) else TransportError(str(error))
             self.abort()
         # A receiver that is alive answers an abort at once; one that is not loses its link in time.
-        shares: dict[Peer, Future[Any]] = {}
         for receiver, reply in replies.items():
             if self.streaming or reply.exception() is not None:
                 continue
@@ -80,7 +84,7 @@ class Transfer:
             elif not ready.done():
                 outcome.add_done_callback(lambda done, ready=ready: _copy_outcome(done, ready))  # type: ignore[misc]
 
-    def _stage(self, layout: dict[str, Any], replies: dict[Peer, Future[Any]]) -> None:
+    def _stage(self, layout: str, replies: dict[Peer, Future[Any]]) -> None:
         for peer in self.receivers:
             held = peer.staged.pop(self.part, None)
             if held is not None and (held.id, held.layout) == (self.snapshot.id, self.layout):
@@ -88,9 +92,9 @@ class Transfer:
                 replies[peer].set_result(held.address)
         if not replies:
             self._open("stage", layout, replies)
-            self._send(self.base if self.backend != "shm" else None)
+            self._send(self.base)
 
-    def _stream(self, layout: dict[str, Any], replies: dict[Peer, Future[Any]]) -> None:
+    def _stream(self, layout: str, replies: dict[Peer, Future[Any]]) -> None:
         paused = [peer.expect(f"{self._key}/paused") for peer in self.receivers]
         try:
             self._open("join", layout, replies)
@@ -109,30 +113,27 @@ class Transfer:
             if self._aborted.done() or future.exception():
                 raise TransportError("another member of the broadcast failed")
 
-    def _open(self, op: str, layout: dict[str, Any], replies: dict[Peer, Future[Any]]) -> None:
+    def _open(self, op: str, layout: str, replies: dict[Peer, Future[Any]]) -> None:
         peers = list(self.receivers)
         link = peers[0].link
         task = {"part": self.part, "id": self.snapshot.id, "layout": layout, "stream": self._key}
         task["base"] = self.base and self.base.id
         members = tuple((peer.session.key, peer.rank) for peer in peers)
-        if self.backend == "shm":
-            task["segment"] = self.snapshot.segment.address
+        team = peers[0].groups.get(self.part)
+        if (
+            team is not None
+            and (team.members, team.group.backend, team.group.aborted) == (members, self.backend, False)
+            and all(peer.groups.get(self.part) is team for peer in peers)
+        ):
+            self._group, self._rendezvous = team.group, team.rendezvous
         else:
-            team = peers[0].groups.get(self.part)
-            if (
-                team is not None
-                and (team.members, team.group.backend, team.group.aborted) == (members, self.backend, False)
-                and all(peer.groups.get(self.part) is team for peer in peers)
-            ):
-                self._group, self._rendezvous = team.group, team.rendezvous
-            else:
-                self._rendezvous = Rendezvous(link.interface, self.backend, len(peers) + 1, link.timeout)
-            task["ticket"] = self._rendezvous.ticket
+            self._rendezvous = Rendezvous(link.interface, self.backend, len(peers) + 1, link.timeout)
+        task["ticket"] = self._rendezvous.ticket
         for rank, peer in enumerate(peers, 1):
             replies[peer] = peer.ask(op, rank=rank, **task)
         for reply in replies.values():
             reply.add_done_callback(self.abort_if_failed)
-        if self._rendezvous is not None and self._group is None:
+        if self._group is None:
             device = torch.device("cuda", self.snapshot.gpu or 0)
             self._group = Group.join(
                 self._aborted.done, task["ticket"], 0, link.interface, device, link.timeout
@@ -142,12 +143,13 @@ class Transfer:
                 peer.groups[self.part] = team
 
     def _send(self, base: Snapshot | None) -> None:
+        assert self._group is not None
         for header, payload in stream.encode(self.snapshot, self.layout, base, portable=self.streaming):
             if self._aborted.done():
                 raise TransportError("another member of the broadcast failed")
             for peer in self.receivers:
                 peer.link.send({"op": "bucket", "stream": self._key, **header})
-            if self._group is not None and len(payload):
+            if len(payload):
                 self._group.broadcast(payload)
                 self.bytes_sent += len(payload)
 
@@ -168,7 +170,7 @@ class Transfer:
             self._rendezvous.close()
 
 
-def share(peer: Peer, part: str, staged: Staged, layout: dict[str, Any]) -> Future[Any]:
+def share(peer: Peer, part: str, staged: Staged, layout: str) -> Future[Any]:
     peer.staged[part] = staged
     return peer.ask("share", part=part, id=staged.id, layout=layout, segment=staged.address)
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..errors import SyncError
+from ..net.threads import settle, spawn
 from ..wire.snapshot import Snapshot
 from . import shards
 from .ranks import Follower, Leader, supervise
@@ -34,21 +37,38 @@ def _copy(part: Part, snapshot: Snapshot | None, tick: Callable[[], None]) -> No
         raise failure
 
 
+@dataclass
+class Memo:
+    """The parts of the updater's model, kept from sync to sync while its structure stays the same."""
+
+    signature: list[Any] = field(default_factory=list)
+    parts: dict[str, Part] = field(default_factory=dict)
+
+
 class _Parts:
     """One rank's view of the weights. Parts are named ``merged``, ``base`` and ``adapter``."""
 
     source: Source
 
-    def __init__(self, weights: nn.Module | dict[str, torch.Tensor], model: Any) -> None:
-        self._weights, self._model = weights, model
-        self.part = functools.cache(self._part)
+    def __init__(self, weights: nn.Module | dict[str, torch.Tensor], model: Any, memo: Memo) -> None:
+        self._weights, self._model, self._memo = weights, model, memo
+        self._parts: dict[str, Part] = {}
 
     def read(self, config: str) -> None:
         self.source = Source(self._weights, self._model, config)
         self.source.check_values()
+        if self._weights is self._model:  # Anything else must not be kept alive after its sync.
+            if (signature := self.source.signature()) != self._memo.signature:
+                self._memo.signature, self._memo.parts = signature, {}
+            self._parts = self._memo.parts
 
-    def _part(self, name: str) -> Part:
-        return self.source.adapter() if name == "adapter" else self.source.weights(merge=name == "merged")
+    def part(self, name: str) -> Part:
+        if name not in self._parts:
+            source = self.source
+            self._parts[name] = (
+                source.adapter() if name == "adapter" else source.weights(merge=name == "merged")
+            )
+        return self._parts[name]
 
     def digest(self, name: str) -> str:
         return hashlib.sha256(repr(self.part(name).manifest).encode()).hexdigest()
@@ -60,8 +80,10 @@ class _Parts:
 class Capture(_Parts):
     """The leader's view: whatever it does, it has the followers do too."""
 
-    def __init__(self, weights: nn.Module | dict[str, torch.Tensor], model: Any, leader: Leader) -> None:
-        super().__init__(weights, model)
+    def __init__(
+        self, weights: nn.Module | dict[str, torch.Tensor], model: Any, memo: Memo, leader: Leader
+    ) -> None:
+        super().__init__(weights, model, memo)
         self._leader = leader
 
     def read(self, config: str) -> None:
@@ -69,9 +91,18 @@ class Capture(_Parts):
         super().read(config)
         self._leader.replies()
 
-    def fingerprint(self, name: str) -> str:
+    def start_fingerprint(self, name: str) -> Callable[[], str]:
+        """Returns a function that waits for all ranks' checksums. This rank's is computed on a thread."""
         self._leader.tell("fingerprint", name=name)
-        return " ".join([super().fingerprint(name), *self._leader.replies()])
+        part = self.part(name)
+        own = Future[str]()
+        # On a GPU the checksum must follow the caller's stream, and takes no time anyway.
+        if torch.cuda.is_initialized():
+            settle(own, part.fingerprint)
+        else:
+            spawn(settle, own, part.fingerprint, name="fingerprint")
+        others = self._leader.replies()
+        return lambda: " ".join([own.result(), *others])
 
     def copy(self, name: str, snapshot: Snapshot) -> None:
         part, leader = self.part(name), self._leader
@@ -86,9 +117,9 @@ class Capture(_Parts):
             leader.replies()
 
 
-def assist(weights: nn.Module | dict[str, torch.Tensor], model: Any, follower: Follower) -> None:
+def assist(weights: nn.Module | dict[str, torch.Tensor], model: Any, memo: Memo, follower: Follower) -> None:
     """A follower's share of a capture."""
-    parts = _Parts(weights, model)
+    parts = _Parts(weights, model, memo)
 
     def copy(name: str) -> None:
         supervise(functools.partial(_copy, parts.part(name), None), follower.check, follower.timeout)

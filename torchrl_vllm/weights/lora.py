@@ -32,15 +32,16 @@ class Lora:
 
     def __init__(self, name: str, layer: Any) -> None:
         self.name, self._layer = name, layer
-        kind = type(layer).__name__
-        if not is_a(layer, "LoraLayer") or not is_a(layer.get_base_layer(), "Linear", "Conv1D", "Embedding"):
+        base = layer.get_base_layer()
+        if not is_a(layer, "LoraLayer") or not is_a(base, "Linear", "Conv1D", "Embedding"):
             raise WeightsError(
-                f"{name} is a PEFT {kind}; only LoRA on linear and embedding layers can be synced. "
-                "Pass merge_and_unload() of a copy of the model."
+                f"{name} is a PEFT {type(layer).__name__}; only LoRA on linear and embedding layers can be "
+                "synced. Pass merge_and_unload() of a copy of the model."
             )
-        if not layer.get_base_layer().weight.is_floating_point() or hasattr(layer.weight, "quant_state"):
+        weight = base.weight
+        if not weight.is_floating_point() or hasattr(weight, "quant_state"):
             raise WeightsError(f"{name} is quantized in the trainer, which is not supported.")
-        self._embedding = is_a(layer.get_base_layer(), "Embedding")
+        self._embedding = is_a(base, "Embedding")
         present = layer.lora_embedding_A if self._embedding else layer.lora_A
         # PEFT's forward pass applies no adapter to a layer that has one merged in.
         applied = () if layer.disable_adapters or layer.merged else layer.active_adapters
@@ -56,6 +57,13 @@ class Lora:
         if self._embedding:
             return self._layer.lora_embedding_A[adapter], self._layer.lora_embedding_B[adapter]
         return self._layer.lora_A[adapter].weight, self._layer.lora_B[adapter].weight
+
+    @property
+    def signature(self) -> list[Any]:
+        return [
+            (a, self._layer.scaling[a], *((id(f), f.dtype, shape_of(f)) for f in self._factors(a)))
+            for a in self.adapters
+        ]
 
     def merged(self, key: str, tensor: torch.Tensor) -> Value:
         """The base layer's ``weight`` or ``bias`` with the adapters added, in float32."""
@@ -110,4 +118,4 @@ class Lora:
             return {}
         a, b = self._factors(self.adapters[0])
         scale = self._layer.scaling[self.adapters[0]]
-        return {"lora_A": Value.of(a), "lora_B": Value((b,), torch.float32, lambda b: b.float() * scale)}
+        return {"lora_A": Value.of(a), "lora_B": Value((b,), torch.float32, lambda b: b.float().mul(scale))}

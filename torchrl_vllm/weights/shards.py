@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from ..errors import WeightsError
 
 
 def is_a(value: object, *class_names: str) -> bool:
     """``isinstance`` by name, for classes of packages that must not be imported just to ask."""
-    return any(kind.__name__ in class_names for kind in type(value).__mro__)
+    return not _ancestry(type(value)).isdisjoint(class_names)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _ancestry(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
 
 
 def is_zero3(tensor: torch.Tensor) -> bool:
@@ -51,14 +56,12 @@ def gather(tensor: Any) -> torch.Tensor:
     return tensor.detach()
 
 
-def settle(model: nn.Module) -> None:
+def settle(module: Any) -> None:
     """Make FSDP2 expose its shards: the gathered copy left by a forward pass misses later optimizer steps."""
-    modules: Any = model.modules()
-    for module in modules:
-        if is_a(module, "FSDPModule"):
-            module.reshard()
-        elif is_a(module, "FullyShardedDataParallel"):
-            raise WeightsError(
-                "FSDP1 flattens parameters and is not supported. Use torch.distributed.fsdp.fully_shard, "
-                "or fsdp_version: 2 in Accelerate."
-            )
+    if is_a(module, "FSDPModule"):
+        module.reshard()
+    elif is_a(module, "FullyShardedDataParallel"):
+        raise WeightsError(
+            "FSDP1 flattens parameters and is not supported. Use torch.distributed.fsdp.fully_shard, "
+            "or fsdp_version: 2 in Accelerate."
+        )

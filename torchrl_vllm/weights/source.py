@@ -43,12 +43,12 @@ class Part:
     def fingerprint(self) -> str:
         """A checksum of this rank's shards. Being frozen proves nothing: weights get reloaded and averaged."""
         tensors = [shards.local(tensor) for item in self.items for tensor in item.inputs]
-        threads = min(8, len(os.sched_getaffinity(0))) if all(t.is_cpu for t in tensors) else 1
-        if threads == 1:
+        # One thread reaches the memory's bandwidth on a small machine, and leaves a core for the caller.
+        threads = min(8, len(os.sched_getaffinity(0)) // 2) if all(t.is_cpu for t in tensors) else 1
+        if threads <= 1:
             return hashlib.sha256("".join(map(checksum, tensors)).encode()).hexdigest()
         with ThreadPoolExecutor(threads) as pool:
-            sums = pool.map(lambda k: "".join(map(checksum, tensors[k::threads])), range(threads))
-            return hashlib.sha256("".join(sums).encode()).hexdigest()
+            return hashlib.sha256("".join(pool.map(checksum, tensors)).encode()).hexdigest()
 
 
 def flatten(weights: Any) -> nn.Module | dict[str, torch.Tensor]:
@@ -113,15 +113,17 @@ class Source:
             raise WeightsError("These weights hold no tensors. Pass the model that you train as model=.")
 
     def _read_module(self, module: nn.Module) -> None:
-        shards.settle(module)
         self._model = names.language_model(module)
+        # Without a process group nothing is sharded, and a pass over all modules is saved.
+        for part in module.modules() if torch.distributed.is_initialized() else ():
+            shards.settle(part)
         self._walk(self._model, "", None)
 
     def _walk(self, module: Any, prefix: str, lora: Lora | None) -> None:
-        if hasattr(module, "base_layer") and is_a(module, "BaseTunerLayer"):
+        if is_a(module, "BaseTunerLayer") and hasattr(module, "base_layer"):
             self._loras.append(Lora(prefix[:-1], module))
             return self._walk(module.get_base_layer(), prefix, self._loras[-1])
-        if hasattr(module, "original_module") and is_a(module, "AuxiliaryTrainingWrapper"):
+        if is_a(module, "AuxiliaryTrainingWrapper"):
             if not is_a(module, "ModulesToSaveWrapper"):
                 raise WeightsError(f"{prefix[:-1]} uses trainable_token_indices, which is not supported.")
             self._full_modules.append(prefix[:-1])
@@ -165,6 +167,13 @@ class Source:
                 "state_dict(), or nothing to sync the model itself."
             )
         self._given = {id(own[name]): tensor for name, tensor in given.items() if name in own}
+
+    def signature(self) -> list[Any]:
+        """Equal for two sources whose parts are interchangeable: the same tensor objects, in the same roles."""
+        tensors = [
+            (n, id(t), _identity(t), shards.shape_of(t), t.dtype) for n, (t, _) in self._tensors.items()
+        ]
+        return [id(self._model), tensors, [lora.signature for lora in self._loras]]
 
     def check_values(self) -> None:
         for name, (tensor, _) in self._tensors.items():

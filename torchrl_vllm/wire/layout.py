@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import functools
+import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -114,6 +116,7 @@ class Layout:
             self.spans[spec.name] = Piece(spec, offset, offset + spec.nbytes)
             offset += spec.nbytes + -spec.nbytes % ALIGN
         self.nbytes = offset
+        self._json = ""
         self._ordered = list(self.spans.values())
 
     def __eq__(self, other: object) -> bool:
@@ -122,12 +125,16 @@ class Layout:
     def __hash__(self) -> int:
         return hash(self.specs)
 
-    @classmethod
-    def from_json(cls, value: dict[str, Any]) -> Layout:
-        return cls(map(Spec.from_json, value["specs"]), value["bucket_bytes"])
+    @staticmethod
+    @functools.lru_cache(maxsize=4)
+    def from_json(text: str) -> Layout:
+        """As text, because the same layout comes with every sync and need be parsed only once."""
+        specs, bucket_bytes = json.loads(text)
+        return Layout(map(Spec.from_json, specs), bucket_bytes)
 
-    def to_json(self) -> dict[str, Any]:
-        return {"specs": [spec.to_json() for spec in self.specs], "bucket_bytes": self.bucket_bytes}
+    def to_json(self) -> str:
+        self._json = self._json or json.dumps([[spec.to_json() for spec in self.specs], self.bucket_bytes])
+        return self._json
 
     def buckets(self) -> list[tuple[int, int]]:
         starts = range(0, self.nbytes, self.bucket_bytes)

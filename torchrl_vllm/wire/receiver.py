@@ -181,34 +181,30 @@ class Receiver:
         return segment
 
     def _stage(self, task: Message) -> str:
-        """Receive this host's shadow, or verify the trainer's snapshot in place. Returns its address."""
+        """Receive this host's shadow. Returns its address."""
         part, layout = task["part"], Layout.from_json(task["layout"])
         held = self.shadows.pop(part, None)
         with self._headers(task["stream"]) as next_header:
-            if "segment" in task:
-                segment = self._map(part, task["segment"])
-                stream.receive_into(segment.data, layout, next_header, None)
-            else:
-                group = self._group(task)
-                if part not in self._owned or held is None or held.layout != layout:
-                    held = None
-                    self._owned.pop(part, None)
-                    self._mapped.pop(part, None)
-                    self._owned[part] = Segment.create(layout.nbytes)
-                segment = self._owned[part]
-                if self._device.type == "cuda":
-                    with torch.cuda.device(self._device):
-                        segment.pin()
-                if task["base"] not in (None, segment.stamp):
-                    raise ResendError("the shadow does not hold the base of this delta")
-                segment.stamp = DIRTY
-                stream.receive_into(segment.data, layout, next_header, group.broadcast)
-                segment.stamp = task["id"]
+            group = self._group(task)
+            if part not in self._owned or held is None or held.layout != layout:
+                held = None
+                self._owned.pop(part, None)
+                self._mapped.pop(part, None)
+                self._owned[part] = Segment.create(layout.nbytes)
+            segment = self._owned[part]
+            if self._device.type == "cuda":
+                with torch.cuda.device(self._device):
+                    segment.pin()
+            if task["base"] not in (None, segment.stamp):
+                raise ResendError("the shadow does not hold the base of this delta")
+            segment.stamp = DIRTY
+            stream.receive_into(segment.data, layout, next_header, group.broadcast)
+            segment.stamp = task["id"]
         self.shadows[part] = Shadow(task["id"], layout, segment)
         return segment.address
 
     def _share(self, task: Message) -> None:
-        """Use the shadow that another worker on this host has staged."""
+        """Use the trainer's snapshot, or the shadow that another worker on this host has staged."""
         segment = self._map(task["part"], task["segment"])
         self.shadows[task["part"]] = Shadow(task["id"], Layout.from_json(task["layout"]), segment)
 

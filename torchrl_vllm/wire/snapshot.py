@@ -21,10 +21,13 @@ class Snapshot:
     Engines on the trainer's host load straight from it: it is their shadow.
     """
 
-    def __init__(self, layout: Layout, segment: Segment | None = None) -> None:
+    def __init__(
+        self, layout: Layout, segment: Segment | None = None, views: dict[str, torch.Tensor] | None = None
+    ) -> None:
         self.layout = layout
         self.segment = segment or Segment.create(layout.nbytes)
         self.segment.stamp = DIRTY
+        self._views = views or {name: layout.tensor(self.segment.data, name) for name in layout.spans}
         self.id = secrets.randbits(62) + 1
         self.gpu: int | None = None  # The device that the weights came from.
         self._written = 0
@@ -32,13 +35,15 @@ class Snapshot:
         self._progress = threading.Condition()
         self._stream: torch.cuda.Stream | None = None
         self._copying: list[torch.Tensor] = []
+        self._sums: list[tuple[str, torch.Tensor]] = []
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Completes the snapshot on leaving, or hands the exception to every reader."""
+        """Completes the snapshot on leaving, if it is finite; or hands the exception to every reader."""
         try:
             yield
             self._advance(self._written)
+            self._refuse_non_finite()
             self.segment.stamp = self.id
             self._advance(self.layout.nbytes + 1)
         except BaseException as error:
@@ -48,30 +53,46 @@ class Snapshot:
     def write(self, name: str, tensor: torch.Tensor) -> None:
         """Copy in the next tensor, cast to its dtype in the layout."""
         spec, start, stop = self.layout.spans[name]
-        target = self.layout.tensor(self.segment.data, name)
+        target = self._views[name]
         if target.is_cuda:
             tensor = tensor.to(target.device)
         if tensor.is_cuda:
-            self._copy_from_device(target, tensor)
+            self._copy_from_device(name, target, tensor)
         elif spec.nbytes > self.layout.bucket_bytes and tensor.ndim:
             # In steps, so that readers of a large tensor need not wait for its end.
             row = spec.nbytes // len(tensor)
             rows = max(1, self.layout.bucket_bytes // row)
             for first in range(0, len(tensor), rows):
-                target[first : first + rows].copy_(tensor[first : first + rows])
+                self._add_up(name, target[first : first + rows].copy_(tensor[first : first + rows]))
                 self._advance(min(stop, start + (first + rows) * row))
         else:
-            target.copy_(tensor)
+            self._add_up(name, target.copy_(tensor))
         if stop - self._written >= self.layout.bucket_bytes // 4:
             self._advance(stop)
 
-    def _copy_from_device(self, target: torch.Tensor, tensor: torch.Tensor) -> None:
+    def _add_up(self, name: str, values: torch.Tensor) -> None:
+        """A sum is finite only if every term is, and is cheap while the values are still in the cache."""
+        if values.is_floating_point():
+            self._sums.append((name, (values.float() if values.itemsize == 1 else values).sum()))
+
+    def _refuse_non_finite(self) -> None:
+        for name, total in self._sums:
+            # A sum can also overflow, hence the second look.
+            if not math.isfinite(total) and not (values := self._views[name]).float().isfinite().all():
+                raise WeightsError(
+                    f"{name} holds NaN or infinity as {values.dtype}: training has diverged, or a value is "
+                    "too large for that dtype. No engine was changed."
+                )
+        self._sums.clear()
+
+    def _copy_from_device(self, name: str, target: torch.Tensor, tensor: torch.Tensor) -> None:
         if self._stream is None or self._stream.device != tensor.device:
             self._advance(self._written)
             self.segment.pin()
             self.gpu = tensor.device.index
             self._stream = torch.cuda.Stream(tensor.device)
         tensor = tensor.to(target.dtype).contiguous()
+        self._add_up(name, tensor)
         self._stream.wait_stream(torch.cuda.current_stream(tensor.device))
         with torch.cuda.stream(self._stream):
             target.copy_(tensor, non_blocking=True)
@@ -130,20 +151,13 @@ class Snapshot:
         rows = self.tensor(spec.name)[spec.slices][first : math.ceil(stop / row)]
         return rows.contiguous().view(-1).view(torch.uint8)[start - first * row : stop - first * row]
 
-    def inspect(self, base: Snapshot | None) -> list[str] | None:
-        """Refuse non-finite weights. Returns the tensors that differ from ``base``; None without one."""
-        changed = []
-        for spec in self.layout.specs:
-            if base is not None and same_bytes(self.raw(spec.name), base.raw(spec.name)):
-                continue
-            changed.append(spec.name)
-            if spec.dtype.is_floating_point and not _finite(self.tensor(spec.name)):
-                raise WeightsError(
-                    f"{spec.name} holds NaN or infinity as {spec.dtype}: training has diverged, or a value "
-                    "is too large for that dtype. No engine was changed."
-                )
+    def wait_complete(self) -> None:
         self.wait(self.layout.nbytes + 1)  # Passed only once the writer has finished without an error.
-        return None if base is None else changed
+
+    def changes(self, base: Snapshot) -> list[str]:
+        """The tensors that differ from ``base``."""
+        self.wait_complete()
+        return [name for name in self.layout.spans if not same_bytes(self.raw(name), base.raw(name))]
 
 
 class SnapshotPool:
@@ -151,24 +165,19 @@ class SnapshotPool:
 
     def __init__(self, kind: type[Segment] = Segment) -> None:
         self._kind = kind
-        self._segments: list[Segment] = []
+        self._snapshots: list[Snapshot] = []
 
     def take(self, layout: Layout, needed: list[Snapshot]) -> Snapshot:
-        busy = [snapshot.segment for snapshot in needed]
-        self._segments = [s for s in self._segments if s in busy or len(s.data) == layout.nbytes]
-        if all(segment in busy for segment in self._segments):
-            self._segments.append(self._kind.create(layout.nbytes))
-        return Snapshot(layout, next(segment for segment in self._segments if segment not in busy))
+        spare = [old for old in self._snapshots if old not in needed and old.layout == layout]
+        self._snapshots = [old for old in self._snapshots if old in needed] + spare[1:]
+        if spare:
+            self._snapshots.append(Snapshot(layout, spare[0].segment, spare[0]._views))
+        else:
+            self._snapshots.append(Snapshot(layout, self._kind.create(layout.nbytes)))
+        return self._snapshots[-1]
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.nbytes % 8 or a.nbytes != b.nbytes or not a.nbytes:
         return torch.equal(a, b)
     return torch.equal(a.view(torch.int64), b.view(torch.int64))
-
-
-def _finite(tensor: torch.Tensor) -> bool:
-    if tensor.itemsize == 1:
-        tensor = tensor.float()
-    # A sum is the fastest pass, and is finite only if every term is. It can overflow, hence the second look.
-    return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())

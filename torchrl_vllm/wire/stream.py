@@ -18,7 +18,7 @@ from .layout import Layout
 from .snapshot import Snapshot
 
 Header = dict[str, Any]
-"""``checksum`` of the whole bucket; for a delta, also ``counts`` (None: dense) by piece and its ``size``."""
+"""The bucket's ``checksum``; for a delta its ``size``, and one ``count`` or ``counts`` by piece (None: dense)."""
 
 Receive = Callable[[torch.Tensor], None]
 _ENCODERS = min(4, os.cpu_count() or 1)
@@ -26,6 +26,10 @@ _ENCODERS = min(4, os.cpu_count() or 1)
 
 def _padded(size: int) -> int:
     return size + -size % 8
+
+
+def _itemsize(layout: Layout, start: int, stop: int) -> int:
+    return min((piece.spec.dtype.itemsize for piece in layout.pieces(start, stop)), default=1)
 
 
 def encode(
@@ -39,6 +43,9 @@ def encode(
         if base is None:
             return header, new
         old = base.read(base.layout if layout is snapshot.layout else layout, start, stop)
+        # A sparse bucket is one delta, which saves the overhead of each tensor. Otherwise each decides alone.
+        if sparse := delta.encode(new, old, _itemsize(layout, start, stop)):
+            return {**header, "count": sparse[0], "size": len(sparse[1])}, sparse[1]
         counts: list[int | None] = []
         parts = []
         for piece in layout.pieces(start, stop):
@@ -69,12 +76,14 @@ def verify(bucket: torch.Tensor, header: Header) -> None:
 
 
 def receive_into(
-    shadow: torch.Tensor, layout: Layout, next_header: Callable[[], Header], receive: Receive | None
+    shadow: torch.Tensor, layout: Layout, next_header: Callable[[], Header], receive: Receive
 ) -> None:
-    """Bring ``shadow`` up to date and verify it. Without ``receive``, the sender writes it in place."""
+    """Bring ``shadow`` up to date and verify it."""
 
     def finish(start: int, stop: int, header: Header, payload: torch.Tensor | None) -> None:
-        if payload is not None:
+        if payload is not None and "count" in header:
+            delta.apply(shadow[start:stop], payload, _itemsize(layout, start, stop), header["count"])
+        elif payload is not None:
             for piece, count in zip(layout.pieces(start, stop), header["counts"], strict=True):
                 target, itemsize = shadow[piece.start : piece.stop], piece.spec.dtype.itemsize
                 size = len(target) if count is None else delta.size(len(target), itemsize, count)
@@ -90,7 +99,7 @@ def receive_into(
         for start, stop in layout.buckets():
             header = next_header()
             payload = torch.empty(header["size"], dtype=torch.uint8) if "size" in header else None
-            if receive is not None and header.get("size") != 0:
+            if header.get("size") != 0:
                 receive(shadow[start:stop] if payload is None else payload)
             if previous is not None:
                 previous.result()

@@ -112,7 +112,8 @@ class Agent(Attendant):
         adapter = self._adapter
         if order.get("adapter") is not None:
             shadow = session.shadow("adapter", order["adapter"])
-            adapter = {spec.name: shadow.tensor(spec.name).clone() for spec in shadow.layout.specs}
+            own = shadow.segment.data.to("cpu", copy=True)
+            adapter = {name: shadow.layout.tensor(own, name) for name in shadow.layout.spans}
             shadow.check()
         if order.get("restore"):
             assert self._stash is not None
