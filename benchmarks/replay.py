@@ -177,7 +177,7 @@ def collectors():
                 for writer in writers:
                     writer.start()
                 barrier.wait()
-                time.sleep(1.5)
+                time.sleep(1 + count / 3)  # Each process has to touch every page of the files once.
                 start, before = time.perf_counter(), watcher.write_count
                 time.sleep(2)
                 rates[count] = round((watcher.write_count - before) / (time.perf_counter() - start))

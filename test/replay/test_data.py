@@ -225,3 +225,16 @@ def test_dumps_and_loads(tmp_path):
     assert not node.scratch_dir.exists()
     with pytest.raises(ReplayError, match="closed"):
         len(node)
+
+
+@pytest.mark.parametrize("hold", [lambda t: t, lambda t: t[1:], torch.Tensor.numpy, torch.Tensor.detach])
+def test_memory_is_reused_only_when_no_one_holds_the_batch(connect, hold):
+    def batch(value):
+        return TensorDict(x=torch.full((4, 10_000), float(value)), batch_size=[4])
+
+    buffer, held = connect(4), []
+    for value in range(6):
+        buffer.extend(batch(value))
+        held.append(hold(buffer.sample(4)["x"]))
+        buffer.sample(4)
+    assert [(float(x.min()), float(x.max())) for x in held] == [(value, value) for value in range(6)]

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 import torch
 
 from . import frames
+from .memory import Recycler
 from .threads import spawn
 
 LOOPBACK = "127.0.0.1"
@@ -89,6 +90,7 @@ class Channel:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self.socket = sock
         self.limit = limit
+        self._recycler = Recycler()
         self._sending = threading.Lock()
 
     @classmethod
@@ -137,7 +139,7 @@ class Channel:
         text = self._read(text_size)
         body = _NO_BYTES
         if body_size:
-            body = torch.empty(body_size, dtype=torch.uint8, device="cpu")
+            body = self._recycler.take(body_size)
             self._read_into(frames.memory_of(body))
         return frames.decode(text, body)
 

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..errors import ReplayError
 from . import packing
 from .core import Reply
@@ -168,12 +166,12 @@ class Connection:
         assert self._files is not None and lane.lease is not None
         (files, leases), (index, token) = self._files, lane.lease
         place, lane.reserved = lane.reserved, None
-        if place is None or len(place["cells"]) != packed.rows:
+        if place is None or len(packing.indices(place["cells"])) != packed.rows:
             place = self.call("reserve", token=token, rows=packed.rows, size=len(packed.records))
         if "expired" not in place and not place.get("filled"):
             with leases.locked(index) as free:
                 if free and self._holds(lane):
-                    files.write(np.array(place["cells"]), place["start"], packed)
+                    files.write(packing.indices(place["cells"]), place["start"], packed)
                 else:
                     place = {"expired": True}
         reply = (

@@ -137,7 +137,7 @@ class Core:
     def _reserve_for(self, lease: Lease, rows: int, size: int) -> Reply:
         lease.cancel(self._space)
         lease.reservation = self._reserve(rows, size)
-        return {"cells": lease.reservation.cells.tolist(), "start": lease.reservation.start}
+        return {"cells": packing.as_text(lease.reservation.cells), "start": lease.reservation.start}
 
     def _reserve(self, rows: int, size: int) -> Reservation:
         if rows < 1 or size < 0:
@@ -198,7 +198,7 @@ class Core:
         present = np.flatnonzero((offsets >= 0) & (offsets < rows))
         slots = np.full(rows, -1)
         slots[offsets[present]] = present
-        return {"slots": slots.tolist(), "serial": first}
+        return {"slots": packing.as_text(slots), "serial": first}
 
     def _serials(self, cells: np.ndarray) -> np.ndarray:
         return self._files.cells.words[cells, SERIAL]
@@ -236,7 +236,7 @@ class Core:
         )
         self._starved = 0.0
         self._changed.notify_all()
-        return {"slots": slots.tolist(), "serial": serial}
+        return {"slots": packing.as_text(slots), "serial": serial}
 
     def _release(self, cells: np.ndarray) -> None:
         self.selector.view.forget(cells)
@@ -322,12 +322,12 @@ class Core:
     def _hold(self, slots: np.ndarray, token: int | None, reply: Reply) -> np.ndarray | None:
         """Pin the rows. Returns their cells if it is for us to copy them."""
         cells = self._slots[slots]
-        reply |= {"slots": slots.tolist(), "serials": self._serials(cells).tolist()}
+        reply |= {"slots": packing.as_text(slots), "serials": packing.as_text(self._serials(cells))}
         self._space.pin(cells)
         lease = None if token is None else self._leases.use(token, self._space)
         if lease is None:
             return cells
-        lease.pinned, reply["cells"] = cells, cells.tolist()
+        lease.pinned, reply["cells"] = cells, packing.as_text(cells)
         return None
 
     def _fetch(self, cells: np.ndarray | None, reply: Reply) -> Reply:

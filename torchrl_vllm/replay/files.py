@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from ..errors import ReplayError
+from ..net.memory import Recycler
 from .packing import Packed
 from .schema import Schema
 
@@ -84,6 +85,7 @@ class RowFiles:
         self.columns = [
             Mapped(folder / f"column-{i}", f.nbytes, create) for i, f in enumerate(schema.columns)
         ]
+        self._recyclers = [Recycler() for _ in self.columns]
         self._has_records = bool(schema.others)
 
     def write(self, cells: np.ndarray, start: int, packed: Packed) -> None:
@@ -103,9 +105,10 @@ class RowFiles:
         """A copy of these rows."""
         index, stop = torch.from_numpy(cells), int(cells.max(initial=-1)) + 1
         columns = []
-        for column in self.columns:
+        for column, recycler in zip(self.columns, self._recyclers, strict=True):
             column.reach(stop)
-            columns.append(column.tensor.index_select(0, index))
+            copy = recycler.take(len(cells) * column.width).view(len(cells), column.width)
+            columns.append(torch.index_select(column.tensor, 0, index, out=copy))
         if not self._has_records or not len(cells):
             return Packed(len(cells), columns, torch.empty(0, dtype=torch.uint8), [])
         self.cells.reach(stop)

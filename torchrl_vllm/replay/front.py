@@ -67,7 +67,7 @@ class Front(TensorDictReplayBuffer):
         self._connection, self._shard, self._depth = connection, shard, prefetch
         self._ahead: collections.deque[Future[Any]] = collections.deque()
         self._prefetcher: ThreadPoolExecutor | None = None
-        self._recent: collections.deque[tuple[torch.Tensor, list[int]]] = collections.deque(maxlen=64)
+        self._recent: collections.deque[tuple[torch.Tensor, str]] = collections.deque(maxlen=64)
         self._ran_out = False
         self._collate = options.pop("collate_fn", None)
         super().__init__(storage=_Rows(self), batch_size=batch_size, **options)
@@ -156,7 +156,7 @@ class Front(TensorDictReplayBuffer):
         recent = (
             serials for drawn, serials in reversed(self._recent) if drawn.data_ptr() == slots.data_ptr()
         )
-        serials = next((serials for serials in recent if len(serials) == len(slots)), None)
+        serials = next((serials for serials in recent if len(packing.indices(serials)) == len(slots)), None)
         values = _checked(torch.as_tensor(priority))
         if values.numel() not in (1, len(slots)):
             raise ValueError(f"There are {values.numel()} priorities for {len(slots)} indices.")
@@ -275,7 +275,7 @@ class Front(TensorDictReplayBuffer):
         }
         self._recent.append((info["index"], reply["serials"]))
         data = packing.unpack(
-            packed, schema, info if include_info and packed.rows == len(reply["slots"]) else {}
+            packed, schema, info if include_info and packed.rows == len(info["index"]) else {}
         )
         for key, value in reply["info"]:
             info[key if isinstance(key, str) else tuple(key)] = value
@@ -302,7 +302,7 @@ class Front(TensorDictReplayBuffer):
         packed, schema, reply = self._connection.fetch("read", None, index=wanted)
         if schema is None or not reply["slots"]:
             return TensorDict(batch_size=[0])
-        data = packing.unpack(packed, schema, {"index": torch.tensor(reply["slots"])})
+        data = packing.unpack(packed, schema, {"index": torch.from_numpy(packing.indices(reply["slots"]))})
         if isinstance(index, slice) or index.ndim == 1:
             return data
         return data.reshape(*index.shape, *data.shape[1:]) if index.ndim else data[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -189,5 +190,12 @@ def digest(packed: Packed) -> bytes:
     return total.digest()
 
 
+def as_text(numbers: np.ndarray) -> str:
+    """For a message: far quicker than a JSON list. :func:`indices` reads it."""
+    return binascii.b2a_base64(np.ascontiguousarray(numbers, np.int64).data, newline=False).decode()
+
+
 def indices(values: Any) -> np.ndarray:
+    if isinstance(values, str):
+        return np.frombuffer(bytearray(binascii.a2b_base64(values)), np.int64)
     return np.asarray(values, dtype=np.int64).reshape(-1)

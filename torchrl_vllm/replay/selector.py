@@ -44,8 +44,10 @@ class Selector:
         view = self.view
         if self._round_robin:  # As the writer would, at a fraction of its cost.
             slots = np.arange(cursor, cursor + len(cells)) % view.max_size
-            view.note(slots)
-            if not self._uniform:
+            if self._uniform:
+                view._len = min(view.max_size, max(view._len, cursor + len(cells)))
+            else:
+                view.note(slots)
                 self.sampler.mark_update(torch.from_numpy(slots), storage=view)
                 self.sampler.extend(torch.from_numpy(slots))
             return slots, (cursor + len(cells)) % view.max_size

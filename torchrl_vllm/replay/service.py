@@ -47,7 +47,7 @@ def remote_methods(core: Core, transform: Any) -> dict[str, Callable[..., Any]]:
         reply = method(**arguments)
         if len(transform) and reply.get("packed") and reply["slots"]:
             assert core.schema is not None
-            index = {"index": torch.tensor(reply["slots"])}
+            index = {"index": torch.from_numpy(packing.indices(reply["slots"]))}
             leaves = Leaves(transform(packing.unpack(Packed(*reply["packed"]), core.schema, index)))
             schema = Schema.infer(leaves, None)
             reply |= {"packed": list(packing.pack(leaves, schema)), "schema": schema.to_json()}

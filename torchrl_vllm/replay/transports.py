@@ -60,6 +60,7 @@ class TorchRPC:
 
     def __init__(self, worker: str) -> None:
         self._worker, self.where = worker, f"rpc://{worker}"
+        self._info: Any = None
 
     def call(self, method: str, timeout: float, /, **arguments: Any) -> Any:
         from torch.distributed import rpc as torch_rpc
@@ -67,7 +68,7 @@ class TorchRPC:
         if not torch_rpc._is_current_rpc_agent_set():
             raise ReplayError(f"{self.where} needs torch.distributed.rpc.init_rpc() in this process first.")
         try:
-            worker = torch_rpc.get_worker_info(self._worker)
+            worker = self._info = self._info or torch_rpc.get_worker_info(self._worker)
         except RuntimeError:
             raise ReplayError(f"This RPC group has no worker named {self._worker!r}.") from None
         try:

@@ -56,11 +56,12 @@ class _Parts:
 
     def read(self, config: str) -> None:
         self.source = Source(self._weights, self._model, config)
-        self.source.check_values()
         if self._weights is self._model:  # Anything else must not be kept alive after its sync.
             if (signature := self.source.signature()) != self._memo.signature:
                 self._memo.signature, self._memo.parts = signature, {}
             self._parts = self._memo.parts
+        if not self._parts:
+            self.source.check_values()
 
     def part(self, name: str) -> Part:
         if name not in self._parts:

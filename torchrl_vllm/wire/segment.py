@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from ..errors import ResendError, SyncError
+from .layout import Layout
 
 _HEADER = mmap.PAGESIZE
 DIRTY = 0
@@ -52,6 +53,8 @@ class Segment:
     The writer sets the stamp to DIRTY before it overwrites. A reader that finds the same stamp before and
     after reading has therefore read one whole version.
     """
+
+    _views: tuple[Layout, dict[str, torch.Tensor]] | None = None
 
     def __init__(self, fd: int, address: str, writable: bool) -> None:
         self.address = address
@@ -97,6 +100,12 @@ class Segment:
     @stamp.setter
     def stamp(self, value: int) -> None:
         self._map[:8] = value.to_bytes(8, "little")
+
+    def views(self, layout: Layout) -> dict[str, torch.Tensor]:
+        """Its tensors, for a layout of whole ones."""
+        if self._views is None or self._views[0] is not layout:
+            self._views = layout, {name: layout.tensor(self.data, name) for name in layout.spans}
+        return self._views[1]
 
     def pin(self) -> None:
         """Page-lock a writable segment, so that copies to and from a GPU are asynchronous."""

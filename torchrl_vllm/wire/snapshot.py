@@ -21,13 +21,11 @@ class Snapshot:
     Engines on the trainer's host load straight from it: it is their shadow.
     """
 
-    def __init__(
-        self, layout: Layout, segment: Segment | None = None, views: dict[str, torch.Tensor] | None = None
-    ) -> None:
+    def __init__(self, layout: Layout, segment: Segment | None = None) -> None:
         self.layout = layout
         self.segment = segment or Segment.create(layout.nbytes)
         self.segment.stamp = DIRTY
-        self._views = views or {name: layout.tensor(self.segment.data, name) for name in layout.spans}
+        self._views = self.segment.views(layout)
         self.id = secrets.randbits(62) + 1
         self.gpu: int | None = None  # The device that the weights came from.
         self._written = 0
@@ -171,7 +169,7 @@ class SnapshotPool:
         spare = [old for old in self._snapshots if old not in needed and old.layout == layout]
         self._snapshots = [old for old in self._snapshots if old in needed] + spare[1:]
         if spare:
-            self._snapshots.append(Snapshot(layout, spare[0].segment, spare[0]._views))
+            self._snapshots.append(Snapshot(layout, spare[0].segment))
         else:
             self._snapshots.append(Snapshot(layout, self._kind.create(layout.nbytes)))
         return self._snapshots[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
 from collections.abc import Callable
@@ -43,7 +44,7 @@ class Agent(Attendant):
         self.pristine = True
         self._worker = worker
         self._loader: Loader | None = None
-        self._adapter: dict[str, torch.Tensor] = {}
+        self._adapter: compat.MemoryAdapter | None = None
         self._stash: tuple[Stash, dict[str, torch.Tensor]] | None = None
         self._paused_server: Message | None = None
         self._server: Message | None = None
@@ -103,18 +104,17 @@ class Agent(Attendant):
         return folder.is_dir() and any(file.stat().st_ctime > started for file in folder.iterdir())
 
     def op_stash(self, session: Receiver, message: Message) -> None:
-        self._stash = Stash(compat.model_of(self._worker)), self._adapter
+        self._stash = (
+            Stash(compat.model_of(self._worker)),
+            copy.deepcopy(self._adapter.tensors if self._adapter else {}),
+        )
 
     def op_commit(self, session: Receiver, order: Message) -> None:
         """Whatever can fail without touching the model comes first."""
         label = Label.parse(order["label"])
         broken = str(Label.parse(order["before"])._replace(state=BROKEN))
-        adapter = self._adapter
-        if order.get("adapter") is not None:
-            shadow = session.shadow("adapter", order["adapter"])
-            own = shadow.segment.data.to("cpu", copy=True)
-            adapter = {name: shadow.layout.tensor(own, name) for name in shadow.layout.spans}
-            shadow.check()
+        shadow = order.get("adapter") and session.shadow("adapter", order["adapter"])
+        adapter = shadow.segment.views(shadow.layout) if shadow else {}
         if order.get("restore"):
             assert self._stash is not None
             self._touch(broken)
@@ -126,11 +126,11 @@ class Agent(Attendant):
             self._load_shadow(session, order, broken)
         self.label = broken
         self.loaded = order.get("weights")
-        if label.adapter:
-            compat.serve_adapter(self._worker, ADAPTER_PATH, adapter)
-            self._adapter = adapter
-        else:
-            compat.drop_adapters(self._worker)
+        compat.drop_adapters(self._worker)
+        if label.adapter and not (self._adapter and self._adapter.refill(adapter)):
+            self._adapter = compat.MemoryAdapter(self._worker, ADAPTER_PATH, adapter)
+        if shadow:
+            shadow.check()
         self.label = order["label"]
 
     def _touch(self, broken: str) -> None:

@@ -199,36 +199,48 @@ def _name_mapper(worker: Any) -> Any:
     return mapper and mapper.get_rename_mapper()
 
 
-def serve_adapter(worker: Any, path: str, tensors: dict[str, torch.Tensor]) -> None:
-    """Drop our old adapters, and answer every later request for the adapter at ``path`` with ``tensors``.
+class MemoryAdapter:
+    """Answers every request for the adapter at ``path`` from memory. Its scaling is already folded in.
 
-    Their scaling is already folded in. vLLM asks for an adapter whenever a request names one that it does
-    not hold, so eviction does no harm.
+    vLLM asks for an adapter whenever a request names one that it does not hold, so eviction does no harm.
     """
-    from vllm.lora.lora_model import LoRAModel
-    from vllm.lora.peft_helper import PEFTHelper
 
-    manager = worker.model_runner.lora_manager
-    rank = max(len(tensor) for name, tensor in tensors.items() if "lora_A" in name)
-    from_disk: Callable[[Any], Any] = type(manager)._load_adapter.__get__(manager)
-    template = LoRAModel.from_lora_tensors(
-        1,
-        tensors,
-        PEFTHelper(r=rank, lora_alpha=rank, target_modules=[]),
-        device="cpu",
-        dtype=manager.lora_config.lora_dtype,
-        weights_mapper=_name_mapper(worker),
-    )
+    def __init__(self, worker: Any, path: str, tensors: dict[str, torch.Tensor]) -> None:
+        from vllm.lora.lora_model import LoRAModel
+        from vllm.lora.peft_helper import PEFTHelper
+        from vllm.lora.utils import parse_fine_tuned_lora_name
 
-    def load(request: Any) -> Any:
-        if request.lora_path != path:
-            return from_disk(request)
-        adapter = template.clone(request.lora_int_id)
-        adapter.loras = {name: copy.copy(weights) for name, weights in adapter.loras.items()}
-        return adapter
+        manager, mapper = worker.model_runner.lora_manager, _name_mapper(worker)
+        rank = max(len(tensor) for name, tensor in tensors.items() if "lora_A" in name)
+        helper = PEFTHelper(r=rank, lora_alpha=rank, target_modules=[])
+        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        template = LoRAModel.from_lora_tensors(
+            1, copies, helper, device="cpu", dtype=manager.lora_config.lora_dtype, weights_mapper=mapper
+        )
+        self.tensors: dict[str, torch.Tensor] = {}
+        for name in tensors:
+            module, is_a = parse_fine_tuned_lora_name(name, mapper)
+            self.tensors[name] = template.loras[module].lora_a if is_a else template.loras[module].lora_b
+        from_disk: Callable[[Any], Any] = type(manager)._load_adapter.__get__(manager)
 
-    manager._load_adapter = load
-    drop_adapters(worker)
+        def load(request: Any) -> Any:
+            if request.lora_path != path:
+                return from_disk(request)
+            adapter = template.clone(request.lora_int_id)
+            adapter.loras = {name: copy.copy(weights) for name, weights in adapter.loras.items()}
+            return adapter
+
+        manager._load_adapter = load
+
+    def refill(self, tensors: dict[str, torch.Tensor]) -> bool:
+        """Take new values. False, with nothing changed, if they are of another shape."""
+        if tensors.keys() != self.tensors.keys() or any(
+            t.shape != self.tensors[n].shape for n, t in tensors.items()
+        ):
+            return False
+        for name, tensor in tensors.items():
+            self.tensors[name].copy_(tensor)
+        return True
 
 
 def drop_adapters(worker: Any) -> None:
