@@ -104,6 +104,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(__version__ if command == "--version" else _USAGE)
         return 0 if command in ("-h", "--help", "--version") else 2
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # Before torch loads; see engine_defaults.
+    if command == "train":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are much of a CPU step otherwise.
     handler = logging.StreamHandler()
     logging.getLogger("torchrl_vllm").handlers = [handler]
     signal.signal(signal.SIGTERM, signal.default_int_handler)

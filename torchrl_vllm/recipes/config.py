@@ -18,7 +18,7 @@ from ..textfiles import nearest, parse_yaml, read_yaml
 
 @dataclass
 class Rollout:
-    prompts_per_step: int = 6
+    prompts_per_step: int = 4
     samples_per_prompt: int = 6
     max_new_tokens: int = 12
     temperature: float = 1.0
@@ -74,11 +74,11 @@ class Config:
     system_prompt: str | None = None
     reward: str | None = None
     held_out: float = 0.2
-    steps: int = 20
+    steps: int = 12
     seed: int = 0
     output_dir: str = "runs/grpo"
     mode: Literal["sync", "async"] = "sync"
-    checkpoint_every: int = 10
+    checkpoint_every: int = 6
     loggers: list[Literal["csv", "tensorboard", "wandb"]] = field(default_factory=list)
     ray_address: str | None = None
     rollout: Rollout = field(default_factory=Rollout)
