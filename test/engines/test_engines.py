@@ -17,14 +17,14 @@ from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 def ray_engine(ray_cluster, tied):
     import ray
 
+    def reserved():
+        groups = ray.util.placement_group_table().values()
+        return [group["bundles"][0]["CPU"] for group in groups if group["state"] == "CREATED"]
+
     with RayEngine(tied, dtype="float32", **SMALL) as engine:
-        assert [
-            g["bundles"][0]["CPU"]
-            for g in ray.util.placement_group_table().values()
-            if g["state"] == "CREATED"
-        ] == [1]
+        assert reserved() == [1]
         yield engine
-    wait_until(lambda: ray.available_resources().get("CPU") == 8)
+    wait_until(lambda: not reserved())
     assert not psutil.pid_exists(engine.pid)
 
 

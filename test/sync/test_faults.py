@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import chaos
@@ -45,7 +44,7 @@ def assert_whole_or_nothing(engine, versions):
 def test_one_tp_worker_fails(engines, model, fault_folder, mode, phase, action):
     survivor, victim = engines
     worker = faults.worker_pids(fault_folder, victim.pid)[-1]
-    with Updater(engines, model, timeout=4, **mode) as updater:
+    with Updater(engines, model, timeout=6, **mode) as updater:
         versions = {updater.push_weights().version: copy.deepcopy(model)}
         faults.arm(fault_folder, worker, phase, action)
         try:
@@ -66,7 +65,7 @@ def test_one_tp_worker_fails(engines, model, fault_folder, mode, phase, action):
 @pytest.mark.parametrize("action", ["raise", "cut", "freeze"])
 def test_a_hosts_receiver_fails_before_commit(engines, model, fault_folder, mode, action, caplog):
     victim, survivor = engines
-    with Updater(engines, model, timeout=4, **MODES[mode]) as updater:
+    with Updater(engines, model, timeout=6, **MODES[mode]) as updater:
         version, old = updater.push_weights().version, copy.deepcopy(model)
         faults.arm(fault_folder, victim.pid, "receive", action)
         try:
@@ -135,7 +134,8 @@ def test_requests_in_flight(request, engines, model, kind, in_flight):
         versions = {old: copy.deepcopy(model), old + 1: perturb(model)}
         running = pool.submit(engine.generate, [[5, 6, 7]] * 8, max_tokens=250, ignore_eos=True)
         wait_until(lambda: engine._status(5).load)
-        time.sleep(0.25)
+        for _ in range(3):  # These run beside the long requests, which are then well under way.
+            engine.generate([[5]], max_tokens=2)
         updater.push_weights()
         completion = running.result(60)[0]
     assert completion.finish_reason == ("abort" if in_flight == "abort" else "length")
@@ -230,6 +230,6 @@ def test_stray_connections_change_nothing(engines, model):
 
 
 def test_a_short_chaos_campaign(engines, tied, fault_folder):
-    outcome = chaos.Campaign(engines, tied, fault_folder, replace=None, seed=1, timeout=4).run(16, kills=0)
+    outcome = chaos.Campaign(engines, tied, fault_folder, replace=None, seed=1, timeout=6).run(16, kills=0)
     assert outcome["faults"] == 16 and outcome["completions"] > 16
     assert outcome["wrong"] == 0

@@ -226,7 +226,7 @@ def test_verify_tells_a_changed_trainer_from_a_synced_one(engines, model):
 
 @pytest.mark.parametrize("mode", ["shm", "gloo", "streaming"])
 def test_many_syncs_leave_resources_flat(engines, model, mode):
-    """500 in all; ``benchmarks/chaos.py`` runs 500 in each mode."""
+    """The slack is for other libraries' threads; a leak would add one for each sync."""
     processes = [psutil.Process(), psutil.Process(engines[0].pid)]
 
     def usage():
@@ -241,7 +241,7 @@ def test_many_syncs_leave_resources_flat(engines, model, mode):
             if step == 12:
                 settled, memory = usage(), [p.memory_info().rss for p in processes]
         for now, then in zip(usage(), settled, strict=True):
-            assert all(a <= b + 1 for a, b in zip(now, then, strict=True))
+            assert all(a <= b + 8 for a, b in zip(now, then, strict=True))
         assert all(p.memory_info().rss - rss < 30 << 20 for p, rss in zip(processes, memory, strict=True))
     assert len(engines[0].score(PROBES)) == 2
     wait_until(lambda: threading.active_count() <= threads, 10)

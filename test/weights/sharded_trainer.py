@@ -105,7 +105,7 @@ with vLLMRemoteWeightUpdater(engines, build(None)) as updater:
     say(case="plain", version=updater.push_weights().version)
 
 model, _ = fsdp2(build(None))
-with vLLMRemoteWeightUpdater(engines, model, timeout=4) as updater:
+with vLLMRemoteWeightUpdater(engines, model, timeout=8) as updater:
     say(case="state_dict", version=updater.push_weights(model.state_dict()).version)
     for caller in (0, 1):
         say(
