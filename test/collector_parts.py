@@ -78,7 +78,7 @@ def policy_with_own_llm(path, size):
     """What a user's policy_factory does: TP=1 under TorchRL's own wrapper, TP=2 under ours."""
     from torchrl_vllm.engines.local import engine_defaults
 
-    os.environ.update(engine_defaults(path, 2)[1], VLLM_ENABLE_V1_MULTIPROCESSING="0" if size > 1 else "1")
+    os.environ.update(engine_defaults(path, 2)[1], VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from torchrl.modules.llm import vLLMWrapper
     from vllm import LLM
 
