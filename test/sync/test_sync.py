@@ -198,6 +198,14 @@ def test_add_engine_gives_the_published_weights_not_the_live_ones(engines, model
         assert all(gap(engine, model) < 1e-4 for engine in engines)
 
 
+def test_an_engine_joins_a_host_whose_shadow_has_lost_its_owner(engines, model):
+    with Updater(engines, model, transport="gloo") as updater:
+        updater.push_weights()
+        updater.remove_engine(engines[0])
+        updater.add_engine(engines[0])
+        assert gap(engines[0], model) < 1e-4
+
+
 @modes
 def test_a_background_push_is_a_snapshot_and_a_newer_one_supersedes_the_queued(
     engines, model, mode, monkeypatch

@@ -171,7 +171,8 @@ class Transfer:
 
 
 def share(peer: Peer, part: str, staged: Staged, layout: str) -> Future[Any]:
-    peer.staged[part] = staged
+    # Only a shadow's owner can vouch for it: its address dies with the owner, whoever still has it mapped.
+    peer.staged.pop(part, None)
     return peer.ask("share", part=part, id=staged.id, layout=layout, segment=staged.address)
 
 
