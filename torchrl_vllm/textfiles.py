@@ -1,4 +1,4 @@
-"""Reading the files that people type: any common encoding, and YAML with errors that say where."""
+"""Text files: read in any common encoding, replaced whole, and as YAML with errors that say where."""
 
 from __future__ import annotations
 
@@ -31,6 +31,13 @@ def read_text(path: str | Path) -> str:
             f"{path} is not a text file, or is UTF-16 without a byte-order mark. Save it as UTF-8."
         )
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader finds the old text or the new, never a part."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    draft.replace(path)
 
 
 class _Loader(yaml.SafeLoader):

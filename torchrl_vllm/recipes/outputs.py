@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from ..errors import ConfigError
+from ..textfiles import replace_text
 from .config import Config
 
 FORMAT = 1
@@ -38,9 +39,9 @@ class Outputs:
             raise ConfigError(
                 f"{self.folder} holds a model/ but no checkpoint of ours. Set another output_dir."
             )
-        for name, package in (("tensorboard", "tensorboard"), ("wandb", "wandb")):
-            if name in config.loggers and importlib.util.find_spec(package) is None:
-                raise ConfigError(f"loggers has {name}, which is not installed: pip install {package}")
+        for name in ("tensorboard", "wandb"):
+            if name in config.loggers and importlib.util.find_spec(name) is None:
+                raise ConfigError(f"loggers has {name}, which is not installed: pip install {name}")
         self._loggers: list[Any] = []
         self._spans: set[tuple[str, str, float, float]] = set()
         self.lines: list[dict[str, Any]] = []
@@ -67,19 +68,14 @@ class Outputs:
             yaml.safe_dump(dataclasses.asdict(self._config), sort_keys=False)
         )
         self.lines = self.earlier_lines()
-        self._replace(self.folder / "metrics.jsonl", "".join(f"{json.dumps(line)}\n" for line in self.lines))
+        replace_text(self.folder / "metrics.jsonl", "".join(f"{json.dumps(line)}\n" for line in self.lines))
         for name in self._config.loggers:
             (self.folder / name).mkdir(exist_ok=True)
             options = {"wandb_kwargs": {"project": "torchrl-vllm"}} if name == "wandb" else {}
             self._loggers.append(get_logger(name, str(self.folder / name), self.folder.name, **options))
 
-    def _replace(self, path: Path, text: str) -> None:
-        draft = path.with_suffix(".new")
-        draft.write_text(text)
-        draft.replace(path)
-
     def write_json(self, name: str, value: Any) -> None:
-        self._replace(self.folder / name, json.dumps(value, indent=1) + "\n")
+        replace_text(self.folder / name, json.dumps(value, indent=1) + "\n")
 
     def log(self, line: dict[str, Any]) -> None:
         self.lines.append(line)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
+from ..textfiles import replace_text
 from .results import importance, rows, text_of
-from .store import Record, Store, replace
+from .store import Record, Store
 
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 860, 320, 90, 36
 _STYLE = """
@@ -115,7 +116,7 @@ def write_page(store: Store) -> None:
             f"own. With few trials this is rough.</p>{_importance(store)}",
         ]
     title = escape(f"Sweep: {space.mode} {space.metric}")
-    replace(
+    replace_text(
         store.folder / "report.html",
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>'
         f"<h1>{title}</h1>{''.join(sections)}<h2>Trials</h2><div><table>{table}</table></div></html>",

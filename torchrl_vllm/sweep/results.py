@@ -10,7 +10,8 @@ from typing import Any
 
 import yaml
 
-from .store import Record, Store, replace
+from ..textfiles import replace_text
+from .store import Record, Store
 
 
 def text_of(value: Any) -> str:
@@ -65,9 +66,11 @@ _Dumper.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:y
 def write_files(store: Store) -> None:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([_csv_cell(cell) for cell in row] for row in rows(store))
-    replace(store.folder / "results.csv", text.getvalue())
+    replace_text(store.folder / "results.csv", text.getvalue())
     if ranked := store.ranked():
-        replace(store.folder / "best.yaml", yaml.dump(ranked[0].parameters, Dumper=_Dumper, sort_keys=False))
+        replace_text(
+            store.folder / "best.yaml", yaml.dump(ranked[0].parameters, Dumper=_Dumper, sort_keys=False)
+        )
 
 
 def importance(store: Store) -> dict[str, float]:

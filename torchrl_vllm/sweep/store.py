@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
+from ..textfiles import replace_text
 from .space import Space
 
 FORMAT = 1
@@ -33,12 +34,6 @@ class Record:
         """The last value of the metric, if the trial has finished with a finite one."""
         usable = self.status in (DONE, STOPPED) and self.curve and math.isfinite(self.curve[-1])
         return self.curve[-1] if usable else None
-
-
-def replace(path: Path, text: str) -> None:
-    draft = path.with_name(f"{path.name}.new")
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-    draft.replace(path)
 
 
 class Store:
@@ -66,7 +61,7 @@ class Store:
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             raise ConfigError(f"A sweep is running in {self.folder}. Name another --output_dir.") from None
-        replace(self.folder / "sweep.json", json.dumps(self._identity, indent=1))
+        replace_text(self.folder / "sweep.json", json.dumps(self._identity, indent=1))
 
     def close(self) -> None:
         self._lock.close()
@@ -77,7 +72,7 @@ class Store:
     def save(self, record: Record) -> None:
         self.records[record.number] = record
         self.trial_folder(record.number).mkdir(exist_ok=True)
-        replace(self.trial_folder(record.number) / "trial.json", json.dumps(dataclasses.asdict(record)))
+        replace_text(self.trial_folder(record.number) / "trial.json", json.dumps(dataclasses.asdict(record)))
 
     def ranked(self) -> list[Record]:
         """Trials with a score, best first. One that ran to its end outranks one that was stopped early."""
