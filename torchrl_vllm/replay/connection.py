@@ -75,6 +75,10 @@ class Connection:
         self.node = node
         return node
 
+    def greeting(self) -> Reply:
+        """What the node said of itself, asked for only the first time."""
+        return self.node or self.greet()
+
     @contextlib.contextmanager
     def _lane(self) -> Iterator[_Lane]:
         """A lane on which a call failed is not used again: its last message may still arrive."""
@@ -130,9 +134,7 @@ class Connection:
 
     def write(self, leaves: Leaves, priority: Any, timeout: float | None) -> Reply:
         """Insert rows once, however often the message has to be sent."""
-        if not self.node:
-            self.greet()
-        if self.node.get("transforms"):
+        if self.greeting().get("transforms"):
             schema = Schema.infer(leaves, None)
             packed = packing.pack(leaves, schema)
             extra = {"schema": schema.to_json()}

@@ -33,8 +33,7 @@ class _Rows(LazyMemmapStorage):
 
     @property
     def max_size(self) -> int:
-        connection = self._front._connection
-        return (connection.node or connection.greet())["capacity"] if self.initialized else 1
+        return self._front._connection.greeting()["capacity"] if self.initialized else 1
 
     @max_size.setter
     def max_size(self, _: int) -> None:
@@ -132,7 +131,7 @@ class Front(TensorDictReplayBuffer):
         if data is None or not data.batch_size[0]:
             return torch.zeros(0, dtype=torch.long)
         connection, priority = self._connection, None
-        if (connection.node or connection.greet())["prioritized"] and update_priority is not False:
+        if connection.greeting()["prioritized"] and update_priority is not False:
             priority = self._priority_of(data)
         return torch.from_numpy(packing.indices(connection.write(Leaves(data), priority, timeout)["slots"]))
 
@@ -171,9 +170,7 @@ class Front(TensorDictReplayBuffer):
         """Set priorities from a sample's ``priority_key``. Rows that were replaced since are skipped."""
         data = data if data.batch_size else data.unsqueeze(0)
         connection = self._connection
-        if (connection.node or connection.greet())["prioritized"] and (
-            priority := self._priority_of(data)
-        ) is not None:
+        if connection.greeting()["prioritized"] and (priority := self._priority_of(data)) is not None:
             slots, serials = (data.get(key, None) for key in ("index", "index_generation"))
             connection.call(
                 "update_priority",
