@@ -54,7 +54,9 @@ def test_the_public_api_is_pinned():
     assert sorted(torchrl_vllm.__all__) == sorted(API)
     for name, (parameters, members) in API.items():
         kind = getattr(torchrl_vllm, name)
-        assert not parameters or list(inspect.signature(kind.__init__).parameters)[1:] == parameters.split()
+        # ray.remote adds a parameter of its own to the signature of a class that it has seen.
+        found = [p for p in inspect.signature(kind.__init__).parameters if not p.startswith("_ray")]
+        assert not parameters or found[1:] == parameters.split()
         assert set(members.split()) <= set(dir(kind))
 
 

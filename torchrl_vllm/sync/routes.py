@@ -94,7 +94,11 @@ class Routes:
                 p for p in (*peers, *neighbours) if p.staged.get(part, ())[:2] == (snapshot.id, layout)
             ]
             receiver = (holders or peers)[0]
-            current = base is not None and receiver.staged.get(part, ())[:2] == (base.id, layout)
+            current = base is not None and (
+                all(peer.loaded == base.id for peer in peers)
+                if backend == "shm"
+                else receiver.staged.get(part, ())[:2] == (base.id, layout)
+            )
             transfer = Transfer(part, backend, False, snapshot, layout, base if current else None)
             sharers = [peer for peer in peers if peer is not receiver]
             self._join(transfer, receiver, sharers, alone=backend == "shm" or bool(holders))
