@@ -33,6 +33,7 @@ def make_policy():
     os.environ.update(
         VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_HOST_IP="127.0.0.1"
     )
+    os.environ["TORCH_COMPILE_DISABLE"] = str(int(not gpus))  # Starts faster on a CPU.
     from vllm import LLM
 
     from torchrl_vllm import vLLMPolicy

@@ -75,10 +75,14 @@ def policy_on(engines):
 
 
 def policy_with_own_llm(path, size):
-    """What a user's policy_factory does: TP=1 under TorchRL's own wrapper, TP=2 under ours."""
+    """What a user's policy_factory does.
+
+    TP=1 goes under TorchRL's own wrapper, with vLLM's default of a process for the engine's core. TP=2 goes
+    under our policy, with the core in this process.
+    """
     from torchrl_vllm.engines.local import engine_defaults
 
-    os.environ.update(engine_defaults(path, 2)[1], VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.update(engine_defaults(path, 2)[1], VLLM_ENABLE_V1_MULTIPROCESSING=str(int(size == 1)))
     from torchrl.modules.llm import vLLMWrapper
     from vllm import LLM
 

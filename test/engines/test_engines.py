@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 from helpers import PROBES, SMALL, completion_gap, gap, is_gone, perturb, shared_files, tokenizer, wait_until
 
 from torchrl_vllm import EngineError, HTTPEngine, LocalEngine, RayEngine, SyncError
@@ -108,6 +109,14 @@ def test_a_failed_start_names_the_cause_and_leaves_nothing(tied):
     with pytest.raises(EngineError, match="no_such_option"):
         LocalEngine(tied, no_such_option=1)
     assert set(psutil.Process().children()) <= children
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs an engine on the CPU")
+def test_a_cpu_engine_compiles_nothing(engines):
+    """Or its first request would need a C++ compiler, and outlast a short timeout."""
+    for engine in engines:
+        engine.generate(["hello"])
+        assert not list(engine._child._folder.glob("torchinductor*/*"))
 
 
 def test_pipeline_parallel_with_a_tied_head(start_engines, tied, model):

@@ -21,7 +21,7 @@ from .hosted import HostedBackend
 _LAUNCHER_VARIABLES = ("TORCHELASTIC_USE_AGENT_STORE",)
 
 
-def engine_defaults(model: str, ranks: int) -> tuple[dict[str, Any], dict[str, str]]:
+def engine_defaults(model: str, ranks: int, eager: bool = True) -> tuple[dict[str, Any], dict[str, str]]:
     """Options and environment variables under which vLLM works on this machine's hardware."""
     options: dict[str, Any] = {"generation_config": "vllm"}
     env = {
@@ -37,6 +37,9 @@ def engine_defaults(model: str, ranks: int) -> tuple[dict[str, Any], dict[str, s
         threads = max(1, len(os.sched_getaffinity(0)) // ranks)
         env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
         env["GOMP_SPINCOUNT"] = "5000"  # Idle threads that spin for long starve a trainer on the same cores.
+        if eager:
+            # vLLM compiles its sampler even so: a first request would need g++, and stall for 15 s.
+            env["TORCH_COMPILE_DISABLE"] = "1"
     return options, {name: os.environ.get(name, value) for name, value in env.items()}
 
 
@@ -85,9 +88,8 @@ class LocalEngine(Engine):
                 "with an HTTPEngine."
             )
         model = os.fspath(model)
-        defaults, variables = engine_defaults(
-            model, tensor_parallel_size * options.get("pipeline_parallel_size", 1)
-        )
+        ranks = tensor_parallel_size * options.get("pipeline_parallel_size", 1)
+        defaults, variables = engine_defaults(model, ranks, options.get("enforce_eager", True))
         variables |= dict.fromkeys(_LAUNCHER_VARIABLES, "False")
         variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
         options = {**defaults, **options, "model": model, "tensor_parallel_size": tensor_parallel_size}
