@@ -14,13 +14,14 @@ import yaml
 from helpers import free_port, is_gone, run_python, wait_until
 
 SCRIPT = """
-import json, os, time
+import gc, json, os, time
 import neighbour
 from torchrl_vllm.sweep import report
 
 def main(hparams):
     with open("seen.jsonl", "a") as file:
         print(json.dumps({"node": neighbour.raylet(), "pid": os.getpid(), **hparams}), file=file)
+    assert gc.get_threshold()[0] == 700
     quality = hparams.get("quality", 1)
     if quality == "broken":
         raise RuntimeError("this trial is broken")

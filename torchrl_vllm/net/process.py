@@ -158,6 +158,12 @@ def _stop(process: subprocess.Popen[bytes], folder: Path, pipe: Any, owner: int)
     _sweep(folder)
 
 
+def imports_done() -> None:
+    """A child collects garbage as usual from here on. One that works before it is ready calls this itself."""
+    gc.freeze()
+    gc.set_threshold(700)
+
+
 def _main(target: str, folder: Path, pipe: int, parent: int) -> None:
     stop, up, down = threading.Event(), threading.Event(), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
@@ -183,8 +189,7 @@ def _main(target: str, folder: Path, pipe: int, parent: int) -> None:
         arguments = pickle.loads((folder / "arguments").read_bytes())  # Written by our parent, mode 0700.
         gc.set_threshold(100_000)  # Collecting during large imports costs seconds, and frees nothing.
         with getattr(importlib.import_module(module), name)(**arguments) as value:
-            gc.freeze()
-            gc.set_threshold(700)
+            imports_done()
             (folder / "shared").write_text(json.dumps(sorted(_shared_files(os.getpid()))))
             up.set()
             os.write(pipe, json.dumps({"ready": value}).encode() + b"\n")

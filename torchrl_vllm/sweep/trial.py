@@ -83,6 +83,7 @@ def load_script(script: str) -> Any:
 @contextlib.contextmanager
 def run_rank(script: str, parameters: dict[str, Any], address: str, cwd: str) -> Iterator[None]:
     """The body of a rank's process. It is "ready" when the script has returned."""
+    from ..net.process import imports_done
     from ..net.rpc import Client
 
     _launcher.append(Client(address))
@@ -91,7 +92,9 @@ def run_rank(script: str, parameters: dict[str, Any], address: str, cwd: str) ->
     sys.argv = [script]
     sys.meta_path.insert(0, _Redirector())
     try:
-        load_script(script).main(parameters)
+        module = load_script(script)
+        imports_done()
+        module.main(parameters)
     except SystemExit as exit_:
         if exit_.code:
             raise
