@@ -10,6 +10,7 @@ import torch.distributed as dist
 from helpers import PROBES, load, logprobs, perturb
 from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from torchrl_vllm import SyncError, vLLMRemoteWeightUpdater
 from torchrl_vllm.weights import shards
@@ -104,6 +105,20 @@ for name, wrap in layouts.items():
 with vLLMRemoteWeightUpdater(engines, build(None)) as updater:
     say(case="plain", version=updater.push_weights().version)
 
+mesh, whole = dist.device_mesh.init_device_mesh("cpu", (2,)), torch.arange(105.0).view(7, 5, 3)
+cuts = {
+    "uneven": (whole, mesh, [Shard(0)]),
+    "one rank empty": (whole[:1], mesh, [Shard(0)]),
+    "columns": (whole, mesh, [Shard(1)]),
+    "replicated": (whole, mesh, [Replicate()]),
+    "hybrid": (whole.bfloat16(), dist.device_mesh.init_device_mesh("cpu", (1, 2)), [Replicate(), Shard(0)]),
+}
+gathered = shards.Gatherer()([distribute_tensor(*cut) for cut in cuts.values()])
+say(
+    case="placements",
+    **{name: cuts[name][0].equal(found) for name, found in zip(cuts, gathered, strict=True)},
+)
+
 model, _ = fsdp2(build(None))
 with vLLMRemoteWeightUpdater(engines, model, timeout=8) as updater:
     say(case="state_dict", version=updater.push_weights(model.state_dict()).version)
@@ -115,6 +130,6 @@ with vLLMRemoteWeightUpdater(engines, model, timeout=8) as updater:
         dist.barrier()
     say(case="recovered", version=updater.push_weights().version)
     if rank == 1:
-        shards.gather = lambda tensor: (_ for _ in ()).throw(SyncError("out of memory"))
+        shards.Gatherer.__call__ = lambda self, tensors: (_ for _ in ()).throw(SyncError("out of memory"))
     say(case="rank-1-fails", error=failure_of(updater.push_weights))
 os._exit(0)  # Rank 0 is left inside the collective that rank 1 never joined.

@@ -30,6 +30,11 @@ def test_every_rank_gets_the_report(results, case):
     assert results[case, 0]["version"] == results[case, 1]["version"] > 0
 
 
+@pytest.mark.parametrize("cut", ["uneven", "one rank empty", "columns", "replicated", "hybrid"])
+def test_any_dtensor_is_gathered_whole(results, cut):
+    assert results["placements", 0][cut] and results["placements", 1][cut]
+
+
 def test_a_rank_that_never_calls_is_named(results):
     assert "Rank 1 of the trainer did not call" in results["only-0-calls", 0]["error"]
     assert "first rank did not call" in results["only-1-calls", 1]["error"]

@@ -21,9 +21,9 @@ from .source import Part, Source
 
 
 def _copy(part: Part, snapshot: Snapshot | None, tick: Callable[[], None]) -> None:
-    failure = None
+    failure, gather = None, shards.Gatherer()
     for item in part.items:
-        gathered = [shards.gather(tensor) for tensor in item.inputs]
+        gathered = gather(item.inputs)
         if snapshot is not None and failure is None:
             try:
                 for spec, tensor in zip(item.specs, item.build(gathered), strict=True):

@@ -28,8 +28,9 @@ def save_merged(model: Any, folder: Path, write: bool) -> None:
         files.update(dict.fromkeys(held, name))
         held.clear()
 
+    gather = shards.Gatherer()
     for item in Source(model, None, "").weights(merge=True).items:
-        gathered = [shards.gather(tensor) for tensor in item.inputs]
+        gathered = gather(item.inputs)
         if write:
             if sum(tensor.nbytes for tensor in held.values()) > _FILE_BYTES:
                 flush()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import itertools
+import math
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -40,20 +42,85 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
 
 
-def gather(tensor: Any) -> torch.Tensor:
-    """The whole tensor; collective if it is sharded. The trainer's own state is left alone."""
+class Gatherer:
+    """Makes tensors whole, collectively if they are sharded. The trainer's own state is left alone.
+
+    Host tensors share one buffer, and last until the next call: malloc would keep a block for each.
+    """
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if not any(map(is_sharded, tensors)):
+            return [tensor.detach() for tensor in tensors]
+        splits = [_split_of(tensor) for tensor in tensors]
+        sizes = [split.nbytes if split and split.device.type == "cpu" else 0 for split in splits]
+        starts = list(itertools.accumulate((size + -size % 64 for size in sizes), initial=0))
+        if starts[-1] > len(self._buffer):
+            del self._buffer  # First, so that the two never exist together.
+            self._buffer = torch.empty(starts[-1], dtype=torch.uint8)
+        return [
+            split.gather(self._buffer[start : start + size] if size else None) if split else _whole(tensor)
+            for tensor, split, start, size in zip(tensors, splits, starts, sizes, strict=False)
+        ]
+
+
+class _Split(NamedTuple):
+    """A tensor whose elements lie with the ranks of ``group`` in order, at most ``each`` with one."""
+
+    part: torch.Tensor
+    shape: tuple[int, ...]
+    each: int
+    group: Any
+    device: torch.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.each * self.group.size() * self.part.itemsize
+
+    def gather(self, memory: torch.Tensor | None) -> torch.Tensor:
+        if memory is None:
+            memory = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
+        full = memory.view(self.part.dtype)
+        parts = full.view(self.group.size(), self.each)
+        own = parts[self.group.rank()]
+        own[: self.part.numel()] = self.part.reshape(-1)
+        if full.is_cpu:  # Gloo's all-gather goes through a second copy of the whole.
+            for rank, part in enumerate(parts):
+                dist.broadcast(part, group=self.group, group_src=rank)
+        else:
+            dist.all_gather_into_tensor(full, own, group=self.group)
+        return full[: math.prod(self.shape)].view(self.shape)
+
+
+def _split_of(tensor: Any) -> _Split | None:
+    """None unless the tensor is cut along its first dimension only, as FSDP2 and ZeRO-3 do it."""
+    shape = shape_of(tensor)
+    if not is_sharded(tensor) or not math.prod(shape):
+        return None
+    part = local(tensor)
     if is_zero3(tensor):
         # Not GatheredParameters: it fails on a parameter that DeepSpeed is prefetching.
-        part, group = local(tensor), tensor.ds_process_group
         if getattr(tensor.ds_tensor.status, "name", "") == "NOT_AVAILABLE":
             raise WeightsError("ZeRO-3 parameters offloaded to NVMe cannot be synced. Offload to the CPU.")
-        full = part.new_empty(part.numel() * dist.get_world_size(group), device=tensor.device)
-        dist.all_gather(list(full.chunk(dist.get_world_size(group))), part.to(tensor.device), group=group)
-        return full[: tensor.ds_numel].view(tensor.ds_shape)
-    if is_sharded(tensor):
+        return _Split(part, shape, part.numel(), tensor.ds_process_group, tensor.device)
+    cuts = [(dim, cut) for dim, cut in enumerate(tensor.placements) if not cut.is_replicate()]
+    if len(cuts) != 1 or type(cuts[0][1]).__name__ != "Shard" or cuts[0][1].dim:
+        return None
+    mesh, dim = tensor.device_mesh, cuts[0][0]
+    group = mesh.get_group(dim)
+    if not mesh.mesh.diff(dim=dim).gt(0).all():  # A group numbers its ranks in rising order.
+        return None
+    each = math.ceil(shape[0] / group.size()) * math.prod(shape[1:])
+    return _Split(part, shape, each, group, torch.device(mesh.device_type))
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    if hasattr(tensor, "placements"):
         # With CPU offloading the shards are not on the device that their group communicates on.
         return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
-    return tensor.detach()
+    return tensor.detach().reshape(shape_of(tensor))
 
 
 def settle(module: Any) -> None:
