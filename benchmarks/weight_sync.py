@@ -180,7 +180,7 @@ def bfloat16(repeats):
         results = one_host(engine, model, repeats, "bfloat16")
         master, ids = load(), torch.tensor(AutoTokenizer.from_pretrained(MODEL).encode(TEXT))
         optimizer, batches, shares = (
-            torch.optim.AdamW(master.parameters(), 3e-6, fused=True),
+            torch.optim.AdamW(master.parameters(), 7e-6, fused=True),
             iter(ids.split(16)),
             [],
         )

@@ -29,6 +29,7 @@ class Snapshot:
         self.id = secrets.randbits(62) + 1
         self.gpu: int | None = None  # The device that the weights came from.
         self._written = 0
+        self._awaited: list[int] = []
         self._error: BaseException | None = None
         self._progress = threading.Condition()
         self._stream: torch.cuda.Stream | None = None
@@ -102,7 +103,8 @@ class Snapshot:
             self._copying.clear()
         with self._progress:
             self._written = written
-            self._progress.notify_all()
+            if written >= min(self._awaited, default=math.inf):  # A reader woken in vain slows the copy.
+                self._progress.notify_all()
 
     @property
     def complete(self) -> bool:
@@ -116,7 +118,9 @@ class Snapshot:
     def wait(self, stop: int) -> None:
         """Wait until the bytes before ``stop`` are written. The writer's own deadlines bound this."""
         with self._progress:
+            self._awaited.append(stop)
             self._progress.wait_for(lambda: self._written >= stop or self._error is not None)
+            self._awaited.remove(stop)
             if self._error is not None:
                 raise self._error
 

@@ -125,6 +125,30 @@ def prepare(worker: Any) -> None:
             )
 
 
+def loads_in_place(worker: Any, layer: nn.Module) -> bool:
+    """Whether a layer's parameters are still as its loaders made them, so that they can fill them again.
+
+    That spares the new memory and the second copy of a reload. Only vLLM's plain layers qualify: another
+    kind may have reordered its values without changing their shape.
+    """
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+    def form(tensor: torch.Tensor) -> Any:
+        return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, hasattr(tensor, "weight_loader")
+
+    plain = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod, type(None))
+    if (
+        worker.vllm_config.model_config.quantization
+        or type(getattr(layer, "quant_method", None)) not in plain
+    ):
+        return False
+    recorded, _ = get_layerwise_info(layer).restore_metadata
+    live = {name: form(tensor) for name, tensor in layer.named_parameters(recurse=False)}
+    return not is_attention(layer) and live == {name: form(tensor) for name, tensor in recorded.items()}
+
+
 def repack(layer: Any) -> None:
     """Rebuild what a layer derives from its weight for its kernel."""
     if hasattr(layer, "quant_method"):

@@ -20,6 +20,11 @@ class Loader:
         self._worker = worker
         self.manifest = manifest
         self.plan, self.feeds, self._mutated = dry_run(worker, manifest)
+        model = compat.model_of(worker)
+        self._modules = dict(model.named_modules())
+        self._shared = shared_parameters(model)
+        self._attention = {name for name, layer in self._modules.items() if compat.is_attention(layer)}
+        self._in_place = {n for n, layer in self._modules.items() if compat.loads_in_place(worker, layer)}
 
     @property
     def incomplete(self) -> list[str]:
@@ -37,20 +42,15 @@ class Loader:
         if not names:
             return
         model: Any = compat.model_of(self._worker)
-        modules = dict(model.named_modules())
         layers = {layer for name in names for layer in self.plan.uses[name].layers}
         # A tied head shares the embedding's weight, but may keep a packed copy of its own.
-        followers = {
-            name for holders in shared_parameters(model) if layers.intersection(holders) for name in holders
-        } - layers
-        if len(names) == len(self.plan.uses):
+        followers = {name for holders in self._shared if layers.intersection(holders) for name in holders}
+        direct = (layers | followers) & self._in_place
+        if len(names) == len(self.plan.uses) and not direct:
             scope = model
         else:
-            scope = nn.ModuleList(
-                layer
-                for name, layer in modules.items()
-                if name in layers or name in followers or compat.is_attention(layer)
-            )
+            reloaded = ((layers | followers) - direct) | self._attention
+            scope = nn.ModuleList(layer for name, layer in self._modules.items() if name in reloaded)
 
         def feed() -> Iterator[tuple[str, torch.Tensor]]:
             for name, tensor in tensors:
@@ -62,8 +62,8 @@ class Loader:
         with compat.reloading(self._worker, scope):
             model.load_weights(feed())
         with compat.current_config(self._worker):
-            for name in followers:
-                compat.repack(modules[name])
+            for name in direct | (followers - layers):
+                compat.repack(self._modules[name])
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
 
