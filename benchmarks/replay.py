@@ -163,31 +163,36 @@ def collect(address, batch, barrier, stop):
         buffer.extend(batch)
 
 
+def throughput(address, batch, count):
+    """Rows a second from ``count`` collectors."""
+    fork, watcher = multiprocessing.get_context("fork"), RemoteReplayBuffer(address)
+    barrier, stop = fork.Barrier(count + 1), fork.RawValue("b")
+    writers = [fork.Process(target=collect, args=(address, batch, barrier, stop)) for _ in range(count)]
+    for writer in writers:
+        writer.start()
+    barrier.wait()
+    time.sleep(0.5 + count / 5)  # Each process has to map the pages of a small file once.
+    before, start = watcher.write_count, time.perf_counter()
+    time.sleep(1.5)
+    rate = (watcher.write_count - before) / (time.perf_counter() - start)
+    stop.value = 1
+    for writer in writers:
+        writer.join()
+    return rate
+
+
 def collectors():
-    fork = multiprocessing.get_context("fork")
+    """Each number of collectors has a node of its own, and they take turns."""
+    counts = (1, 2, 4, 32)
     for kind in ("tokens", "pixels"):
-        rates = {}
-        with node_process() as address:
-            watcher, batch = RemoteReplayBuffer(address), make_batch(kind)
-            for count in (1, 2, 4, 32):
-                barrier, stop = fork.Barrier(count + 1), fork.RawValue("b")
-                writers = [
-                    fork.Process(target=collect, args=(address, batch, barrier, stop)) for _ in range(count)
-                ]
-                for writer in writers:
-                    writer.start()
-                barrier.wait()
-                time.sleep(1 + count / 3)  # Each process has to touch every page of the files once.
-                start, before = time.perf_counter(), watcher.write_count
-                time.sleep(2)
-                rates[count] = round((watcher.write_count - before) / (time.perf_counter() - start))
-                stop.value = 1
-                for writer in writers:
-                    writer.join()
-        share = rates[32] / max(rates[count] for count in (1, 2, 4))
+        batch = make_batch(kind)
+        with contextlib.ExitStack() as stack:
+            nodes = {count: stack.enter_context(node_process()) for count in counts}
+            rounds = [{count: throughput(nodes[count], batch, count) for count in counts} for _ in range(3)]
+        rates = {count: round(statistics.median(found[count] for found in rounds)) for count in counts}
+        share = round(rates[32] / max(rates[count] for count in counts[:-1]), 2)
         print(
-            json.dumps({"case": f"{kind}, rows a second by collectors", **rates, "share": round(share, 2)}),
-            flush=True,
+            json.dumps({"case": f"{kind}, rows a second by collectors", **rates, "share": share}), flush=True
         )
 
 
@@ -195,7 +200,7 @@ def capacity():
     for kind in ("tokens", "pixels"):
         with node_process() as small, node_process(10 * CAPACITY) as large:
             buffers = {"1x": RemoteReplayBuffer(small), "10x": RemoteReplayBuffer(large)}
-            times = race(buffers, make_batch(kind), warm=11 * CAPACITY // BATCH)
+            times = race(buffers, make_batch(kind), warm=21 * CAPACITY // BATCH)
             print(json.dumps({"case": f"{kind}, by capacity", **times}), flush=True)
 
 

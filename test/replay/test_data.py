@@ -1,5 +1,7 @@
 """What goes in comes back exactly; what does not fit is refused whole."""
 
+import errno
+import os
 import pickle
 
 import numpy as np
@@ -11,6 +13,7 @@ from torchrl.data.llm import History
 from torchrl.envs.transforms import RenameTransform, RewardScaling
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
+from torchrl_vllm.replay import files
 
 DTYPES = [
     torch.bool,
@@ -39,6 +42,35 @@ def turn(length, text="hé\0\ud800"):
     return TensorDict(
         tokens=torch.arange(length), text=NonTensorData(text), history=History.from_chats([chat])[0]
     )
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_large_files_take_whole_runs_and_scattered_cells(connect, monkeypatch, ragged):
+    """They are written with pwrite, which may also write less than it is given."""
+    pwrite, calls = os.pwrite, []
+    monkeypatch.setattr(files, "_SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: calls.append(at) or pwrite(fd, data[:50_000], at))
+    buffer, expected = connect(11), {}
+    for count in (4, 7, 3, 5, 2, 6, 9):
+        rows = [TensorDict(x=torch.randn(20_000 + ragged * row)) for row in range(count)]
+        slots = buffer.extend(lazy_stack(rows) if ragged else torch.stack(rows))
+        expected |= dict(zip(slots.tolist(), rows, strict=True))
+        assert all(buffer[slot]["x"].equal(row["x"]) for slot, row in expected.items())
+        buffer.sample(3)  # Its cells are held back from reuse, which scatters the next write.
+    assert calls
+
+
+def test_a_write_that_the_disk_refuses_adds_no_row(connect, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    monkeypatch.setattr(files, "_SMALL_FILE_BYTES", 0)
+    buffer, batch = connect(4), TensorDict(x=torch.randn(2, 5000), batch_size=[2])
+    with monkeypatch.context() as patch, pytest.raises(ReplayError, match="No space left"):
+        patch.setattr(os, "pwrite", refuse)
+        buffer.extend(batch)
+    assert len(buffer) == 0
+    assert buffer[buffer.extend(batch)]["x"].equal(batch["x"])
 
 
 def test_it_is_a_torchrl_buffer_over_mapped_files(connect):

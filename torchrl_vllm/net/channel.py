@@ -13,8 +13,6 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-import torch
-
 from . import frames
 from .memory import Recycler
 from .threads import spawn
@@ -24,7 +22,6 @@ MAX_MESSAGE_BYTES = 1 << 30
 _HANDSHAKE_SECONDS = 5.0
 _NONCE, _PROOF = 16, 32
 _MAX_IOV = 512
-_NO_BYTES = torch.empty(0, dtype=torch.uint8)
 
 
 class OversizeError(ValueError):
@@ -137,7 +134,7 @@ class Channel:
         text_size, body_size = frames.PREFIX.unpack(self._read(frames.PREFIX.size))
         self._check_size(text_size + body_size)
         text = self._read(text_size)
-        body = _NO_BYTES
+        body = frames.NO_BYTES
         if body_size:
             body = self._recycler.take(body_size)
             self._read_into(frames.memory_of(body))

@@ -109,7 +109,7 @@ class Connection:
         with contextlib.suppress(OSError, IndexError):
             leases = LeaseFile(folder, create=False)
             if self.node["boot"] == boot_id() and leases.tokens[index] == token:
-                return RowFiles(folder, self.schema, create=False), leases
+                return RowFiles(folder, self.schema, self.node["capacity"], create=False), leases
         return None
 
     def _holds(self, lane: _Lane) -> bool:

@@ -68,7 +68,7 @@ class Core:
             raise
 
     def _open_rows(self, schema: Schema) -> None:
-        self._files = RowFiles(self.ledger.folder, schema, create=True)
+        self._files = RowFiles(self.ledger.folder, schema, len(self._slots), create=True)
         live = self._slots[: self._state[LENGTH]]
         self._space = Space(self._files, len(self._slots), live, reuse=self._clean_start)
         self.selector.view.attach_files(self._files, schema)
@@ -173,7 +173,12 @@ class Core:
             if refusal := self._gate(ticket, wait):
                 return refusal
             reservation = self._reserve(batch.rows, len(batch.records))
-        self._files.write(reservation.cells, reservation.start, batch)
+        try:
+            self._files.write(reservation.cells, reservation.start, batch)
+        except ReplayError:
+            with self.locked():
+                self._space.cancel(reservation)
+            raise
         with self.locked():
             if refusal := self._gate(ticket, 0):  # A retry, or another writer, may have got in between.
                 self._space.cancel(reservation)
@@ -371,7 +376,11 @@ class Core:
             chosen = np.flatnonzero(present)[::-1][last].tolist()
             batch = packing.patched(self._files.read(old), self.schema, fields, chosen)
             reservation = self._reserve(batch.rows, len(batch.records))
-            self._files.write(reservation.cells, reservation.start, batch)
+            try:
+                self._files.write(reservation.cells, reservation.start, batch)
+            except ReplayError:
+                self._space.cancel(reservation)
+                raise
             self._describe_cells(reservation, batch.sizes, self._serials(old))
             words = self._files.cells.words
             words[reservation.cells, PRIORITY], words[reservation.cells, DRAWS] = (

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import mmap
 import os
 import struct
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 
 from ..errors import ReplayError
+from ..net.frames import memory_of
 from ..net.memory import Recycler
 from .packing import Packed
 from .schema import Schema
@@ -27,13 +29,18 @@ MAX_LEASES = 4096
 # The words that the ``cells`` file has for each cell. PRIORITY is a float64.
 SERIAL, PRIORITY, DRAWS, START, SIZE = range(5)
 CELL_WORDS = 5
+_SMALL_FILE_BYTES = 64 << 20
+_SMALLEST_RUN_BYTES = 32 << 10  # Scattered cells that are smaller go in one indexed copy.
 
 
 class Mapped:
-    """A file of rows of ``width`` bytes. Only the node grows it; anyone maps what has been added."""
+    """A file of rows of ``width`` bytes. Only the node grows it; anyone maps what has been added.
 
-    def __init__(self, path: Path, width: int, create: bool) -> None:
-        self._path, self.width = path, width
+    ``capacity`` is about the number of rows that it will have, where that is known.
+    """
+
+    def __init__(self, path: Path, width: int, create: bool, capacity: int = 0) -> None:
+        self._path, self.width, self._capacity = path, width, capacity
         self.fd = os.open(path, os.O_RDWR | os.O_CREAT * create, 0o600)
         self._allocated = 0
         self._map()
@@ -71,6 +78,24 @@ class Mapped:
         self._allocated = rows
         self.reach(rows)
 
+    def write(self, first: int, data: torch.Tensor) -> None:
+        """Fill the rows from ``first`` on, which are allocated.
+
+        Writing to a mapped page is fastest, but faults the first time in each process, and again after each
+        write-back to disk. In a large file that is most writes, and ``pwrite`` is up to eight times faster.
+        """
+        self.reach(first + len(data))
+        if (self._capacity or self.rows) * self.width <= _SMALL_FILE_BYTES or data.nbytes < mmap.PAGESIZE:
+            self.tensor[first : first + len(data)].copy_(data)
+            return
+        rest, offset = memory_of(data), first * self.width
+        try:
+            while len(rest):
+                written = os.pwrite(self.fd, rest, offset)
+                rest, offset = rest[written:], offset + written
+        except OSError as error:
+            raise ReplayError(f"Cannot write {self._path}: {error.strerror}. No row was added.") from None
+
     def __del__(self) -> None:
         if hasattr(self, "fd"):
             os.close(self.fd)
@@ -79,11 +104,11 @@ class Mapped:
 class RowFiles:
     """The bytes of the rows."""
 
-    def __init__(self, folder: Path, schema: Schema, create: bool) -> None:
+    def __init__(self, folder: Path, schema: Schema, capacity: int, create: bool) -> None:
         self.cells = Mapped(folder / "cells", 8 * CELL_WORDS, create)
         self.heap = Mapped(folder / "heap", 1, create)
         self.columns = [
-            Mapped(folder / f"column-{i}", f.nbytes, create) for i, f in enumerate(schema.columns)
+            Mapped(folder / f"column-{i}", f.nbytes, create, capacity) for i, f in enumerate(schema.columns)
         ]
         self._recyclers = [Recycler() for _ in self.columns]
         self._has_records = bool(schema.others)
@@ -91,15 +116,20 @@ class RowFiles:
     def write(self, cells: np.ndarray, start: int, packed: Packed) -> None:
         """Fill ``cells``, which are in rising order, and the heap from ``start``."""
         first, stop = int(cells[0]), int(cells[-1]) + 1
-        for column, data in zip(self.columns, packed.columns, strict=True):
-            column.reach(stop)
-            if stop - first == len(cells):
-                column.tensor[first:stop].copy_(data)
-            else:
-                column.array[cells] = data.numpy()
+        if stop - first == len(cells):
+            for column, data in zip(self.columns, packed.columns, strict=True):
+                column.write(first, data)
+        else:
+            edges = [0, *(np.flatnonzero(np.diff(cells) > 1) + 1).tolist(), len(cells)]
+            for column, data in zip(self.columns, packed.columns, strict=True):
+                if data.nbytes < _SMALLEST_RUN_BYTES * len(edges):
+                    column.reach(stop)
+                    column.array[cells] = data.numpy()
+                    continue
+                for begin, end in itertools.pairwise(edges):
+                    column.write(int(cells[begin]), data[begin:end])
         if self._has_records:
-            self.heap.reach(start + len(packed.records))
-            self.heap.array[start : start + len(packed.records), 0] = packed.records.numpy()
+            self.heap.write(start, packed.records.view(-1, 1))
 
     def read(self, cells: np.ndarray) -> Packed:
         """A copy of these rows."""

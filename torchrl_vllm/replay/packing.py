@@ -17,7 +17,6 @@ from . import values
 from .schema import Field, Leaves, Path, Schema
 
 _ALIGN = 16
-_NO_RECORDS = torch.empty(0, dtype=torch.uint8)
 
 
 class Packed(NamedTuple):
@@ -60,10 +59,9 @@ def check_sizes(sizes: list[int], rows: int, schema: Schema, total: int) -> None
 
 
 def as_bytes(column: torch.Tensor, field: Field) -> torch.Tensor:
-    column = column.detach().cpu().resolve_conj().resolve_neg().contiguous()
     if not field.nbytes:
         return torch.empty(len(column), 0, dtype=torch.uint8)
-    return column.view(-1).view(torch.uint8).view(-1, field.nbytes)
+    return frames.plain(column).view(-1).view(torch.uint8).view(-1, field.nbytes)
 
 
 def as_typed(column: torch.Tensor, field: Field) -> torch.Tensor:
@@ -95,7 +93,7 @@ def join_records(rows: Sequence[Sequence[Any]]) -> tuple[torch.Tensor, list[int]
             *body,
         ]
         sizes.append(len(head) + padding + body_size)
-    return (torch.frombuffer(bytearray().join(parts), dtype=torch.uint8) if parts else _NO_RECORDS), sizes
+    return (torch.frombuffer(bytearray().join(parts), dtype=torch.uint8) if parts else frames.NO_BYTES), sizes
 
 
 def pack(leaves: Leaves, schema: Schema) -> Packed:
@@ -106,7 +104,7 @@ def pack(leaves: Leaves, schema: Schema) -> Packed:
         for field in schema.columns
     ]
     if not schema.others:
-        return Packed(leaves.count, columns, _NO_RECORDS, [])
+        return Packed(leaves.count, columns, frames.NO_BYTES, [])
     encoded = [encode_field(field, leaves.rows(field.path)) for field in schema.others]
     return Packed(leaves.count, columns, *join_records(list(zip(*encoded, strict=True))))
 

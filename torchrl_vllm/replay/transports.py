@@ -88,19 +88,13 @@ class TorchRPC:
 def _frame(message: Any) -> tuple[bytes, list[Any]]:
     head, *body = frames.encode(message)
     if sum(map(len, body)) < _SMALL_BYTES:
-        return bytes(head), [b"".join(body)]
+        return bytes(head), body and [b"".join(body)]
     return bytes(head), [p if isinstance(p, bytes) else torch.frombuffer(p, dtype=torch.uint8) for p in body]
 
 
 def _unframe(head: bytes, body: list[Any]) -> Any:
-    parts = [
-        torch.frombuffer(bytearray(p), dtype=torch.uint8) if isinstance(p, bytes) else p
-        for p in body
-        if len(p)
-    ]
-    return frames.decode(
-        head[frames.PREFIX.size :], torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8)
-    )
+    parts = [torch.frombuffer(bytearray(p), dtype=torch.uint8) if isinstance(p, bytes) else p for p in body]
+    return frames.decode(head[frames.PREFIX.size :], torch.cat(parts) if parts else frames.NO_BYTES)
 
 
 def _answer(method: str, head: bytes, body: list[Any]) -> tuple[bytes, list[Any]]:
