@@ -170,7 +170,7 @@ def test_a_client_whose_lease_ended_cannot_write_into_reused_cells(monkeypatch):
         assert slow._connection.direct
         with monkeypatch.context() as patch:
             patch.setattr(leases, "IDLE_SECONDS", -1)
-            node._core._leases._sweep(float("inf"), node._core._space)
+            node._core._leases._sweep(float("inf"), node._core._table.space)
         busy.extend(dense(2))
         slow.extend(dense(4))
         assert node["id"].tolist() == list(range(6))
