@@ -4,10 +4,10 @@ import contextlib
 import json
 import os
 import signal
-import statistics
 import subprocess
 import sys
 
+import learning
 import psutil
 import pytest
 import toy_task
@@ -44,15 +44,12 @@ def started(tmp_path, *arguments):
 
 
 def metrics(tmp_path):
-    path = tmp_path / "out" / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    return learning.metrics(tmp_path / "out")
 
 
 def rise(lines):
-    quarter = len(lines) // 4
-    return statistics.fmean(
-        b["reward"] - a["reward"] for a, b in zip(lines[:quarter], lines[-quarter:], strict=True)
-    )
+    first, last = learning.quarters(lines)
+    return last - first
 
 
 def test_it_learns_cleans_up_on_ctrl_c_and_resumes(arguments, tmp_path, untied):
@@ -85,16 +82,12 @@ def test_it_learns_cleans_up_on_ctrl_c_and_resumes(arguments, tmp_path, untied):
 
 
 def test_async_on_ray_outlives_an_engine_a_collector_and_the_node(arguments, tmp_path):
-    processes = tmp_path / "out" / "processes.json"
     with started(tmp_path, *arguments, "--mode=async", "--steps=40", "--ray_address=local") as (
         process,
         reach,
     ):
-        for steps, role in ((2, "replay"), (6, "collectors"), (12, "engines")):
-            reach(steps)
-            victim = json.loads(processes.read_text())[role]
-            os.kill(victim if role == "replay" else victim[0], signal.SIGKILL)
-            wait_until(lambda: json.loads(processes.read_text())[role] != victim, 300)  # noqa: B023
+        reach(1)
+        learning.kill_each_role(tmp_path / "out", process)
         assert process.wait(300) == 0, (tmp_path / "log").read_text()[-6000:]
     lines = metrics(tmp_path)
     assert len(lines) == 40 and rise(lines) > 0.3
