@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from . import ConfigError, Engine, HTTPEngine, LocalEngine, SyncError, vLLMRemoteWeightUpdater
+from . import Engine, HTTPEngine, LocalEngine, SyncError, vLLMRemoteWeightUpdater
+from .errors import loading_model
 from .sync import verify
 from .sync.session import Session
 
@@ -34,13 +35,11 @@ def _load(model: str) -> Any:
     """On the CPU and in float32: the reference must not compete for the engine's GPU, nor add rounding."""
     import transformers
 
-    try:
+    with loading_model(model):
         name = transformers.AutoConfig.from_pretrained(model).architectures[0]
         return getattr(transformers, name, transformers.AutoModelForCausalLM).from_pretrained(
             model, dtype=torch.float32
         )
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot load the model {model!r}: {str(error).splitlines()[0]}") from None
 
 
 @torch.no_grad()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+from collections.abc import Iterator
 
 
 class ConfigError(ValueError):
@@ -72,6 +74,15 @@ def require(module: str, extra: str) -> None:
             f"This needs {module}, which is not installed. "
             f"In a checkout of torchrl-vllm, run: pip install '.[{extra}]'"
         )
+
+
+@contextlib.contextmanager
+def loading_model(name: str) -> Iterator[None]:
+    """Turns what transformers raises for a wrong name or folder into a ConfigError."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot load the model {name!r}: {str(error).splitlines()[0]}") from None
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

@@ -60,7 +60,7 @@ class Engines:
 @dataclass
 class Sync:
     enabled: bool = True
-    transport: Literal["auto", "shm", "gloo", "nccl"] = "auto"
+    transport: Literal["auto", "shm", "gloo", "nccl", "ipc"] = "auto"
     lora: Literal["auto", "merge", "adapter"] = "auto"
     in_flight: Literal["auto", "wait", "abort", "keep"] = "auto"
     timeout: float = 300.0
@@ -113,13 +113,15 @@ def keys(kind: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, hint
 
 
+_SECTIONS = {key.rpartition(".")[0] for key, _ in keys()} | {_FREE[:-1]}
+
+
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    sections = {key.rpartition(".")[0] for key, _ in keys()} | {_FREE[:-1]}
     for name, value in values.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and not key.startswith(_FREE):
             yield from _flatten(value, f"{key}.")
-        elif value is not None or key not in sections:
+        elif value is not None or key not in _SECTIONS:
             yield key, value
 
 

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from .. import ConfigError, EngineError, RemoteReplayBuffer, SyncReport, vLLMRemoteWeightUpdater
-from ..errors import require
+from ..errors import loading_model, require
 from ..weights.export import save_merged
 from .config import Config, make_config
 from .crew import Crew
@@ -83,12 +83,8 @@ class Run:
         self._config, self._task, self._outputs = config, task, outputs
         self._ranks = dist.get_world_size() if dist.is_initialized() else 1
         self._async = config.mode == "async"
-        try:
+        with loading_model(config.model):
             self._tokenizer = AutoTokenizer.from_pretrained(config.model)
-        except (OSError, ValueError) as error:
-            raise ConfigError(
-                f"Cannot load the model {config.model!r}: {str(error).splitlines()[0]}"
-            ) from None
         # First, so that the model is in the cache by the time the engines look for it.
         self._learner = Learner(config, device)
         outputs.check_resumable("layout", self._learner.layout)

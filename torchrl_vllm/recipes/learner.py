@@ -13,7 +13,7 @@ from torch import nn
 from torchrl.modules.distributions.discrete import LLMMaskedCategorical
 from torchrl.objectives.llm import GRPOLoss
 
-from ..errors import ConfigError, require
+from ..errors import ConfigError, loading_model, require
 from .config import Config
 
 _RESPONSE, _LOG_PROBS = ("tokens", "response"), ("log_probs", "response")
@@ -88,7 +88,8 @@ class Learner:
 
         config = self._config
         torch.manual_seed(config.seed)
-        model = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
+        with loading_model(config.model):
+            model = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
         if config.trainer.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
             model.train()

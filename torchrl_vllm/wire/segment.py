@@ -9,7 +9,6 @@ import warnings
 import weakref
 from pathlib import Path
 
-import psutil
 import torch
 
 from ..errors import ResendError, SyncError
@@ -28,7 +27,8 @@ def host_id() -> str:
 
 def available_memory() -> int:
     """Bytes that can still be allocated, within the container's limit if there is one."""
-    free = psutil.virtual_memory().available
+    words = Path("/proc/meminfo").read_text().split()
+    free = int(words[words.index("MemAvailable:") + 1]) << 10
     group = Path("/sys/fs/cgroup")
     try:
         stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())

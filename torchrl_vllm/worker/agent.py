@@ -52,6 +52,11 @@ class Agent(Attendant):
         worker.sleep = self._sleep_and_forget
         compat.prepare(worker)
 
+    def call(self, message: Message) -> Message:
+        if message["op"] == "describe":  # A handle asks this, with no trainer connected.
+            return {"label": self.label, "sampling": compat.sampling_fields()}
+        return super().call(message)
+
     def _sleep_and_forget(self, *args: Any, **kwargs: Any) -> Any:
         self.forget()
         self.label = str(Label.parse(self.label)._replace(state=STALE))

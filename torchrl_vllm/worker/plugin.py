@@ -12,9 +12,7 @@ from . import compat
 def _call(worker: Any, message: str) -> dict[str, Any]:
     from .agent import agent_of
 
-    request = json.loads(message)
-    reply = agent_of(worker).call(request)
-    return {**reply, "sampling": compat.sampling_fields()} if request["op"] == "describe" else reply
+    return agent_of(worker).call(json.loads(message))
 
 
 def register() -> None:
