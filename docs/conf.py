@@ -1,6 +1,7 @@
 """Sphinx configuration. ``make docs`` builds the manual and runs every tutorial."""
 
 import os
+import warnings
 
 project = "torchrl-vllm"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_gallery.gen_gallery"]
@@ -20,6 +21,10 @@ sphinx_gallery_conf = {
     "within_subsection_order": "FileNameSortKey",
     "download_all_examples": False,
     "abort_on_example_error": True,
+    "capture_repr": (),
 }
+# The libraries' warnings and progress bars would bury what a tutorial prints.
+warnings.showwarning = lambda *_: None
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", DS_ACCELERATOR="cpu")
 # Two tutorials fork, which is safe only while torch has started no thread pool.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -100,7 +100,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
 
     @property
     def engines(self) -> list[Engine]:
-        """The engines that it syncs, failed ones included: each sync tries them again."""
+        """The engines that it syncs. Failed ones stay, and each sync tries them again."""
         return list(self._fleet.engines)
 
     @property

@@ -3,7 +3,7 @@ A sweep
 =======
 
 ``torchrl-vllm sweep`` runs a script's ``main(hparams)`` as trials on Ray. With no script, it sweeps
-``torchrl-vllm train``. This one tunes gradient descent on a bowl, so that it takes seconds.
+``torchrl-vllm train``. This one tunes gradient descent on a bowl, so that a trial takes seconds.
 """
 
 # %%

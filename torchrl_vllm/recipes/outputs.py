@@ -112,7 +112,7 @@ class Outputs:
             getattr(
                 logger.experiment, "finish" if hasattr(logger.experiment, "finish") else "close", lambda: None
             )()
-        if self._spans:
+        if any(process == "trainer" for process, *_ in self._spans):
             self.write_json("timeline.json", sorted(self._spans))
             plots.timeline(sorted(self._spans), self.folder / "timeline.png")
         if self.lines:

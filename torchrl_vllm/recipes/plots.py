@@ -31,7 +31,8 @@ def reward(lines: list[dict[str, Any]], path: Path) -> None:
 
 def timeline(spans: list[tuple[str, str, float, float]], path: Path) -> None:
     processes = sorted({process for process, *_ in spans})
-    origin = min(start for _, _, start, _ in spans)
+    # From the first step on: what comes before is mostly the processes' start-up.
+    origin = min(start for process, _, start, _ in spans if process == "trainer")
     figure = Figure(figsize=(9, 1.6 + 0.45 * len(processes)), layout="constrained")
     axes = figure.subplots()
     for process, activity, start, stop in spans:
@@ -40,7 +41,7 @@ def timeline(spans: list[tuple[str, str, float, float]], path: Path) -> None:
             [(start - origin, stop - start)], (row - 0.35, 0.7), color=_COLOURS[activity], linewidth=0
         )
     axes.set_yticks(range(len(processes)), processes)
-    axes.set(xlabel="seconds", title="Where each process spent its time")
+    axes.set(xlim=(0, None), xlabel="seconds", title="Where each process spent its time")
     used = [name for name in _COLOURS if any(span[1] == name for span in spans)]
     figure.legend(
         handles=[Patch(color=_COLOURS[n], label=n) for n in used], loc="outside lower center", ncols=6

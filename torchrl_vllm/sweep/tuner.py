@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
 import math
 import os
 import tempfile
@@ -152,6 +153,9 @@ def run_trials(store: Store, search: Search, job: Job, slots: int, changed: Call
         TUNE_DISABLE_STRICT_METRIC_CHECKING="1",
         TUNE_MAX_PENDING_TRIALS_PG=str(slots),
     )
+    # They warn that Tune's own files are missing. The store has the results, and resumes the search.
+    for name in ("ray.tune.search.searcher", "ray.tune.analysis.experiment_analysis"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     trainable = tune.with_resources(functools.partial(run_trial, job=job), {"cpu": job.cpus, "gpu": job.gpus})
     with tempfile.TemporaryDirectory(prefix=".tune-", dir=store.folder) as storage:
         settings = tune.TuneConfig(
