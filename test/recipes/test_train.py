@@ -27,7 +27,14 @@ def arguments(untied, tmp_path):
 def started(tmp_path, *arguments):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "WANDB_MODE": "offline"}
     with open(tmp_path / "log", "w") as log:
-        process = subprocess.Popen([sys.executable, *arguments], env=env, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            [sys.executable, *arguments],
+            env=env,
+            stdout=log,
+            stderr=log,
+            # A shell's background job ignores Ctrl-C, and so would its children.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
 
     def reach(steps):
         def reached():
