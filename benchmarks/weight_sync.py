@@ -1,6 +1,6 @@
 """Weight sync against its baselines, side by side, with real engines in processes of their own.
 
-    python benchmarks/weight_sync.py [CASE ...] [--repeats 7] [--plot out.png]
+    python benchmarks/weight_sync.py [CASE ...] [--repeats 15] [--plot out.png]
 
 Prints one JSON line for each case; times are medians, in seconds. It runs in a network namespace of its own,
 so the slow link and the byte counts concern nobody else. Every way of syncing is checked against transformers.
@@ -329,7 +329,7 @@ if __name__ == "__main__":
     cases = {case.__name__: case for case in (float32, bfloat16, lora, shards, fleet, scale)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--plot")
     options = parser.parse_args()
     if "HF_HUB_OFFLINE" not in os.environ:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,6 @@ import torch
 from torch import nn
 
 from ..errors import SyncError
-from ..net.threads import settle, spawn
 from ..wire.snapshot import Snapshot
 from . import shards
 from .ranks import Follower, Leader, supervise
@@ -75,7 +73,7 @@ class _Parts:
         return hashlib.sha256(repr(self.part(name).manifest).encode()).hexdigest()
 
     def fingerprint(self, name: str) -> str:
-        return self.part(name).fingerprint()
+        return self.part(name).fingerprint().result()
 
 
 class Capture(_Parts):
@@ -93,15 +91,9 @@ class Capture(_Parts):
         self._leader.replies()
 
     def start_fingerprint(self, name: str) -> Callable[[], str]:
-        """Returns a function that waits for all ranks' checksums. This rank's is computed on a thread."""
+        """Returns a function that waits for all ranks' checksums. This rank's is computed meanwhile."""
         self._leader.tell("fingerprint", name=name)
-        part = self.part(name)
-        own = Future[str]()
-        # On a GPU the checksum must follow the caller's stream, and takes no time anyway.
-        if torch.cuda.is_initialized():
-            settle(own, part.fingerprint)
-        else:
-            spawn(settle, own, part.fingerprint, name="fingerprint")
+        own = self.part(name).fingerprint()
         others = self._leader.replies()
         return lambda: " ".join([own.result(), *others])
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +13,9 @@ import torch
 from torch import nn
 
 from ..errors import WeightsError
-from ..wire.checksum import checksum
 from ..wire.layout import Manifest, Spec
 from . import names, shards
+from .fingerprint import Fingerprint
 from .lora import Lora, Value
 from .shards import is_a
 
@@ -40,15 +38,9 @@ class Part:
             tuple(spec for item in self.items for spec in item.specs), tuple(sorted(ties))
         )
 
-    def fingerprint(self) -> str:
-        """A checksum of this rank's shards. Being frozen proves nothing: weights get reloaded and averaged."""
-        tensors = [shards.local(tensor) for item in self.items for tensor in item.inputs]
-        # One thread reaches the memory's bandwidth on a small machine, and leaves a core for the caller.
-        threads = min(8, len(os.sched_getaffinity(0)) // 2) if all(t.is_cpu for t in tensors) else 1
-        if threads <= 1:
-            return hashlib.sha256("".join(map(checksum, tensors)).encode()).hexdigest()
-        with ThreadPoolExecutor(threads) as pool:
-            return hashlib.sha256("".join(pool.map(checksum, tensors)).encode()).hexdigest()
+    def fingerprint(self) -> Fingerprint:
+        """Of this rank's shards."""
+        return Fingerprint([shards.local(tensor) for item in self.items for tensor in item.inputs])
 
 
 def flatten(weights: Any) -> nn.Module | dict[str, torch.Tensor]:

@@ -19,9 +19,15 @@ _HAS_NUMPY = importlib.util.find_spec("numpy") is not None
 
 
 def _differing(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    if _HAS_NUMPY:  # Over twice as fast as torch here.
-        return torch.from_numpy((new.numpy() != old.numpy()).nonzero()[0])
-    return (new != old).nonzero().view(-1)
+    if not _HAS_NUMPY:
+        return (new != old).nonzero().view(-1)
+    import numpy as np
+
+    # Finding the groups of eight with a change, and then the changes in them, is far faster than torch.
+    groups = np.packbits(new.numpy() != old.numpy())
+    changed = (groups != 0).nonzero()[0]
+    bits = np.unpackbits(groups.take(changed)).view(bool).nonzero()[0]
+    return torch.from_numpy(changed.take(bits >> 3) << 3 | bits & 7)
 
 
 def _sections(elements: int, count: int, width: int) -> tuple[int, int, int]:
