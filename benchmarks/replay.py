@@ -7,6 +7,7 @@ Prints JSON lines. Times are medians in milliseconds; each server is in a proces
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -86,6 +87,16 @@ def local_buffer(kind=TensorDictReplayBuffer):
     return kind(storage=LazyMemmapStorage(CAPACITY))
 
 
+def empty_call():
+    """What one round trip of torch's RPC costs, with nothing in it."""
+    times = []
+    for _ in range(200):
+        start = time.perf_counter()
+        rpc.rpc_sync("node", os.getpid)
+        times.append(1e3 * (time.perf_counter() - start))
+    return round(statistics.median(times), 2)
+
+
 class Example:
     """TorchRL's RPC example: a RemoteTensorDictReplayBuffer behind a remote reference."""
 
@@ -125,6 +136,7 @@ def peers_in_group(tcp):
     join("client", port, tcp)
     if not tcp:
         start_ray()
+        print(json.dumps({"case": "an empty RPC", "call": empty_call()}), flush=True)
     for kind in ("tokens", "pixels"):
         with node_process() as address:
             if tcp:
@@ -171,9 +183,9 @@ def throughput(address, batch, count):
     for writer in writers:
         writer.start()
     barrier.wait()
-    time.sleep(0.5 + count / 5)  # Each process has to map the pages of a small file once.
-    before, start = watcher.write_count, time.perf_counter()
     time.sleep(1.5)
+    before, start = watcher.write_count, time.perf_counter()
+    time.sleep(3)
     rate = (watcher.write_count - before) / (time.perf_counter() - start)
     stop.value = 1
     for writer in writers:
@@ -184,16 +196,19 @@ def throughput(address, batch, count):
 def collectors():
     """Each number of collectors has a node of its own, and they take turns."""
     counts = (1, 2, 4, 32)
-    for kind in ("tokens", "pixels"):
+    for kind, size in itertools.product(("tokens", "pixels"), (CAPACITY, 10 * CAPACITY)):
         batch = make_batch(kind)
         with contextlib.ExitStack() as stack:
-            nodes = {count: stack.enter_context(node_process()) for count in counts}
+            nodes = {count: stack.enter_context(node_process(size)) for count in counts}
+            for address in nodes.values():
+                with RemoteReplayBuffer(address) as buffer:
+                    for _ in range(size // BATCH):
+                        buffer.extend(batch)
             rounds = [{count: throughput(nodes[count], batch, count) for count in counts} for _ in range(3)]
         rates = {count: round(statistics.median(found[count] for found in rounds)) for count in counts}
         share = round(rates[32] / max(rates[count] for count in counts[:-1]), 2)
-        print(
-            json.dumps({"case": f"{kind}, rows a second by collectors", **rates, "share": share}), flush=True
-        )
+        case = f"{kind}, capacity {size}, rows a second by collectors"
+        print(json.dumps({"case": case, **rates, "share": share}), flush=True)
 
 
 def capacity():

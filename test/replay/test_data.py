@@ -1,6 +1,8 @@
 """What goes in comes back exactly; what does not fit is refused whole."""
 
+import contextlib
 import errno
+import functools
 import os
 import pickle
 
@@ -58,6 +60,28 @@ def test_large_files_take_whole_runs_and_scattered_cells(connect, monkeypatch, r
         assert all(buffer[slot]["x"].equal(row["x"]) for slot, row in expected.items())
         buffer.sample(3)  # Its cells are held back from reuse, which scatters the next write.
     assert calls
+
+
+def test_a_crowd_of_writers_uses_pwrite_and_a_few_do_not(monkeypatch):
+    pwrite, calls = os.pwrite, []
+    monkeypatch.setattr(os, "pwrite", lambda *arguments: calls.append(1) or pwrite(*arguments))
+    data, used = TensorDict(x=torch.randn(12, 2, 5000), batch_size=[12, 2]), []
+    with ReplayBufferNode(24) as node, contextlib.ExitStack() as stack:
+        for batch in data:
+            stack.enter_context(RemoteReplayBuffer(node.serve())).extend(batch)
+            used.append(len(calls))
+        assert node[:]["x"].equal(data["x"].flatten(0, 1))
+    assert used == [0] * 8 + [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_large_batches_on_one_thread_and_on_several(connect, request, threads):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    buffer, data = connect(8), TensorDict(x=torch.randn(8, 100_000), batch_size=[8])
+    buffer.extend(data)
+    batches = [buffer.sample(6) for _ in range(5)]
+    assert all(batch["x"].equal(data["x"][batch["index"]]) for batch in batches)
 
 
 def test_a_write_that_the_disk_refuses_adds_no_row(connect, monkeypatch):

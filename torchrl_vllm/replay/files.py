@@ -30,7 +30,14 @@ MAX_LEASES = 4096
 SERIAL, PRIORITY, DRAWS, START, SIZE = range(5)
 CELL_WORDS = 5
 _SMALL_FILE_BYTES = 64 << 20
+_FEW_CLIENTS = 8
+_THREADED_BYTES = 1 << 20
 _SMALLEST_RUN_BYTES = 32 << 10  # Scattered cells that are smaller go in one indexed copy.
+
+
+def _worth_threads(size: int) -> bool:
+    """On one thread, numpy copies a third faster than torch, and its calls cost less."""
+    return size >= _THREADED_BYTES and torch.get_num_threads() > 1
 
 
 class Mapped:
@@ -43,6 +50,7 @@ class Mapped:
         self._path, self.width, self._capacity = path, width, capacity
         self.fd = os.open(path, os.O_RDWR | os.O_CREAT * create, 0o600)
         self._allocated = 0
+        self._recycler = Recycler()
         self._map()
 
     def _map(self) -> None:
@@ -78,15 +86,22 @@ class Mapped:
         self._allocated = rows
         self.reach(rows)
 
-    def write(self, first: int, data: torch.Tensor) -> None:
+    def write(self, first: int, data: torch.Tensor, crowded: bool) -> None:
         """Fill the rows from ``first`` on, which are allocated.
 
         Writing to a mapped page is fastest, but faults the first time in each process, and again after each
-        write-back to disk. In a large file that is most writes, and ``pwrite`` is up to eight times faster.
+        write-back to disk. In a large file, or one that is ``crowded`` with writers, a process seldom comes
+        back to a page before that, and ``pwrite`` is up to eight times faster.
         """
-        self.reach(first + len(data))
-        if (self._capacity or self.rows) * self.width <= _SMALL_FILE_BYTES or data.nbytes < mmap.PAGESIZE:
-            self.tensor[first : first + len(data)].copy_(data)
+        size = data.nbytes
+        stop = first + data.shape[0]
+        self.reach(stop)
+        large = (self._capacity or self.rows) * self.width > _SMALL_FILE_BYTES
+        if size < mmap.PAGESIZE or not (large or crowded):
+            if _worth_threads(size):
+                self.tensor[first:stop].copy_(data)
+            else:
+                self.array[first:stop] = data.numpy()
             return
         rest, offset = memory_of(data), first * self.width
         try:
@@ -95,6 +110,17 @@ class Mapped:
                 rest, offset = rest[written:], offset + written
         except OSError as error:
             raise ReplayError(f"Cannot write {self._path}: {error.strerror}. No row was added.") from None
+
+    def read(self, rows: np.ndarray, stop: int) -> torch.Tensor:
+        """A copy of these rows, which all lie before ``stop``."""
+        self.reach(stop)
+        if stop > self.rows:
+            raise IndexError(f"{self._path} has no row {stop - 1}.")
+        copy = self._recycler.take(len(rows), self.width)
+        if _worth_threads(len(rows) * self.width):
+            return torch.index_select(self.tensor, 0, torch.from_numpy(rows), out=copy)
+        self.array.take(rows, 0, copy.numpy(), "clip")  # The checking mode copies twice.
+        return copy
 
     def __del__(self) -> None:
         if hasattr(self, "fd"):
@@ -110,15 +136,14 @@ class RowFiles:
         self.columns = [
             Mapped(folder / f"column-{i}", f.nbytes, create, capacity) for i, f in enumerate(schema.columns)
         ]
-        self._recyclers = [Recycler() for _ in self.columns]
         self._has_records = bool(schema.others)
 
-    def write(self, cells: np.ndarray, start: int, packed: Packed) -> None:
+    def write(self, cells: np.ndarray, start: int, packed: Packed, crowded: bool = False) -> None:
         """Fill ``cells``, which are in rising order, and the heap from ``start``."""
         first, stop = int(cells[0]), int(cells[-1]) + 1
         if stop - first == len(cells):
             for column, data in zip(self.columns, packed.columns, strict=True):
-                column.write(first, data)
+                column.write(first, data, crowded)
         else:
             edges = [0, *(np.flatnonzero(np.diff(cells) > 1) + 1).tolist(), len(cells)]
             for column, data in zip(self.columns, packed.columns, strict=True):
@@ -127,18 +152,14 @@ class RowFiles:
                     column.array[cells] = data.numpy()
                     continue
                 for begin, end in itertools.pairwise(edges):
-                    column.write(int(cells[begin]), data[begin:end])
+                    column.write(int(cells[begin]), data[begin:end], crowded)
         if self._has_records:
-            self.heap.write(start, packed.records.view(-1, 1))
+            self.heap.write(start, packed.records.view(-1, 1), crowded)
 
     def read(self, cells: np.ndarray) -> Packed:
         """A copy of these rows."""
-        index, stop = torch.from_numpy(cells), int(cells.max(initial=-1)) + 1
-        columns = []
-        for column, recycler in zip(self.columns, self._recyclers, strict=True):
-            column.reach(stop)
-            copy = recycler.take(len(cells) * column.width).view(len(cells), column.width)
-            columns.append(torch.index_select(column.tensor, 0, index, out=copy))
+        stop = int(cells.max(initial=-1)) + 1
+        columns = [column.read(cells, stop) for column in self.columns]
         if not self._has_records or not len(cells):
             return Packed(len(cells), columns, torch.empty(0, dtype=torch.uint8), [])
         self.cells.reach(stop)
@@ -160,6 +181,11 @@ class LeaseFile:
         if create:
             self._file.allocate(MAX_LEASES)
         self.tokens = self._file.words[:MAX_LEASES, 0]
+
+    @property
+    def crowded(self) -> bool:
+        """Whether more than a few clients are at work. They take the lowest free words."""
+        return np.count_nonzero(self.tokens[: 8 * _FEW_CLIENTS]) > _FEW_CLIENTS
 
     def _set_lock(self, kind: int, index: int, count: int) -> None:
         fcntl.fcntl(

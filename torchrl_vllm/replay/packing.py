@@ -61,14 +61,18 @@ def check_sizes(sizes: list[int], rows: int, schema: Schema, total: int) -> None
 def as_bytes(column: torch.Tensor, field: Field) -> torch.Tensor:
     if not field.nbytes:
         return torch.empty(len(column), 0, dtype=torch.uint8)
-    return frames.plain(column).view(-1).view(torch.uint8).view(-1, field.nbytes)
+    column = frames.plain(column)
+    if column.stride() == (*field.shape, 1) and len(field.shape) == 1:  # A matrix needs only one view.
+        return column.view(torch.uint8)
+    return column.view(-1).view(torch.uint8).view(-1, field.nbytes)
 
 
 def as_typed(column: torch.Tensor, field: Field) -> torch.Tensor:
     assert field.dtype is not None
     if not field.nbytes:
         return torch.empty(len(column), *field.shape, dtype=field.dtype)
-    return column.view(field.dtype).view(len(column), *field.shape)
+    typed = column.view(field.dtype)
+    return typed if len(field.shape) == 1 else typed.view(column.shape[0], *field.shape)
 
 
 def encode_field(field: Field, items: Sequence[Any]) -> list[Any]:

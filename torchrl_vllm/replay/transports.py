@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import marshal
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -13,6 +14,8 @@ from ..errors import ReplayError
 from ..net import frames, rpc
 
 Methods = Mapping[str, Callable[..., Any]]
+Message = dict[str, Any]
+Framed = Message | tuple[bytes, list[Any]]
 _rpc_node: dict[str, Methods] = {}
 _SMALL_BYTES = 1 << 16
 
@@ -54,7 +57,7 @@ class Socket(rpc.Client):
 
 
 class TorchRPC:
-    """Messages travel as frames: sent as they are, some TensorDicts abort the server or lose their dtypes."""
+    """Tensors travel in frames: sent as they are, some abort the server or lose their dtypes."""
 
     can_wait = False  # The agent has a small pool of threads.
 
@@ -73,7 +76,7 @@ class TorchRPC:
             raise ReplayError(f"This RPC group has no worker named {self._worker!r}.") from None
         try:
             reply = _unframe(
-                *torch_rpc.rpc_sync(worker, _answer, (method, *_frame(arguments)), timeout=timeout)
+                torch_rpc.rpc_sync(worker, _answer, (method, _frame(arguments)), timeout=timeout)
             )
         except RuntimeError as error:
             raise ConnectionError(str(error).splitlines()[0]) from None
@@ -85,23 +88,31 @@ class TorchRPC:
         pass
 
 
-def _frame(message: Any) -> tuple[bytes, list[Any]]:
+def _frame(message: Message) -> Framed:
+    try:
+        marshal.dumps(message)  # The quickest test that it holds only built-in values, which need no frame.
+        return message
+    except ValueError:
+        pass
     head, *body = frames.encode(message)
     if sum(map(len, body)) < _SMALL_BYTES:
         return bytes(head), body and [b"".join(body)]
     return bytes(head), [p if isinstance(p, bytes) else torch.frombuffer(p, dtype=torch.uint8) for p in body]
 
 
-def _unframe(head: bytes, body: list[Any]) -> Any:
+def _unframe(framed: Framed) -> Message:
+    if isinstance(framed, dict):
+        return framed
+    head, body = framed
     parts = [torch.frombuffer(bytearray(p), dtype=torch.uint8) if isinstance(p, bytes) else p for p in body]
     return frames.decode(head[frames.PREFIX.size :], torch.cat(parts) if parts else frames.NO_BYTES)
 
 
-def _answer(method: str, head: bytes, body: list[Any]) -> tuple[bytes, list[Any]]:
+def _answer(method: str, arguments: Framed) -> Framed:
     try:
         if not _rpc_node:
             raise ConnectionError("that worker has not called serve_rpc()")
-        return _frame({"result": _rpc_node["methods"][method](**_unframe(head, body))})
+        return _frame({"result": _rpc_node["methods"][method](**_unframe(arguments))})
     except Exception as error:
         return _frame({"error": errors.to_message(error)})
 
