@@ -1,6 +1,7 @@
 """An environment and policies that worker processes can import."""
 
 import os
+import tempfile
 
 import torch
 from helpers import SMALL, VOCAB, logprobs
@@ -74,7 +75,7 @@ def policy_on(engines):
     )
 
 
-def policy_with_own_llm(path, size):
+def policy_with_own_llm(path, size, scratch):
     """What a user's policy_factory does.
 
     TP=1 goes under TorchRL's own wrapper, with vLLM's default of a process for the engine's core. TP=2 goes
@@ -83,6 +84,7 @@ def policy_with_own_llm(path, size):
     from torchrl_vllm.engines.local import engine_defaults
 
     os.environ.update(engine_defaults(path, 2)[1], VLLM_ENABLE_V1_MULTIPROCESSING=str(int(size == 1)))
+    os.environ["TMPDIR"] = tempfile.tempdir = scratch
     from torchrl.modules.llm import vLLMWrapper
     from vllm import LLM
 

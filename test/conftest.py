@@ -18,7 +18,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Keeps Ray on loopback.
 import faults
 import pytest
 import torch
-from helpers import SMALL, free_port, load, perturb, save_tiny, wait_until
+from helpers import SMALL, free_port, load, perturb, save_tiny, tidying_after_vllm, wait_until
 from hypothesis import settings
 
 from torchrl_vllm import HTTPEngine, LocalEngine
@@ -107,6 +107,15 @@ def serve(tmp_path_factory):
 
     @contextlib.contextmanager
     def start(path, *flags, **variables):
+        with (
+            tidying_after_vllm() as (folder, note_files),
+            running(path, *flags, TMPDIR=folder, **variables) as started,
+        ):
+            note_files()
+            yield started
+
+    @contextlib.contextmanager
+    def running(path, *flags, **variables):
         _, env = engine_defaults(path, ranks=2)
         port, folder = free_port(), tmp_path_factory.mktemp("vllm")
         command = [

@@ -1,15 +1,19 @@
 """Tiny random models, and the oracle: an engine's log-probabilities against transformers."""
 
+import contextlib
 import functools
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
 import torch
+
+from torchrl_vllm.net.process import _shared_files
 
 ROOT = Path(__file__).parent.parent
 VOCAB = 300
@@ -119,6 +123,18 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.05)
     return value
+
+
+@contextlib.contextmanager
+def tidying_after_vllm():
+    """For engines that we did not start, and that get killed. Yields a TMPDIR, and a call to make once they run."""
+    before, found = _shared_files(os.getpid()), set()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        try:
+            yield folder, lambda: found.update(_shared_files(os.getpid()) - before)
+        finally:
+            for name in found:
+                Path(name).unlink(missing_ok=True)
 
 
 def run_python(*arguments, timeout=500, env=None, check=True, prefix=(), **options):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from collector_parts import TokenEnv, batch_gap, chat_env, policy_for, policy_with_own_llm
-from helpers import free_port, logprobs, perturb, run_python
+from helpers import free_port, logprobs, perturb, run_python, tidying_after_vllm
 from tensordict import TensorDict
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.collectors.distributed import RayCollector
@@ -103,14 +103,18 @@ def test_collectors_with_a_process_group_of_their_own(engines, tied, tmp_path, k
 
 
 def test_engines_of_two_tp_sizes_inside_a_ray_collectors_workers(ray_cluster, tied, model):
-    factories = [functools.partial(policy_with_own_llm, tied, size) for size in (1, 2)]
-    with Updater(None, model=model, transport="gloo") as updater:
+    with (
+        tidying_after_vllm() as (folder, note_files),
+        Updater(None, model=model, transport="gloo") as updater,
+    ):
+        factories = [functools.partial(policy_with_own_llm, tied, size, folder) for size in (1, 2)]
         options = {"frames_per_batch": 4, "total_frames": 1000, "trust_policy": True, **RAY}
         options["collector_kwargs"] = [{}, {}]  # By default TorchRL shares one dict, and so one factory.
         with running(
             RayCollector([TokenEnv] * 2, policy_factory=factories, weight_updater=updater, **options)
         ) as collector:
             check_updates(collector, updater, model)
+            note_files()
             assert [engine.tensor_parallel_size for engine in updater.engines] == [1, 2]
 
 
