@@ -176,8 +176,10 @@ def collect(address, batch, barrier, stop):
 
 
 def throughput(address, batch, count):
-    """Rows a second from ``count`` collectors."""
+    """Rows a second from ``count`` collectors, into a full buffer."""
     fork, watcher = multiprocessing.get_context("fork"), RemoteReplayBuffer(address)
+    while len(watcher) < watcher.storage.max_size:
+        watcher.extend(batch)
     barrier, stop = fork.Barrier(count + 1), fork.RawValue("b")
     writers = [fork.Process(target=collect, args=(address, batch, barrier, stop)) for _ in range(count)]
     for writer in writers:
@@ -194,17 +196,16 @@ def throughput(address, batch, count):
 
 
 def collectors():
-    """Each number of collectors has a node of its own, and they take turns."""
+    """One node at a time: together their files would pass the kernel's limit on unwritten pages."""
+
+    def measure(count):
+        with node_process(size) as address:
+            return throughput(address, batch, count)
+
     counts = (1, 2, 4, 32)
     for kind, size in itertools.product(("tokens", "pixels"), (CAPACITY, 10 * CAPACITY)):
         batch = make_batch(kind)
-        with contextlib.ExitStack() as stack:
-            nodes = {count: stack.enter_context(node_process(size)) for count in counts}
-            for address in nodes.values():
-                with RemoteReplayBuffer(address) as buffer:
-                    for _ in range(size // BATCH):
-                        buffer.extend(batch)
-            rounds = [{count: throughput(nodes[count], batch, count) for count in counts} for _ in range(3)]
+        rounds = [{count: measure(count) for count in counts} for _ in range(3)]
         rates = {count: round(statistics.median(found[count] for found in rounds)) for count in counts}
         share = round(rates[32] / max(rates[count] for count in counts[:-1]), 2)
         case = f"{kind}, capacity {size}, rows a second by collectors"

@@ -185,7 +185,7 @@ class LeaseFile:
     @property
     def crowded(self) -> bool:
         """Whether more than a few clients are at work. They take the lowest free words."""
-        return np.count_nonzero(self.tokens[: 8 * _FEW_CLIENTS]) > _FEW_CLIENTS
+        return int(np.count_nonzero(self.tokens[: 8 * _FEW_CLIENTS])) > _FEW_CLIENTS
 
     def _set_lock(self, kind: int, index: int, count: int) -> None:
         fcntl.fcntl(
