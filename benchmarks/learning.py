@@ -26,7 +26,7 @@ def metrics(folder):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def wait_for(condition, process, seconds=600):
+def wait_for(condition, process, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process.poll() is None, f"the run ended with code {process.returncode}"

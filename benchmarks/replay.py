@@ -198,14 +198,14 @@ def throughput(address, batch, count):
 def collectors():
     """One node at a time: together their files would pass the kernel's limit on unwritten pages."""
 
-    def measure(count):
+    def measure(batch, size, count):
         with node_process(size) as address:
             return throughput(address, batch, count)
 
     counts = (1, 2, 4, 32)
     for kind, size in itertools.product(("tokens", "pixels"), (CAPACITY, 10 * CAPACITY)):
         batch = make_batch(kind)
-        rounds = [{count: measure(count) for count in counts} for _ in range(3)]
+        rounds = [{count: measure(batch, size, count) for count in counts} for _ in range(3)]
         rates = {count: round(statistics.median(found[count] for found in rounds)) for count in counts}
         share = round(rates[32] / max(rates[count] for count in counts[:-1]), 2)
         case = f"{kind}, capacity {size}, rows a second by collectors"

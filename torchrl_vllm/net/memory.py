@@ -27,9 +27,7 @@ class Recycler:
                 entry = buffer, storage, idle = self._buffers.pop()
                 if _users(storage) > idle:
                     busy.append(entry)
-                elif (
-                    buffer.shape == shape and not buffer.is_shared()
-                ):  # Another process may hold a shared one.
+                elif buffer.shape == shape and not buffer.is_shared():  # Shared: another process may hold it.
                     break
         except IndexError:
             buffer = torch.empty(shape, dtype=torch.uint8, device="cpu")

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from ..errors import ReplayError
-from ..net.frames import memory_of
+from ..net.frames import NO_BYTES, memory_of
 from ..net.memory import Recycler
 from .packing import Packed
 from .schema import Schema
@@ -161,7 +161,7 @@ class RowFiles:
         stop = int(cells.max(initial=-1)) + 1
         columns = [column.read(cells, stop) for column in self.columns]
         if not self._has_records or not len(cells):
-            return Packed(len(cells), columns, torch.empty(0, dtype=torch.uint8), [])
+            return Packed(len(cells), columns, NO_BYTES, [])
         self.cells.reach(stop)
         spans = self.cells.words[cells][:, [START, SIZE]]
         self.heap.reach(int(spans.sum(1).max()))
