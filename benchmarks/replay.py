@@ -11,7 +11,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import socket
 import statistics
 import time
 
@@ -31,6 +30,7 @@ from torchrl.data import (
 )
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode
+from torchrl_vllm.net.channel import reserved_port
 from torchrl_vllm.net.process import Child
 from torchrl_vllm.net.ray import start_ray
 
@@ -129,11 +129,10 @@ def join(name, port, tcp):
 
 
 def peers_in_group(tcp):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    server = SPAWN.Process(target=join, args=("node", port, tcp))
-    server.start()
-    join("client", port, tcp)
+    with reserved_port() as port:
+        server = SPAWN.Process(target=join, args=("node", port, tcp))
+        server.start()
+        join("client", port, tcp)
     if not tcp:
         start_ray()
         print(json.dumps({"case": "an empty RPC", "call": empty_call()}), flush=True)

@@ -21,6 +21,7 @@ import torch
 from tensordict import TensorDict, lazy_stack
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode
+from torchrl_vllm.net.channel import reserved_port
 
 ROWS = 4
 FORK = multiprocessing.get_context("fork")
@@ -38,9 +39,9 @@ def is_whole(row):
     return len(row["tokens"]) == 1 + value % 500 and bool((row["tokens"] == value).all())
 
 
-def node(folder, ready):
+def node(folder, ports, ready):
     nodes = [ReplayBufferNode(capacity, scratch_dir=folder / name) for name, capacity in CAPACITIES.items()]
-    ready.send([node.serve() for node in nodes])
+    ready.send([node.serve(port=port) for node, port in zip(nodes, ports, strict=True)])
     time.sleep(3600)
 
 
@@ -73,16 +74,17 @@ def kill(process):
     process.join()
 
 
-def start_node(folder):
+def start_node(folder, ports=(0, 0)):
+    """Without ports, the nodes take those of their last run."""
     here, there = FORK.Pipe()
-    process = start(node, folder, there)
+    process = start(node, folder, ports, there)
     assert here.poll(60), "the node did not come back"
     return process, here.recv()
 
 
-def campaign(folder, kills, seed):
+def campaign(folder, ports, kills, seed):
     rng, node_kills = random.Random(seed), 0
-    server, addresses = start_node(folder)
+    server, addresses = start_node(folder, ports)
     collectors = [start(collector, folder, addresses, identity) for identity in range(3)]
     seen, torn = FORK.RawValue("q"), FORK.RawValue("q")
     checker = start(reader, addresses[1], seen, torn)
@@ -123,7 +125,7 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        outcome = campaign(Path(scratch), **vars(parser.parse_args()))
+    with tempfile.TemporaryDirectory() as scratch, reserved_port() as one, reserved_port() as other:
+        outcome = campaign(Path(scratch), (one, other), **vars(parser.parse_args()))
     print(json.dumps(outcome))
     raise SystemExit(bool(outcome["torn"] or outcome["lost"] or outcome["duplicated"]))

@@ -4,8 +4,8 @@ python examples/replay_rpc.py [N]
 """
 
 import os
-import socket
 import sys
+import tempfile
 
 import torch
 from tensordict import TensorDict, lazy_stack
@@ -35,10 +35,10 @@ def train(rows):
     print(f"consumed {sum(map(len, batches))} rows from {len(writers)} collectors")
 
 
-def run(rank, collectors, port):
+def run(rank, collectors, rendezvous):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
     name = {0: "trainer", 1: "node"}.get(rank, f"collector{rank}")
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{port}")
+    options = rpc.TensorPipeRpcBackendOptions(init_method=rendezvous)
     rpc.init_rpc(name, rank=rank, world_size=collectors + 2, rpc_backend_options=options)
     if name == "node":
         with ReplayBufferNode(1000, consume_after_n_samples=1) as node:
@@ -51,6 +51,8 @@ def run(rank, collectors, port):
 
 if __name__ == "__main__":
     collectors = int(sys.argv[1]) if len(sys.argv) > 1 else 2
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torch.multiprocessing.start_processes(run, (collectors, port), collectors + 2, start_method="fork")
+    with tempfile.TemporaryDirectory() as folder:
+        rendezvous = f"file://{folder}/rendezvous"  # Across hosts: tcp://HOST:PORT of the trainer.
+        torch.multiprocessing.start_processes(
+            run, (collectors, rendezvous), collectors + 2, start_method="fork"
+        )

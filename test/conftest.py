@@ -18,11 +18,12 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Keeps Ray on loopback.
 import faults
 import pytest
 import torch
-from helpers import SMALL, free_port, load, perturb, save_tiny, tidying_after_vllm, wait_until
+from helpers import SMALL, load, perturb, save_tiny, tidying_after_vllm, wait_until
 from hypothesis import settings
 
 from torchrl_vllm import HTTPEngine, LocalEngine
 from torchrl_vllm.engines.local import engine_defaults
+from torchrl_vllm.net.channel import reserved_port
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,6 +45,13 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
         if torch.cuda.device_count() < mark.args[0]:
             pytest.skip(f"needs {mark.args[0]} CUDA devices")
+
+
+@pytest.fixture
+def port():
+    """Nothing listens here, and nothing will unless the test names it."""
+    with reserved_port() as held:
+        yield held
 
 
 @pytest.fixture(scope="session")
@@ -109,15 +117,16 @@ def serve(tmp_path_factory):
     def start(path, *flags, **variables):
         with (
             tidying_after_vllm() as (folder, note_files),
-            running(path, *flags, TMPDIR=folder, **variables) as started,
+            reserved_port() as port,
+            running(path, port, *flags, TMPDIR=folder, **variables) as started,
         ):
             note_files()
             yield started
 
     @contextlib.contextmanager
-    def running(path, *flags, **variables):
+    def running(path, port, *flags, **variables):
         _, env = engine_defaults(path, ranks=2)
-        port, folder = free_port(), tmp_path_factory.mktemp("vllm")
+        folder = tmp_path_factory.mktemp("vllm")
         command = [
             Path(sys.executable).with_name("vllm"),
             "serve",

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from torchrl_vllm.net.channel import reserved_port
 from torchrl_vllm.net.process import _shared_files
 
 ROOT = Path(__file__).parent.parent
@@ -112,11 +112,6 @@ def is_gone(pid):
         return True
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -154,4 +149,5 @@ def run_python(*arguments, timeout=500, env=None, check=True, prefix=(), **optio
 
 def torchrun(*arguments, **options):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    return run_python(*launcher, f"--master-port={free_port()}", *arguments, **options)
+    with reserved_port() as port:
+        return run_python(*launcher, f"--master-port={port}", *arguments, **options)

@@ -13,7 +13,7 @@ language model's rollouts are, and a rate limit keeps the collectors from runnin
 
 import multiprocessing
 import os
-import socket
+import tempfile
 
 import matplotlib.pyplot as plt
 import torch
@@ -24,8 +24,8 @@ from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode
 
 COLLECTORS, BATCHES, ROWS = 3, 10, 8
 os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
-with socket.create_server(("127.0.0.1", 0)) as probe:
-    rendezvous = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+folder = tempfile.TemporaryDirectory()
+rendezvous = f"file://{folder.name}/rendezvous"  # Across hosts: tcp://HOST:PORT of the trainer.
 
 
 def join(name, rank):
@@ -72,6 +72,7 @@ print([(row["text"], len(row["tokens"])) for row in batch.unbind(0)[:3]])
 rpc.shutdown()
 for process in others:
     process.join()
+folder.cleanup()
 
 # %%
 # The two sides keep in step

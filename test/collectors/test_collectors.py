@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from collector_parts import TokenEnv, batch_gap, chat_env, policy_for, policy_with_own_llm
-from helpers import free_port, logprobs, perturb, run_python, tidying_after_vllm
+from helpers import logprobs, perturb, run_python, tidying_after_vllm
 from tensordict import TensorDict
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.collectors.distributed import RayCollector
@@ -95,9 +95,9 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("kind", ["RPCCollector", "DistributedCollector"])
-def test_collectors_with_a_process_group_of_their_own(engines, tied, tmp_path, kind, api):
+def test_collectors_with_a_process_group_of_their_own(engines, tied, tmp_path, kind, api, port):
     (tmp_path / "driver.py").write_text(DISTRIBUTED)
-    arguments = pickle.dumps((engines[0], tied, kind, api, free_port())).hex()
+    arguments = pickle.dumps((engines[0], tied, kind, api, port)).hex()
     env = {"PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), *sys.path])}
     assert "checked" in run_python(tmp_path / "driver.py", arguments, env=env, timeout=200).stdout
 

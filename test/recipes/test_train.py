@@ -12,7 +12,7 @@ import psutil
 import pytest
 import toy_task
 import yaml
-from helpers import free_port, is_gone, load, run_python, torchrun, wait_until
+from helpers import is_gone, load, run_python, torchrun, wait_until
 
 
 @pytest.fixture
@@ -110,12 +110,12 @@ def test_lora_under_torchrun_with_fsdp2(arguments, tmp_path, untied):
     assert 0 < (after - before).svd().S.gt(1e-5).sum() <= 8
 
 
-def test_zero3_under_accelerate_launch(arguments, tmp_path, untied):
+def test_zero3_under_accelerate_launch(arguments, tmp_path, untied, port):
     launch = ["-m", "accelerate.commands.launch", "--use_deepspeed", "--zero_stage=3", "--num_processes=2"]
     launch += [
         "--deepspeed_multinode_launcher=standard",
         "--main_process_ip=127.0.0.1",
-        f"--main_process_port={free_port()}",
+        f"--main_process_port={port}",
     ]
     run_python(*launch, *arguments, "--steps=3", env={"DS_ACCELERATOR": "cpu"})
     assert [line["logprob_gap"] < 1e-4 for line in metrics(tmp_path)] == [True] * 3

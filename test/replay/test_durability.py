@@ -21,7 +21,7 @@ from torchrl.data import TensorDictMaxValueWriter
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 from torchrl_vllm.net import frames
-from torchrl_vllm.net.channel import Address, Channel
+from torchrl_vllm.net.channel import Address, Channel, reserved_port
 from torchrl_vllm.replay import leases, ledger
 
 
@@ -37,11 +37,10 @@ def rows(start, count):
 class ServiceAgainstAList(RuleBasedStateMachine):
     @initialize(capacity=st.integers(1, 9))
     def start(self, capacity):
-        self.folder, self.capacity = tempfile.mkdtemp(), capacity
+        self.folder, self.capacity, self.stack = tempfile.mkdtemp(), capacity, contextlib.ExitStack()
         self.node = ReplayBufferNode(capacity, scratch_dir=self.folder)
-        self.clients = [
-            RemoteReplayBuffer(self.node.serve(), direct=direct) for direct in (True, True, False)
-        ]
+        address = self.node.serve(port=self.stack.enter_context(reserved_port()))
+        self.clients = [RemoteReplayBuffer(address, direct=direct) for direct in (True, True, False)]
         self.model, self.cursor, self.next_id = {}, 0, 0
 
     @rule(client=st.integers(0, 2), count=st.integers(1, 12))
@@ -82,6 +81,7 @@ class ServiceAgainstAList(RuleBasedStateMachine):
     def teardown(self):
         if hasattr(self, "node"):
             self.node.close()
+            self.stack.close()
             shutil.rmtree(self.folder)
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import toy_task
 import yaml
-from helpers import free_port, is_gone, run_python, wait_until
+from helpers import is_gone, run_python, wait_until
 
 SCRIPT = """
 import gc, json, os, time
@@ -173,7 +173,7 @@ def test_a_two_rank_accelerate_trial(address, tmp_path):
     assert json.loads((tmp_path / "out" / "trial-0000" / "trial.json").read_text())["curve"] == [2, 3, 4]
 
 
-def test_what_cannot_work_is_refused_at_once(address, tmp_path):
+def test_what_cannot_work_is_refused_at_once(address, tmp_path, port):
     command = [*prepare(tmp_path, {"x": ("grid", [1])}), "code/script.py", "--server_address"]
     assert (
         "largest has {'CPU': 2.0}"
@@ -181,11 +181,11 @@ def test_what_cannot_work_is_refused_at_once(address, tmp_path):
     )
     assert (
         "No Ray cluster answers"
-        in run_python(*command, f"127.0.0.1:{free_port()}", cwd=tmp_path, check=False).stderr
+        in run_python(*command, f"127.0.0.1:{port}", cwd=tmp_path, check=False).stderr
     )
 
 
-def test_a_grpo_sweep_on_a_private_ray_prefers_a_working_learning_rate(untied, tmp_path):
+def test_a_grpo_sweep_on_a_private_ray_prefers_a_working_learning_rate(untied, tmp_path, port):
     parameters = {
         key: ("choice", [value])
         for key, value in {**toy_task.settings(untied, tmp_path), "steps": 16}.items()
@@ -197,7 +197,7 @@ def test_a_grpo_sweep_on_a_private_ray_prefers_a_working_learning_rate(untied, t
         scheduler="asha",
         grace_period=12,
     )
-    run_python(*command, cwd=tmp_path, env={"RAY_ADDRESS": f"127.0.0.1:{free_port()}"})
+    run_python(*command, cwd=tmp_path, env={"RAY_ADDRESS": f"127.0.0.1:{port}"})
     working, zero = table(tmp_path)
     assert (working["status"], zero["status"]) == ("done", "stopped")
     assert float(working["reward"]) > float(zero["reward"]) + 0.2

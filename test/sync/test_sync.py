@@ -7,7 +7,7 @@ import threading
 import psutil
 import pytest
 import torch
-from helpers import PROBES, completion_gap, free_port, gap, load, perturb, wait_until
+from helpers import PROBES, completion_gap, gap, load, perturb, wait_until
 
 from torchrl_vllm import SyncError, WeightsError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
@@ -160,8 +160,7 @@ def test_a_resized_vocabulary_is_refused(engines, model):
         updater.push_weights()
 
 
-def test_a_named_port_is_used_and_a_taken_one_is_an_error(engines, model):
-    port = free_port()
+def test_a_named_port_is_used_and_a_taken_one_is_an_error(engines, model, port):
     with Updater(
         engines[0], model, master_address="127.0.0.1", master_port=port, transport="gloo"
     ) as updater:

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import free_port, gap, perturb
+from helpers import gap, perturb
 
 from torchrl_vllm import ParameterServer
 from torchrl_vllm.engines.local import engine_defaults
@@ -39,8 +39,8 @@ def host(tied, ray_cluster):
     child.close()
 
 
-def test_the_trainer_is_rank_0(host, model):
-    port, c10d = free_port(), dist.distributed_c10d
+def test_the_trainer_is_rank_0(host, model, port):
+    c10d = dist.distributed_c10d
     meta = [(name, "torch.bfloat16", tensor.shape) for name, tensor in model.state_dict().items()]
     joining = host.rpc("init_process_group", "127.0.0.1", port, 1, 3, "sync", "gloo", 60, meta)
     # A sender joins by torch's TCP rendezvous, under a store prefixed with the group's name.
@@ -62,10 +62,10 @@ def test_the_trainer_is_rank_0(host, model):
     dist.destroy_process_group(group)
 
 
-def test_the_first_worker_is_rank_0_and_reads_from_the_parameter_server(host, model):
+def test_the_first_worker_is_rank_0_and_reads_from_the_parameter_server(host, model, port):
     with ParameterServer(namespace="trinity") as server:
         options = {"backend": "gloo", "timeout": 60, "explorer_name": "explorer", "namespace": "trinity"}
-        host.rpc("init_process_group", "127.0.0.1", free_port(), 0, 2, "own", **options).result()
+        host.rpc("init_process_group", "127.0.0.1", port, 0, 2, "own", **options).result()
         for _ in range(2):
             server.publish(perturb(model))
             host.rpc("update_weight").result()

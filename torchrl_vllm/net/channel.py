@@ -8,7 +8,7 @@ import ipaddress
 import secrets
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -73,6 +73,22 @@ def bind(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host}:{port} ({error.strerror}). "
             "Use an address of this machine, and leave the port out to get a free one.",
         ) from None
+
+
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A free port, kept for a server that starts later or restarts.
+
+    While it is held, the kernel gives it to nobody who asks for any port, and connections to it are refused
+    until a server names it. That server must set ``SO_REUSEADDR``, as ours, torch's and vLLM's do.
+    """
+    both = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if both else socket.AF_INET) as holder:
+        if both:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))  # On every address, since torch's store wants them all. It never listens.
+        yield holder.getsockname()[1]
 
 
 def _proof(token: str, role: bytes, nonce: bytes | bytearray) -> bytes:

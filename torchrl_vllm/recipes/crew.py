@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import Engine, EngineError, HTTPEngine, LocalEngine, RayEngine, ReplayError, vLLMRemoteWeightUpdater
+from ..net.channel import reserved_port
 from ..net.process import Child, ChildError
 from ..net.ray import RayChild, node_address, start_ray
 from ..net.threads import background, spawn
@@ -39,6 +40,7 @@ class Crew:
         self._closing = threading.Event()
         self._stack = contextlib.ExitStack()
         self._scratch = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="trv-rollouts-"))
+        self._node_port = self._stack.enter_context(reserved_port())  # A replacement needs the same one.
 
     def start(self) -> None:
         """Start the engines and the node side by side."""
@@ -89,6 +91,7 @@ class Crew:
         arguments = {
             "capacity": rows * (config.rollout.collectors + 3),
             "host": node_address(),
+            "port": self._node_port,
             "options": options,
         }
         self._node = Child("torchrl_vllm.replay.node:run_node", arguments)

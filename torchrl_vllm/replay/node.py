@@ -208,7 +208,7 @@ def _close(stack: contextlib.ExitStack, owner: int) -> None:
 
 
 @contextlib.contextmanager
-def run_node(capacity: int, host: str, options: dict[str, Any]) -> Iterator[str]:
+def run_node(capacity: int, host: str, options: dict[str, Any], port: int = 0) -> Iterator[str]:
     """The body of a node's own process."""
     with ReplayBufferNode(capacity, **options) as node:
-        yield node.serve(host)
+        yield node.serve(host, port)

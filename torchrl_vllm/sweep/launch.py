@@ -13,8 +13,9 @@ from typing import Any
 
 from ..errors import ConfigError, require
 from ..net import rpc
-from ..net.channel import LOOPBACK, bind
+from ..net.channel import LOOPBACK
 from ..net.process import Child, ChildError
+from ..net.store import serve_store
 from ..net.threads import background
 from ..textfiles import read_yaml
 
@@ -105,14 +106,13 @@ def _run_ranks(config: dict[str, Any], job: Job) -> None:
             "address": str(listener.address),
             "cwd": job.cwd,
         }
-        with bind(LOOPBACK, 0) as probe:
-            port = probe.getsockname()[1]
+        store = serve_store(LOOPBACK, timeout=30)
         finishing = []
         for rank in range(job.ranks):
             child = Child(
                 f"{__package__}.trial:run_rank",
                 arguments,
-                _rank_environment(job, rank, port),
+                _rank_environment(job, rank, store.port),
                 folder / f"rank-{rank}.log",
             )
             stack.callback(child.close)
@@ -140,6 +140,8 @@ def _rank_environment(job: Job, rank: int, port: int) -> dict[str, str]:
     if job.ranks > 1 or job.env.get("ACCELERATE_USE_DEEPSPEED"):
         env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
         env |= {"WORLD_SIZE": str(job.ranks), "LOCAL_WORLD_SIZE": str(job.ranks), "GLOO_SOCKET_IFNAME": "lo"}
+        # As under torchrun, the launcher serves the group's store, and every rank is its client.
+        env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
     if not job.gpus:
         # Without this, Accelerate silently skips DDP on CPUs.
         env |= {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"}

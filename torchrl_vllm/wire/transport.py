@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import TransportError
-from ..net.channel import bind
+from ..net.store import serve_store
 from ..net.threads import background
 
 
@@ -23,17 +23,8 @@ class Rendezvous:
     """A store on one address of the trainer, for one group. Closing it fails all who still wait on it."""
 
     def __init__(self, host: str, backend: str, size: int, timeout: float) -> None:
-        listener = bind(host, 0)
-        port = listener.getsockname()[1]
-        self._server: dist.TCPStore | None = dist.TCPStore(
-            host,
-            port,
-            is_master=True,
-            timeout=timedelta(seconds=timeout),
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        key = secrets.token_hex(16)
+        self._server: dist.TCPStore | None = serve_store(host, timeout)
+        port, key = self._server.port, secrets.token_hex(16)
         self.ticket = {"host": host, "port": port, "key": key, "backend": backend, "size": size}
 
     def close(self) -> None:
