@@ -138,34 +138,44 @@ def test_a_killed_sweep_resumes_stops_a_bad_trial_and_outlives_a_broken_one(addr
 
 
 ACCELERATED = """
-import torch
+import os
+import psutil, torch
 from accelerate import Accelerator
 from ray import train, tune
 
 def main(hparams):
     accelerator = Accelerator()
     model = torch.nn.Linear(2, 1)
-    model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
-    assert type(model).__name__ == "DistributedDataParallel" and accelerator.mixed_precision == "bf16"
+    data = torch.utils.data.DataLoader(torch.ones(4, 2))
+    model, _, data = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), data)
+    assert type(model).__name__ == hparams["wrapper"] and accelerator.mixed_precision == "bf16"
+    assert hparams["wrapper"] != "DeepSpeedEngine" or model.zero_optimization_stage() == 3
+    accelerator.backward(model(next(iter(data)).bfloat16()).sum())
+    assert (accelerator.num_processes, len(data)) == (2, 2)
+    listening = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN"]
+    assert [ip for ip, port in listening if port == int(os.environ["MASTER_PORT"])] == ["127.0.0.1"]
     accelerator.log({"score": accelerator.reduce(torch.ones(()), "sum")})
     tune.report({"score": 3})
     train.report({"score": 4})
 """
 
 
-def test_a_two_rank_accelerate_trial(address, tmp_path):
-    command = prepare(tmp_path, {"x": ("grid", [1])}, ACCELERATED)
-    settings = {
-        "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": "MULTI_GPU",
-        "mixed_precision": "bf16",
-    }
-    (tmp_path / "ddp.yml").write_text(yaml.safe_dump(settings))
+WRAPPERS = {
+    "DistributedDataParallel": {"distributed_type": "MULTI_GPU"},
+    "DeepSpeedEngine": {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 3}},
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_two_rank_accelerate_trial(address, tmp_path, wrapper):
+    command = prepare(tmp_path, {"wrapper": ("grid", [wrapper])}, ACCELERATED)
+    settings = {"compute_environment": "LOCAL_MACHINE", "mixed_precision": "bf16", **WRAPPERS[wrapper]}
+    (tmp_path / "accelerate.yml").write_text(yaml.safe_dump(settings))
     run_python(
         *command,
         "--server_address",
         address,
-        "--accelerate_config=ddp.yml",
+        "--accelerate_config=accelerate.yml",
         "--num_workers=2",
         "code/script.py",
         cwd=tmp_path,

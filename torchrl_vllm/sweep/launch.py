@@ -137,12 +137,13 @@ def _rank_environment(job: Job, rank: int, port: int) -> dict[str, str]:
         **job.env,
         "OMP_NUM_THREADS": str(max(1, min(int(job.cpus), len(os.sched_getaffinity(0))) // job.ranks)),
     }
-    if job.ranks > 1 or job.env.get("ACCELERATE_USE_DEEPSPEED"):
+    deepspeed = job.env.get("ACCELERATE_USE_DEEPSPEED") == "true"
+    if job.ranks > 1 or deepspeed:
         env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
         env |= {"WORLD_SIZE": str(job.ranks), "LOCAL_WORLD_SIZE": str(job.ranks), "GLOO_SOCKET_IFNAME": "lo"}
         # As under torchrun, the launcher serves the group's store, and every rank is its client.
         env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
     if not job.gpus:
-        # Without this, Accelerate silently skips DDP on CPUs.
-        env |= {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"}
+        # On CPUs, Accelerate silently skips DDP without this variable, and DeepSpeed with it.
+        env |= {"ACCELERATE_USE_CPU": "false" if deepspeed else "true", "DS_ACCELERATOR": "cpu"}
     return env

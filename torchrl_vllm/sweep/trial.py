@@ -34,8 +34,20 @@ def _numbers(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
                 yield f"{prefix}{key}", float(value)
 
 
+def _default_to_gloo(state: Any) -> None:
+    """For DeepSpeed on CPUs, Accelerate finds no backend, and each rank then believes that it is alone."""
+    init = state.__init__
+
+    def init_with_gloo(self: Any, *args: Any, backend: str | None = None, **kwargs: Any) -> None:
+        init(self, *args, backend=backend or "gloo", **kwargs)
+
+    state.__init__ = init_with_gloo
+
+
 def _redirect(module: Any) -> None:
     if module.__name__ == "accelerate.accelerator":
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and os.environ.get("DS_ACCELERATOR") == "cpu":
+            _default_to_gloo(module.PartialState)
         log = module.Accelerator.log
 
         def log_and_report(self: Any, values: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
