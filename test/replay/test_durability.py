@@ -250,6 +250,18 @@ def test_the_command_line_serves_and_reports(tmp_path):
     assert (stats["length"], stats["capacity"], server.returncode) == (2, 9, 0)
 
 
+@pytest.mark.parametrize("options", [{}, {"alpha": 0.7}, {"consume_after_n_samples": 1}])
+def test_nodes_and_clients_hold_no_semaphore_for_a_kill_to_leave_behind(options):
+    def semaphores():
+        return {line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/sem." in line}
+
+    before = semaphores()
+    with ReplayBufferNode(4, **options) as node, RemoteReplayBuffer(node.serve()) as client:
+        client.extend(rows(0, 3))
+        client.sample(2)
+        assert semaphores() <= before
+
+
 def test_a_node_as_a_ray_actor(ray_cluster):
     import ray
 

@@ -11,14 +11,14 @@ from typing import Any, Self
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
-from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
+from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer, TensorDictRoundRobinWriter
 from torchrl.data.replay_buffers.replay_buffers.base import ConditionalUpdateResult
 
 from . import packing, trees
 from .connection import Connection
 from .schema import Leaves
 from .values import NON_TENSORS
-from .view import as_path
+from .view import UNSHARED, as_path
 
 trees.install()
 
@@ -28,7 +28,7 @@ class _Rows(LazyMemmapStorage):
 
     def __init__(self, front: Front) -> None:
         self._front = weakref.proxy(front)
-        super().__init__(1, auto_cleanup=False)
+        super().__init__(1, auto_cleanup=False, **UNSHARED)
         self.initialized = True
 
     @property
@@ -69,7 +69,8 @@ class Front(TensorDictReplayBuffer):
         self._recent: collections.deque[tuple[torch.Tensor, str]] = collections.deque(maxlen=64)
         self._ran_out = False
         self._collate = options.pop("collate_fn", None)
-        super().__init__(storage=_Rows(self), batch_size=batch_size, **options)
+        writer = TensorDictRoundRobinWriter(**UNSHARED)
+        super().__init__(storage=_Rows(self), writer=writer, batch_size=batch_size, **options)
         self.shared = True  # Other processes reach the same rows; collectors need not move anything.
 
     def share(self, shared: bool = True) -> Self:

@@ -21,7 +21,7 @@ from torchrl.data.replay_buffers.samplers import ConsumingSampler, PromptGroupSa
 
 from ..errors import ReplayError
 from . import packing
-from .view import CELL, View, keys_named_by
+from .view import CELL, UNSHARED, View, keys_named_by
 
 _REJECTION_ROUNDS = 2000
 
@@ -31,6 +31,8 @@ class Selector:
 
     def __init__(self, view: View, options: dict[str, Any]) -> None:
         self.view = view
+        if options.get("writer") is None:
+            options = {**options, "writer": TensorDictRoundRobinWriter(**UNSHARED)}
         self._buffer = TensorDictReplayBuffer(storage=view, **options)
         self.sampler, self.writer = self._buffer.sampler, self._buffer.writer
         self.prioritized = isinstance(self.sampler, PrioritizedSampler)

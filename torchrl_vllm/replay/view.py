@@ -16,6 +16,8 @@ from .schema import Path, Schema
 
 CELL = "_cell"
 _SMALL_BYTES = 16
+# For TorchRL's storages and writers. Otherwise each counter has a named semaphore, which outlives a killed actor.
+UNSHARED = {"compilable": True}
 
 
 def as_path(key: Any) -> Path:
@@ -38,7 +40,7 @@ class View(LazyTensorStorage):
     _len = 0  # A plain number: TorchRL's is shared between processes, behind a lock.
 
     def __init__(self, slots: np.ndarray) -> None:
-        super().__init__(len(slots))
+        super().__init__(len(slots), **UNSHARED)
         self.initialized = True
         self.named: set[Path] = set()
         self.assigned: list[tuple[np.ndarray, np.ndarray]] = []
