@@ -173,7 +173,7 @@ class Connection:
         if "expired" not in place and not place.get("filled"):
             with leases.locked(index) as free:
                 if free and self._holds(lane):
-                    files.write(packing.indices(place["cells"]), place["start"], packed, leases.crowded)
+                    files.write(packing.indices(place["cells"]), place["start"], packed, place["crowded"])
                 else:
                     place = {"expired": True}
         reply = (

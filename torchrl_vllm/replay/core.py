@@ -119,8 +119,11 @@ class Core:
 
     def _reserve_for(self, lease: Lease, rows: int, size: int) -> Reply:
         lease.cancel(self._table.space)
-        lease.reservation = self._table.reserve(rows, size)
-        return {"cells": packing.as_text(lease.reservation.cells), "start": lease.reservation.start}
+        # Only where having its own cells back would spare the client a pwrite: see Mapped.write.
+        helps = self._leases.crowded and not size and self._table.files.small
+        place = lease.reservation = self._table.reserve(rows, size, lease.token if helps else 0)
+        crowded = self._leases.crowded and not place.warm
+        return {"cells": packing.as_text(place.cells), "start": place.start, "crowded": crowded}
 
     def commit(self, token: int, sizes: list[int], ticket: list[int], priority: Any, wait: float) -> Reply:
         """Publish the rows that a client wrote into its reservation, and give it the next one."""

@@ -30,7 +30,6 @@ MAX_LEASES = 4096
 SERIAL, PRIORITY, DRAWS, START, SIZE = range(5)
 CELL_WORDS = 5
 _SMALL_FILE_BYTES = 64 << 20
-_FEW_CLIENTS = 8
 _THREADED_BYTES = 1 << 20
 _SMALLEST_RUN_BYTES = 32 << 10  # Scattered cells that are smaller go in one indexed copy.
 
@@ -91,7 +90,8 @@ class Mapped:
 
         Writing to a mapped page is fastest, but faults the first time in each process, and again after each
         write-back to disk. In a large file, or one that is ``crowded`` with writers, a process seldom comes
-        back to a page before that, and ``pwrite`` is up to eight times faster.
+        back to a page before that, and ``pwrite`` is up to eight times faster. A writer that gets its own cells
+        back is not crowded.
         """
         size = data.nbytes
         stop = first + data.shape[0]
@@ -137,6 +137,7 @@ class RowFiles:
             Mapped(folder / f"column-{i}", f.nbytes, create, capacity) for i, f in enumerate(schema.columns)
         ]
         self._has_records = bool(schema.others)
+        self.small = all(capacity * column.width <= _SMALL_FILE_BYTES for column in self.columns)
 
     def write(self, cells: np.ndarray, start: int, packed: Packed, crowded: bool = False) -> None:
         """Fill ``cells``, which are in rising order, and the heap from ``start``."""
@@ -181,11 +182,6 @@ class LeaseFile:
         if create:
             self._file.allocate(MAX_LEASES)
         self.tokens = self._file.words[:MAX_LEASES, 0]
-
-    @property
-    def crowded(self) -> bool:
-        """Whether more than a few clients are at work. They take the lowest free words."""
-        return int(np.count_nonzero(self.tokens[: 8 * _FEW_CLIENTS])) > _FEW_CLIENTS
 
     def _set_lock(self, kind: int, index: int, count: int) -> None:
         fcntl.fcntl(

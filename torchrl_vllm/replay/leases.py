@@ -14,6 +14,7 @@ from .files import MAX_LEASES, LeaseFile
 from .space import Reservation, Space
 
 IDLE_SECONDS = 10.0
+_FEW_CLIENTS = 8
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Lease:
     """Cells to write into, and the cells of the last batch, which stay as they are until the next call."""
 
     index: int
+    token: int
     used: float
     reservation: Reservation | None = None
     pinned: np.ndarray | None = None
@@ -44,6 +46,10 @@ class Leases:
         self._leases: dict[int, Lease] = {}
         self._swept = time.monotonic()
 
+    @property
+    def crowded(self) -> bool:
+        return len(self._leases) > _FEW_CLIENTS
+
     def revoke_inherited(self) -> bool:
         """End the leases of the node's last run. False if a client is stuck in the middle of a write."""
         self._file.tokens[:] = 0
@@ -62,7 +68,7 @@ class Leases:
                 with self._file.locked(index) as free:
                     if free:
                         self._file.tokens[index] = token = secrets.randbits(62) + 1
-                        self._leases[token] = Lease(index, time.monotonic())
+                        self._leases[token] = Lease(index, token, time.monotonic())
                         return index, token
         raise ReplayError(f"More than {MAX_LEASES} clients are active. Pass direct=False to the others.")
 
@@ -88,4 +94,5 @@ class Leases:
                     if free:
                         lease.unpin(space)
                         lease.cancel(space)
+                        space.forget(token)
                         del self._leases[token]

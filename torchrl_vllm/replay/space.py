@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import ReplayError
+from .affinity import Affinity
 from .files import SIZE, START, RowFiles
 
 
@@ -14,6 +16,7 @@ class Reservation(NamedTuple):
     cells: np.ndarray
     start: int
     size: int
+    warm: bool  # Whether this same writer filled these cells a moment ago.
 
 
 class Space:
@@ -24,6 +27,7 @@ class Space:
         self._cells = int(live.max(initial=-1)) + 1 if reuse else files.cells.rows
         self._free = [np.setdiff1d(np.arange(self._cells), live)] if reuse else []
         self._pins = np.zeros(self._cells, np.int32)
+        self._affinity = Affinity()
         self._limbo = np.empty(0, np.int64)
         self._gaps: list[tuple[int, int]] = []
         self._heap_end = 0 if reuse else files.heap.rows + -files.heap.rows % 16
@@ -32,8 +36,24 @@ class Space:
             self._gaps += [(self._heap_end, start)] * (start > self._heap_end)
             self._heap_end = start + size
 
-    def reserve(self, rows: int, size: int) -> Reservation:
-        """Raises ReplayError, with nothing taken, if the disk is full."""
+    def reserve(self, rows: int, size: int, writer: int = 0) -> Reservation:
+        """Raises ReplayError, with nothing taken, if the disk is full. A ``writer`` gets its own cells first."""
+        own = self._affinity.take(writer, rows)
+        if own is not None:
+            self._free.append(own)
+        try:
+            cells, start = self._take(rows, size)
+        except ReplayError:
+            self._free += self._affinity.forget()
+            cells, start = self._take(rows, size)
+        if writer:
+            self._affinity.note(cells, writer)
+        return Reservation(cells, start, size, own is not None and len(own) == rows)
+
+    def forget(self, writer: int) -> None:
+        self._free += self._affinity.forget(writer)
+
+    def _take(self, rows: int, size: int) -> tuple[np.ndarray, int]:
         gap = next((i for i, (start, stop) in enumerate(self._gaps) if stop - start >= size), None)
         if size and gap is None:
             self._files.heap.allocate(self._heap_end + size)
@@ -54,7 +74,7 @@ class Space:
             self._cells += missing
             if self._cells > len(self._pins):
                 self._pins = np.concatenate([self._pins, np.zeros(self._cells, np.int32)])
-        return Reservation(np.sort(np.concatenate(taken)), self._take_heap(gap, size) if size else 0, size)
+        return np.sort(np.concatenate(taken)), self._take_heap(gap, size) if size else 0
 
     def _take_heap(self, gap: int | None, size: int) -> int:
         if gap is None:
@@ -76,7 +96,8 @@ class Space:
         self._limbo, cells = cells[held], cells[~held]
         if not len(cells):
             return
-        self._free.append(cells)
+        if len(anyones := self._affinity.keep(cells)):
+            self._free.append(anyones)
         if self._heap_end:
             for start, size in self._files.cells.words[cells][:, [START, SIZE]].tolist():
                 self._free_heap(start, start + size)

@@ -103,11 +103,11 @@ class Table:
 
     # Changing rows
 
-    def reserve(self, rows: int, size: int) -> Reservation:
+    def reserve(self, rows: int, size: int, writer: int = 0) -> Reservation:
         if rows < 1 or size < 0:
             raise ValueError("A write needs at least one row.")
         self._ledger.make_room(rows)
-        return self.space.reserve(rows, size)
+        return self.space.reserve(rows, size, writer)
 
     def insert(
         self, reservation: Reservation, sizes: list[int], ticket: list[int], priority: Any
