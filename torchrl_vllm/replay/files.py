@@ -62,6 +62,10 @@ class Mapped:
         self.tensor = torch.from_numpy(self.array)
         self.words = self.array.view(np.int64) if self.width % 8 == 0 else self.array
 
+    @property
+    def large(self) -> bool:
+        return (self._capacity or self.rows) * self.width > _SMALL_FILE_BYTES
+
     def reach(self, rows: int) -> None:
         if rows > self.rows:
             self._map()
@@ -96,8 +100,7 @@ class Mapped:
         size = data.nbytes
         stop = first + data.shape[0]
         self.reach(stop)
-        large = (self._capacity or self.rows) * self.width > _SMALL_FILE_BYTES
-        if size < mmap.PAGESIZE or not (large or crowded):
+        if size < mmap.PAGESIZE or not (self.large or crowded):
             if _worth_threads(size):
                 self.tensor[first:stop].copy_(data)
             else:
@@ -137,7 +140,7 @@ class RowFiles:
             Mapped(folder / f"column-{i}", f.nbytes, create, capacity) for i, f in enumerate(schema.columns)
         ]
         self._has_records = bool(schema.others)
-        self.small = all(capacity * column.width <= _SMALL_FILE_BYTES for column in self.columns)
+        self.small = not any(column.large for column in self.columns)
 
     def write(self, cells: np.ndarray, start: int, packed: Packed, crowded: bool = False) -> None:
         """Fill ``cells``, which are in rising order, and the heap from ``start``."""

@@ -37,8 +37,6 @@ def keys_named_by(*parts: Any) -> Iterator[Path]:
 class View(LazyTensorStorage):
     """Reading gives small columns and the named keys. Writing only notes which cell goes to which slot."""
 
-    _len = 0  # A plain number: TorchRL's is shared between processes, behind a lock.
-
     def __init__(self, slots: np.ndarray) -> None:
         super().__init__(len(slots), **UNSHARED)
         self.initialized = True

@@ -34,6 +34,10 @@ class Job:
     timeout: float
     own_output: bool
 
+    @property
+    def deepspeed(self) -> bool:
+        return self.env.get("ACCELERATE_USE_DEEPSPEED") == "true"
+
 
 def accelerate_environment(path: str) -> tuple[dict[str, str], int]:
     """The variables that ``accelerate launch`` would set for this file, and its number of processes."""
@@ -106,13 +110,13 @@ def _run_ranks(config: dict[str, Any], job: Job) -> None:
             "address": str(listener.address),
             "cwd": job.cwd,
         }
-        store = serve_store(LOOPBACK, timeout=30)
+        store = serve_store(LOOPBACK, timeout=30) if job.ranks > 1 or job.deepspeed else None
         finishing = []
         for rank in range(job.ranks):
             child = Child(
                 f"{__package__}.trial:run_rank",
                 arguments,
-                _rank_environment(job, rank, store.port),
+                _rank_environment(job, rank, None if store is None else store.port),
                 folder / f"rank-{rank}.log",
             )
             stack.callback(child.close)
@@ -132,18 +136,18 @@ def _run_ranks(config: dict[str, Any], job: Job) -> None:
             future.result()
 
 
-def _rank_environment(job: Job, rank: int, port: int) -> dict[str, str]:
+def _rank_environment(job: Job, rank: int, port: int | None) -> dict[str, str]:
+    """``port`` is that of the process group's store, if the trial has a group."""
     env = {
         **job.env,
         "OMP_NUM_THREADS": str(max(1, min(int(job.cpus), len(os.sched_getaffinity(0))) // job.ranks)),
     }
-    deepspeed = job.env.get("ACCELERATE_USE_DEEPSPEED") == "true"
-    if job.ranks > 1 or deepspeed:
+    if port is not None:
         env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
         env |= {"WORLD_SIZE": str(job.ranks), "LOCAL_WORLD_SIZE": str(job.ranks), "GLOO_SOCKET_IFNAME": "lo"}
         # As under torchrun, the launcher serves the group's store, and every rank is its client.
-        env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
+        env["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     if not job.gpus:
         # On CPUs, Accelerate silently skips DDP without this variable, and DeepSpeed with it.
-        env |= {"ACCELERATE_USE_CPU": "false" if deepspeed else "true", "DS_ACCELERATOR": "cpu"}
+        env |= {"ACCELERATE_USE_CPU": "false" if job.deepspeed else "true", "DS_ACCELERATOR": "cpu"}
     return env
