@@ -76,7 +76,8 @@ def _install(folder):
             while marker.exists():
                 time.sleep(0.05)
         else:
-            os.kill(os.getpid(), {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[action])
+            # To this thread: a signal to the process lets it run on until the main thread is scheduled.
+            signal.raise_signal({"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[action])
         return bucket
 
     start, verify, drop = receiver.Receiver.start, stream.verify, compat.drop_adapters
