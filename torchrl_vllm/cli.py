@@ -32,10 +32,10 @@ def _train(arguments: list[str]) -> int:
     settings = config.parse_arguments(arguments)
     from .recipes.task import Task
 
-    Task(settings)  # Mistakes show before the slow imports.
+    task = Task(settings)  # Mistakes show before the slow imports.
     from .recipes.grpo import train
 
-    train(settings)
+    train(settings, task=task)
     return 0
 
 
@@ -75,7 +75,7 @@ def _replay(arguments: list[str]) -> int:
     commands.add_parser("stats", help="print a node's counters as JSON").add_argument("address")
     options = vars(parser.parse_args(arguments))
     from . import RemoteReplayBuffer, ReplayBufferNode
-    from .replay.ledger import stored_capacity
+    from .replay.directory import stored_capacity
 
     try:
         if options.pop("command") == "stats":

@@ -28,6 +28,11 @@ class OversizeError(ValueError):
     """A frame is larger than its receiver accepts."""
 
 
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise OversizeError(f"A message of {size} bytes is over the limit of {limit}. Use smaller batches.")
+
+
 @dataclass(frozen=True)
 class Address:
     """Where a listener is and the token that it wants, written ``tcp://token@host:port``."""
@@ -135,7 +140,7 @@ class Channel:
 
     def send(self, message: Any) -> None:
         parts = frames.encode(message)
-        self._check_size(sum(map(len, parts)) - frames.PREFIX.size)
+        check_size(sum(map(len, parts)) - frames.PREFIX.size, self.limit)
         with self._sending:
             first = 0
             while first < len(parts):
@@ -148,7 +153,7 @@ class Channel:
 
     def receive(self) -> Any:
         text_size, body_size = frames.PREFIX.unpack(self._read(frames.PREFIX.size))
-        self._check_size(text_size + body_size)
+        check_size(text_size + body_size, self.limit)
         text = self._read(text_size)
         body = frames.NO_BYTES
         if body_size:
@@ -164,12 +169,6 @@ class Channel:
     def close(self) -> None:
         self.interrupt()
         self.socket.close()
-
-    def _check_size(self, size: int) -> None:
-        if size > self.limit:
-            raise OversizeError(
-                f"A message of {size} bytes is over the limit of {self.limit}. Use smaller batches."
-            )
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
@@ -214,7 +213,11 @@ class Listener:
                 target=self._run, args=(channel,), name="torchrl-vllm-connection", daemon=True
             )
             self._connections[channel] = thread
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # Out of threads. The client will try again.
+                del self._connections[channel]
+                channel.close()
 
     def _run(self, channel: Channel) -> None:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import os
+import select
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 from .. import errors
 from .channel import LOOPBACK, MAX_MESSAGE_BYTES, Address, Channel, Listener, OversizeError
+from .threads import background
 
 T = TypeVar("T")
 _caller = threading.local()
@@ -30,6 +32,41 @@ def patiently(future: Future[T]) -> T:
     return future.result()
 
 
+def pulsing(function: Callable[..., T], *arguments: object) -> T:
+    """Run slow work with pulses. It has ended when this returns or raises."""
+    if getattr(_caller, "channel", None) is None:
+        return function(*arguments)
+    future = background(function, *arguments)
+    try:
+        return patiently(future)
+    finally:
+        concurrent.futures.wait([future])
+
+
+def caller_left() -> bool:
+    """Whether the client of the current call has given up on it."""
+    if (channel := getattr(_caller, "channel", None)) is None:
+        return False
+    poller = select.poll()
+    poller.register(channel.socket, select.POLLRDHUP)
+    return bool(poller.poll(0))
+
+
+def reply_limit() -> int | None:
+    """The size of the largest reply that the current call can get, if it came over a channel."""
+    channel = getattr(_caller, "channel", None)
+    return channel and channel.limit
+
+
+def if_undelivered(undo: Callable[[], None]) -> None:
+    """Have ``undo`` run if the reply to the current call cannot be sent."""
+    _caller.undo = undo
+
+
+class SilenceError(ConnectionError):
+    """The other end is there, but says nothing: it is frozen, or cut off."""
+
+
 def serve(
     methods: Mapping[str, Callable[..., Any]],
     host: str = LOOPBACK,
@@ -43,14 +80,16 @@ def serve(
         _caller.channel = channel
         channel.socket.settimeout(None)  # An idle client may stay; TCP keep-alive finds dead ones.
         while True:
-            request = channel.receive()
+            request, _caller.undo = channel.receive(), None
             try:
                 reply = {"result": methods[request["method"]](**request["args"])}
             except Exception as error:
                 reply = {"error": errors.to_message(error)}
             try:
                 channel.send(reply)
-            except (OversizeError, TypeError) as error:
+            except (OversizeError, TypeError, OSError) as error:
+                if _caller.undo is not None:
+                    _caller.undo()
                 channel.send({"error": errors.to_message(error)})
             del request, reply  # They may be large, and the next request may be long in coming.
 
@@ -85,7 +124,7 @@ class Client:
                 self._busy.discard(channel)
                 channel.close()
             if isinstance(error, TimeoutError):
-                raise ConnectionError(f"{self.address.where} was silent for {timeout:g} s") from None
+                raise SilenceError(f"{self.address.where} was silent for {timeout:g} s") from None
             if isinstance(error, OSError) and not isinstance(error, PermissionError):
                 self._drop_idle()
                 raise ConnectionError(f"{self.address.where} is unreachable: {error}") from None

@@ -47,9 +47,19 @@ class RemoteReplayBuffer(Front):
         connection = Connection(transports.connect(address), timeout, direct)
         super().__init__(connection, batch_size, prefetch or 0, shard, transform=transform)
 
+    @property
+    def priority_key(self) -> str | tuple[str, ...]:
+        """The node's."""
+        key = self._connection.greet()["priority_key"]
+        return key[0] if len(key) == 1 else tuple(key)
+
+    @priority_key.setter
+    def priority_key(self, _: object) -> None:
+        """TorchRL's constructor sets a default."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         transform = self._transform if len(self._transform) else None
-        return _rebuild, (self.address, self._batch_size, {**self._options, "transform": transform})
+        return rebuild, (self.address, self._batch_size, {**self._options, "transform": transform})
 
     def dumps(self, *_: Any) -> None:
         raise NotImplementedError("The rows are the node's: call this there, or reuse its scratch_dir.")
@@ -57,5 +67,8 @@ class RemoteReplayBuffer(Front):
     loads = state_dict = load_state_dict = dumps
 
 
-def _rebuild(address: str, batch_size: int | None, options: dict[str, Any]) -> RemoteReplayBuffer:
+def rebuild(address: str, batch_size: int | None, options: dict[str, Any]) -> RemoteReplayBuffer:
     return RemoteReplayBuffer(address, batch_size, **options)
+
+
+_rebuild = rebuild  # Its name in clients that the first release pickled.

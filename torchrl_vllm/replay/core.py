@@ -7,25 +7,31 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from ..errors import ReplayError
+from ..net import rpc
+from ..net.channel import check_size
 from . import packing
-from .files import boot_id
+from .directory import SAMPLES, WRITES, Contents, Meta
+from .files import RowFiles, boot_id
 from .flow import RateLimit
 from .leases import Lease, Leases
-from .ledger import SAMPLES, WRITES, Ledger
+from .ledger import Ledger
 from .packing import Packed
 from .schema import Path as KeyPath
 from .schema import Schema
 from .space import Reservation
 from .table import Table
 
+T = TypeVar("T")
 Reply = dict[str, Any]
 EXPIRED: Reply = {"expired": True}
+_INDEX_BYTES = 22  # A row's slot and serial, as text in a reply.
+_SLOW_BYTES = 32 << 20  # Copying more may take long enough for a client to wonder.
 
 
 class Core:
@@ -53,16 +59,21 @@ class Core:
         self._closed = False
         self._starved = 0.0
         try:
+            self._boot = boot_id()
             self._leases = Leases(folder)
             self._table = Table(self.ledger, options, clean_start=self._leases.revoke_inherited())
         except BaseException:
             self.ledger.close()
             raise
-        self.selector = self._table.selector
+        self.selector, self.capacity = self._table.selector, capacity
 
     @property
     def schema(self) -> Schema | None:
         return self._table.schema
+
+    @property
+    def files(self) -> RowFiles:
+        return self._table.files
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -86,7 +97,7 @@ class Core:
             "priority_key": self._priority_key,
             "prioritized": self.selector.prioritized,
             "folder": str(self.ledger.folder),
-            "boot": boot_id(),
+            "boot": self._boot,
         }
 
     def declare(self, schema: dict[str, Any]) -> Reply:
@@ -106,9 +117,9 @@ class Core:
                 "sample_count": int(self._state[SAMPLES]),
             }
 
-    def lease(self) -> tuple[int, int]:
+    def lease(self) -> tuple[int, int] | None:
         with self.locked():
-            return self._leases.open()
+            return self._leases.open(self._table.space)
 
     # Writing
 
@@ -154,8 +165,9 @@ class Core:
                 return refusal
             reservation = self._table.reserve(batch.rows, len(batch.records))
         try:
-            self._table.files.write(reservation.cells, reservation.start, batch)
-        except ReplayError:
+            size = batch.rows * self.schema.column_bytes + len(batch.records)
+            _copy(size, self.files.write, reservation.cells, reservation.start, batch)
+        except BaseException:
             with self.locked():
                 self._table.space.cancel(reservation)
             raise
@@ -189,9 +201,19 @@ class Core:
     # Reading
 
     def sample(
-        self, count: int, token: int | None, min_version: int | None, shard: Any, patient: bool, wait: float
+        self,
+        count: int,
+        token: int | None,
+        min_version: int | None,
+        shard: Any,
+        patient: bool,
+        wait: float,
+        limit: int | None = None,
     ) -> Reply:
-        """Draw a batch. A ``patient`` caller wants ``count`` rows to draw from; another takes what there is."""
+        """Draw a batch. A ``patient`` caller wants ``count`` rows to draw from; another takes what there is.
+
+        ``limit`` is the size of the largest reply that can be sent.
+        """
 
         def draw() -> Any:
             if not self._limit.may_sample(self._state[WRITES], self._state[SAMPLES]) or self.schema is None:
@@ -201,7 +223,10 @@ class Core:
                 fresh = self._table.fresh(self._version_key, min_version)
             if self.selector.consuming and fresh is not None:
                 # Rows too old to train on count as sampled, or they would hold the collectors back for ever.
-                self._state[SAMPLES] += self.selector.mark_consumed(np.flatnonzero(~fresh))
+                stale = self.selector.mark_consumed(np.flatnonzero(~fresh))
+                self._state[SAMPLES] += len(stale)
+                self._table.note_draws(stale)
+            self._check_fits(self.selector.most_rows(count), None, token, limit)
             drawn = self.selector.draw(count, fresh, shard, patient)
             if drawn is None and patient:
                 if self._limit.samples_per_insert and time.monotonic() > self._starved:
@@ -219,6 +244,13 @@ class Core:
                     "limited": limited,
                 }
             slots, info = drawn
+            try:
+                self._check_fits(len(slots), slots, token, limit)
+                if self.selector.consuming and rpc.caller_left():
+                    raise ConnectionError("the client has left")
+            except BaseException:
+                self.selector.give_back(slots)
+                raise
             self._state[SAMPLES] += len(slots)
             if self.selector.consuming:
                 self._table.note_draws(slots)
@@ -227,9 +259,24 @@ class Core:
             notes = [[key, value] for key, value in info.items() if isinstance(value, torch.Tensor)]
             reply = {"info": notes, "ran_out": bool(self.selector.sampler.ran_out)}
             cells = self._hold(slots, token, reply)
-        return self._fetch(cells, reply)
+        try:
+            return self._fetch(cells, reply)
+        except BaseException:
+            self.give_back(reply["slots"], reply["serials"])
+            raise
 
-    def read(self, index: Any, token: int | None) -> Reply:
+    def give_back(self, slots: Any, serials: Any) -> None:
+        """Undo the draw of a batch that reached nobody, for those of its rows that are still there."""
+        with self.locked():
+            index = packing.indices(slots)
+            self._state[SAMPLES] = max(0, self._state[SAMPLES] - len(index))
+            index = index[self._table.present(index, serials)]
+            self.selector.give_back(index)
+            if self.selector.consuming:
+                self._table.note_draws(index)
+            self._changed.notify_all()
+
+    def read(self, index: Any, token: int | None, limit: int | None = None) -> Reply:
         """Rows by a list of slots, or by ``{"slice": [start, stop, step]}``."""
         with self.locked():
             slots = self._table.resolve(index)
@@ -237,9 +284,22 @@ class Core:
                 return {"slots": []}
             if token is not None and self._leases.use(token, self._table.space) is None:
                 return EXPIRED
+            self._check_fits(len(slots), slots, token, limit)
             reply: Reply = {}
             cells = self._hold(slots, token, reply)
         return self._fetch(cells, reply)
+
+    def _check_fits(self, rows: int, slots: np.ndarray | None, token: int | None, limit: int | None) -> None:
+        """Refuse a batch before it is built. With a lease, only its indices travel."""
+        assert self.schema is not None
+        if limit is not None:
+            if token is not None:
+                size = 0
+            elif slots is None:
+                size = rows * self.schema.column_bytes
+            else:
+                size = self.files.size_of(self._table.cells(slots))
+            check_size(size + rows * _INDEX_BYTES, limit)
 
     def _hold(self, slots: np.ndarray, token: int | None, reply: Reply) -> np.ndarray | None:
         """Pin the rows. Returns their cells if it is for us to copy them."""
@@ -255,11 +315,25 @@ class Core:
     def _fetch(self, cells: np.ndarray | None, reply: Reply) -> Reply:
         if cells is not None:
             try:
-                reply["packed"] = list(self._table.files.read(cells))
+                reply["packed"] = list(_copy(self.files.size_of(cells), self.files.read, cells))
             finally:
                 with self._changed:
                     self._table.space.unpin(cells)
         return reply
+
+    @contextlib.contextmanager
+    def pinning_all(self) -> Iterator[tuple[Meta, Contents]]:
+        """The buffer as it is now. Its rows stay readable inside the block, whatever is written meanwhile."""
+        with self.locked():
+            meta, contents = dict(self.ledger.meta), self._table.contents()
+            if len(contents.cells):
+                self._table.space.pin(contents.cells)
+        try:
+            yield meta, contents
+        finally:
+            with self._changed:
+                if len(contents.cells):
+                    self._table.space.unpin(contents.cells)
 
     # Changing rows
 
@@ -292,6 +366,21 @@ class Core:
                 serials[present] = self._table.serials(self._table.cells(index[present]))
             return serials.tolist()
 
+    @contextlib.contextmanager
+    def replacing_rows(self, sizes: np.ndarray, draws: np.ndarray) -> Iterator[Reservation]:
+        """Yields cells to fill, for rows with records of these sizes. They then replace all other rows."""
+        with self.locked():
+            reservation = self._table.reserve(len(sizes), int(sizes.sum()))
+        try:
+            yield reservation
+        except BaseException:
+            with self._changed:
+                self._table.space.cancel(reservation)
+            raise
+        with self.locked():
+            self._table.replace(reservation, sizes.tolist() if sizes.any() else [], draws)
+            self._changed.notify_all()
+
     def empty(self, keep_write_count: bool) -> None:
         with self.locked():
             self._table.empty(keep_write_count)
@@ -302,3 +391,7 @@ class Core:
             self._closed = True
             self._changed.notify_all()
             self.ledger.close()
+
+
+def _copy(size: int, function: Callable[..., T], *arguments: object) -> T:
+    return rpc.pulsing(function, *arguments) if size > _SLOW_BYTES else function(*arguments)

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import itertools
 import mmap
 import os
 import struct
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -33,6 +36,19 @@ _SMALL_FILE_BYTES = 64 << 20
 _THREADED_BYTES = 1 << 20
 _SMALLEST_RUN_BYTES = 32 << 10  # Scattered cells that are smaller go in one indexed copy.
 
+# Read only; read and write; or also create.
+Mode = Literal["r", "r+", "a"]
+_FLAGS = {"r": os.O_RDONLY, "r+": os.O_RDWR, "a": os.O_RDWR | os.O_CREAT}
+
+
+@contextlib.contextmanager
+def failing_as(what: str, advice: str = "Nothing was changed") -> Iterator[None]:
+    """Turns the failure of a system call into a ReplayError."""
+    try:
+        yield
+    except OSError as error:
+        raise ReplayError(f"{what}: {error.strerror or error}. {advice}.") from None
+
 
 def _worth_threads(size: int) -> bool:
     """On one thread, numpy copies a third faster than torch, and its calls cost less."""
@@ -45,22 +61,29 @@ class Mapped:
     ``capacity`` is about the number of rows that it will have, where that is known.
     """
 
-    def __init__(self, path: Path, width: int, create: bool, capacity: int = 0) -> None:
+    def __init__(self, path: Path, width: int, mode: Mode, capacity: int = 0) -> None:
         self._path, self.width, self._capacity = path, width, capacity
-        self.fd = os.open(path, os.O_RDWR | os.O_CREAT * create, 0o600)
+        self._access = mmap.ACCESS_COPY if mode == "r" else mmap.ACCESS_WRITE  # torch wants it writable.
+        with failing_as(f"Cannot open {path}"):
+            self.fd = os.open(path, _FLAGS[mode], 0o600)
         self._allocated = 0
         self._recycler = Recycler()
+        self._mapping = threading.Lock()
         self._map()
 
     def _map(self) -> None:
-        self.rows = os.fstat(self.fd).st_size // self.width if self.width else 1 << 40
-        self.array = np.empty((self.rows, self.width), np.uint8)
-        self._memory = None
-        if self.rows and self.width:
-            self._memory = mmap.mmap(self.fd, self.rows * self.width)
-            self.array = np.frombuffer(self._memory, np.uint8).reshape(self.rows, self.width)
-        self.tensor = torch.from_numpy(self.array)
-        self.words = self.array.view(np.int64) if self.width % 8 == 0 else self.array
+        """The old mapping stays in use unless the new one succeeds."""
+        advice = "Nothing was changed. Check the limits on open files (ulimit -n) and on memory"
+        with self._mapping, failing_as(f"Cannot map {self._path}", advice):
+            rows = os.fstat(self.fd).st_size // self.width if self.width else 1 << 40
+            if rows and self.width:
+                memory = mmap.mmap(self.fd, rows * self.width, access=self._access)
+                array = np.frombuffer(memory, np.uint8).reshape(rows, self.width)
+            else:
+                array = np.empty((rows, self.width), np.uint8)
+            self.array, self.tensor = array, torch.from_numpy(array)
+            self.words = array.view(np.int64) if self.width % 8 == 0 else array
+            self.rows = rows  # Last: other threads go by it.
 
     @property
     def large(self) -> bool:
@@ -77,17 +100,20 @@ class Mapped:
         """
         if rows <= self._allocated or not self.width:
             return
-        try:
-            os.posix_fallocate(self.fd, self._allocated * self.width, (rows - self._allocated) * self.width)
-            if rows > self.rows:
+        advice = "Nothing was written. Free some disk space, or use a smaller capacity"
+        with failing_as(f"Cannot grow {self._path} to {rows * self.width} bytes", advice):
+            before = os.fstat(self.fd)
+            try:
+                start = self._allocated * self.width
+                os.posix_fallocate(self.fd, start, rows * self.width - start)
+            except OSError:
+                # Some file systems refuse when they are full, even if the file has all of its blocks.
+                if not rows * self.width <= before.st_size <= before.st_blocks * 512:
+                    raise
+            if rows * self.width > before.st_size and (expected or self.rows):
                 os.ftruncate(self.fd, max(rows + rows // 4, min(4 * rows, expected)) * self.width)
-        except OSError as error:
-            raise ReplayError(
-                f"Cannot grow {self._path} to {rows * self.width} bytes: {error.strerror}. Nothing was "
-                "written. Free some disk space, or use a smaller capacity."
-            ) from None
-        self._allocated = rows
         self.reach(rows)
+        self._allocated = rows
 
     def write(self, first: int, data: torch.Tensor, crowded: bool) -> None:
         """Fill the rows from ``first`` on, which are allocated.
@@ -133,13 +159,13 @@ class Mapped:
 class RowFiles:
     """The bytes of the rows."""
 
-    def __init__(self, folder: Path, schema: Schema, capacity: int, create: bool) -> None:
-        self.cells = Mapped(folder / "cells", 8 * CELL_WORDS, create)
-        self.heap = Mapped(folder / "heap", 1, create)
+    def __init__(self, path_of: Callable[[str], Path], schema: Schema, capacity: int, mode: Mode) -> None:
+        self.cells = Mapped(path_of("cells"), 8 * CELL_WORDS, mode)
+        self.heap = Mapped(path_of("heap"), 1, mode)
         self.columns = [
-            Mapped(folder / f"column-{i}", f.nbytes, create, capacity) for i, f in enumerate(schema.columns)
+            Mapped(path_of(f"column-{i}"), f.nbytes, mode, capacity) for i, f in enumerate(schema.columns)
         ]
-        self._has_records = bool(schema.others)
+        self._has_records, self._column_bytes = bool(schema.others), schema.column_bytes
         self.small = not any(column.large for column in self.columns)
 
     def write(self, cells: np.ndarray, start: int, packed: Packed, crowded: bool = False) -> None:
@@ -159,6 +185,10 @@ class RowFiles:
                     column.write(int(cells[begin]), data[begin:end], crowded)
         if self._has_records:
             self.heap.write(start, packed.records.view(-1, 1), crowded)
+
+    def size_of(self, cells: np.ndarray) -> int:
+        records = int(self.cells.words[cells, SIZE].sum()) if self._has_records else 0
+        return len(cells) * self._column_bytes + records
 
     def read(self, cells: np.ndarray) -> Packed:
         """A copy of these rows."""
@@ -181,7 +211,7 @@ class LeaseFile:
     """
 
     def __init__(self, folder: Path, create: bool) -> None:
-        self._file = Mapped(folder / "leases", 8, create)
+        self._file = Mapped(folder / "leases", 8, "a" if create else "r+")
         if create:
             self._file.allocate(MAX_LEASES)
         self.tokens = self._file.words[:MAX_LEASES, 0]
@@ -193,10 +223,10 @@ class LeaseFile:
 
     @contextlib.contextmanager
     def locked(self, index: int, count: int = 1) -> Iterator[bool]:
-        """Yields whether the lock was free."""
+        """Yields whether the lock was free. Raises OSError where such locks do not work."""
         try:
             self._set_lock(fcntl.F_WRLCK, index, count)
-        except OSError:
+        except (BlockingIOError, PermissionError):
             yield False
             return
         try:
@@ -205,6 +235,7 @@ class LeaseFile:
             self._set_lock(fcntl.F_UNLCK, index, count)
 
 
+@functools.cache
 def boot_id() -> str:
     """Mapped files and their locks are coherent only under one kernel."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

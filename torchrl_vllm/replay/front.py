@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import concurrent.futures
+import time
 import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +16,7 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer, TensorDictRoundRobinWriter
 from torchrl.data.replay_buffers.replay_buffers.base import ConditionalUpdateResult
 
+from ..errors import ReplayError
 from . import packing, trees
 from .connection import Connection
 from .schema import Leaves
@@ -21,6 +24,9 @@ from .values import NON_TENSORS
 from .view import UNSHARED, as_path
 
 trees.install()
+
+Drawn = tuple[TensorDictBase, dict[Any, torch.Tensor], bool]
+"""A batch, the sampler's notes, and whether the sampler has run out."""
 
 
 class _Rows(LazyMemmapStorage):
@@ -64,7 +70,7 @@ class Front(TensorDictReplayBuffer):
         if shard is not None and not 0 <= shard[0] < shard[1]:
             raise ValueError(f"shard is (rank, number of ranks), not {shard}.")
         self._connection, self._shard, self._depth = connection, shard, prefetch
-        self._ahead: collections.deque[Future[Any]] = collections.deque()
+        self._ahead: collections.deque[Future[Drawn]] = collections.deque()
         self._prefetcher: ThreadPoolExecutor | None = None
         self._recent: collections.deque[tuple[torch.Tensor, str]] = collections.deque(maxlen=64)
         self._ran_out = False
@@ -90,8 +96,19 @@ class Front(TensorDictReplayBuffer):
         if self._prefetcher is not None:
             self._prefetcher.shutdown(cancel_futures=True)
             self._prefetcher = None
-        self._ahead.clear()
+        while self._ahead:
+            draw = self._ahead.pop()
+            if not draw.cancelled() and draw.exception() is None:
+                info = draw.result()[1]
+                self._connection.give_back(
+                    *(packing.as_text(info[key].numpy()) for key in ("index", "index_generation"))
+                )
         self._connection.close()
+
+    def _drop_prefetched(self) -> None:
+        """Before the rows are replaced."""
+        concurrent.futures.wait(self._ahead)  # Each has the connection's deadline.
+        self._ahead.clear()
 
     def stats(self) -> dict[str, int]:
         """``length``, ``stored`` (consumed rows included), ``capacity``, ``write_count``, ``sample_count``."""
@@ -106,6 +123,7 @@ class Front(TensorDictReplayBuffer):
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drop all rows. The schema stays."""
+        self._drop_prefetched()
         self._connection.call("empty", keep_write_count=not empty_write_count)
 
     # Writing
@@ -131,10 +149,13 @@ class Front(TensorDictReplayBuffer):
         data = self._transform.inv(tensordicts) if len(self._transform) else tensordicts
         if data is None or not data.batch_size[0]:
             return torch.zeros(0, dtype=torch.long)
-        connection, priority = self._connection, None
-        if connection.greeting()["prioritized"] and update_priority is not False:
-            priority = self._priority_of(data)
-        return torch.from_numpy(packing.indices(connection.write(Leaves(data), priority, timeout)["slots"]))
+
+        def priority() -> torch.Tensor | None:
+            wanted = self._connection.node["prioritized"] and update_priority is not False
+            return self._priority_of(data) if wanted else None
+
+        reply = self._connection.write(Leaves(data), priority, timeout)
+        return torch.from_numpy(packing.indices(reply["slots"]))
 
     def add(self, data: TensorDictBase) -> int:
         """Insert one row. A row with text in it counts as a lazy stack of one, so its lengths may vary."""
@@ -171,7 +192,7 @@ class Front(TensorDictReplayBuffer):
         """Set priorities from a sample's ``priority_key``. Rows that were replaced since are skipped."""
         data = data if data.batch_size else data.unsqueeze(0)
         connection = self._connection
-        if connection.greeting()["prioritized"] and (priority := self._priority_of(data)) is not None:
+        if connection.greet()["prioritized"] and (priority := self._priority_of(data)) is not None:
             slots, serials = (data.get(key, None) for key in ("index", "index_generation"))
             connection.call(
                 "update_priority",
@@ -242,27 +263,40 @@ class Front(TensorDictReplayBuffer):
             return_info: Also return the sampler's notes as a dict.
             include_info: With False, leave those notes out of the batch.
             wait: Wait until there are ``batch_size`` rows to draw from. A ``timeout`` implies it.
-            timeout: Seconds to wait before a TimeoutError. By default, the buffer's.
+            timeout: Seconds to wait for rows, or for the node, before a TimeoutError. By default, the buffer's.
             min_version: Draw only rows whose weight version is at least this.
         """
         count = self._batch_size if batch_size is None else batch_size
         if count is None or count < 1:
             raise RuntimeError("batch_size must be a positive number, given here or to the constructor.")
-        request = (int(count), wait or timeout is not None, timeout, min_version, include_info is not False)
+        notes, patient = include_info is not False, wait or timeout is not None
         # Batches drawn ahead know nothing of a later call's size or bound.
         ahead = self._depth and count == self._batch_size and min_version is None
-        data, info, self._ran_out = (
-            self._ahead.popleft().result() if ahead and self._ahead else self._draw(*request)
-        )
+        drawn = None
+        if ahead:
+            began = time.monotonic()
+            drawn = self._prefetched()
+            timeout = timeout and max(0.0, timeout - (time.monotonic() - began))
+        data, info, self._ran_out = drawn or self._draw(int(count), patient, timeout, min_version, notes)
         if ahead:
             self._prefetcher = self._prefetcher or ThreadPoolExecutor(1, "torchrl-vllm-prefetch")
             while len(self._ahead) < self._depth:
-                self._ahead.append(self._prefetcher.submit(self._draw, *request))
+                # They take a whole batch or none, and never wait: how long to wait is for each call to say.
+                self._ahead.append(self._prefetcher.submit(self._draw, int(count), True, 0.0, None, notes))
         return (data, info) if return_info else data
+
+    def _prefetched(self) -> Drawn | None:
+        """That there were no rows, or no node, a while ago says nothing about now."""
+        while self._ahead:
+            try:
+                return self._ahead.popleft().result()
+            except (TimeoutError, ReplayError):
+                self._ahead = collections.deque(draw for draw in self._ahead if not draw.cancel())
+        return None
 
     def _draw(
         self, count: int, patient: bool, timeout: float | None, min_version: int | None, include_info: bool
-    ) -> tuple[TensorDictBase, dict[Any, torch.Tensor], bool]:
+    ) -> Drawn:
         packed, schema, reply = self._connection.fetch(
             "sample", timeout, count=count, patient=patient, min_version=min_version, shard=self._shard
         )

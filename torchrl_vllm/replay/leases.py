@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import time
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import ReplayError
 from .files import MAX_LEASES, LeaseFile
 from .space import Reservation, Space
 
@@ -54,23 +54,27 @@ class Leases:
         """End the leases of the node's last run. False if a client is stuck in the middle of a write."""
         self._file.tokens[:] = 0
         deadline = time.monotonic() + 2
-        while time.monotonic() < deadline:
-            with self._file.locked(0, MAX_LEASES) as free:
-                if free:
-                    return True
-            time.sleep(0.01)
+        with contextlib.suppress(OSError):
+            while time.monotonic() < deadline:
+                with self._file.locked(0, MAX_LEASES) as free:
+                    if free:
+                        return True
+                time.sleep(0.01)
         return False
 
-    def open(self) -> tuple[int, int]:
+    def open(self, space: Space) -> tuple[int, int] | None:
+        """None if all are taken, or cannot be locked. The client's rows then travel in messages."""
+        if (now := time.monotonic()) - self._swept > 1:
+            self._sweep(now, space)
         taken = {lease.index for lease in self._leases.values()}
-        for index in range(MAX_LEASES):
-            if index not in taken:
+        with contextlib.suppress(OSError):
+            for index in (index for index in range(MAX_LEASES) if index not in taken):
                 with self._file.locked(index) as free:
                     if free:
                         self._file.tokens[index] = token = secrets.randbits(62) + 1
-                        self._leases[token] = Lease(index, token, time.monotonic())
+                        self._leases[token] = Lease(index, token, now)
                         return index, token
-        raise ReplayError(f"More than {MAX_LEASES} clients are active. Pass direct=False to the others.")
+        return None
 
     def use(self, token: int, space: Space) -> Lease | None:
         """The lease, if it still holds. Its client is done with what it was reading."""
@@ -90,7 +94,7 @@ class Leases:
         for token, lease in list(self._leases.items()):
             if now - lease.used > IDLE_SECONDS:
                 self._file.tokens[lease.index] = 0
-                with self._file.locked(lease.index) as free:
+                with contextlib.suppress(OSError), self._file.locked(lease.index) as free:
                     if free:
                         lease.unpin(space)
                         lease.cancel(space)

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import fcntl
+import contextlib
 import json
-import os
+import secrets
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .. import disk
 from ..errors import ReplayError
-from .files import FORMAT, Mapped
-
-# The words of the ``state`` file. A commit replaces the first COUNTERS of them together.
-LENGTH, CURSOR, WRITES, NEXT_SERIAL = range(4)
-COUNTERS = 4
-SAMPLES, JOURNALED = 4, 5
-WRITERS = 8192
-_WRITER_WORDS = 4  # id, sequence number, first serial, rows
-_JOURNAL_HEAD = 1 + COUNTERS + 1 + _WRITER_WORDS
+from . import directory
+from .directory import COUNTERS, JOURNAL_HEAD, JOURNALED, META, WRITER_WORDS, WRITERS
+from .files import FORMAT, Mapped, failing_as
 
 
 class Ledger:
@@ -27,54 +22,39 @@ class Ledger:
 
     def __init__(self, folder: Path, capacity: int) -> None:
         self.folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / "lock").exists() and any(folder.iterdir()) and not (folder / "replay.json").exists():
-            raise ReplayError(f"{folder} holds other files and is no replay directory. Name an empty one.")
-        self._lock = open(folder / "lock", "a")  # noqa: SIM115 - held until close
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            self._lock.close()
-            raise ReplayError(
-                f"Another node is using {folder}. Stop it, or name another scratch_dir."
-            ) from None
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(directory.owning(folder))
             self._open(capacity)
-        except BaseException:
-            self.close()
-            raise
+            self.close = stack.pop_all().close
 
     def _open(self, capacity: int) -> None:
-        self.meta = read_meta(self.folder) or {"format": FORMAT, "capacity": capacity}
-        if self.meta["capacity"] != capacity:
-            raise ReplayError(
-                f"{self.folder} has a capacity of {self.meta['capacity']}, not {capacity}. Use that."
-            )
-        sizes = {"state": 8, "slots": capacity, "writers": WRITERS * _WRITER_WORDS, "journal": 1024}
-        self._files = {name: Mapped(self.folder / name, 8, create=True) for name in sizes}
+        self.meta = directory.read_meta(self.folder) or {}
+        if self.meta:
+            if self.meta["capacity"] != capacity:
+                raise ReplayError(
+                    f"{self.folder} has a capacity of {self.meta['capacity']}, not {capacity}. Use that."
+                )
+            directory.inspect(self.folder, self.meta)
+        sizes = directory.ledger_words(capacity)
+        self._files = {name: Mapped(self.folder / name, 8, "a") for name in sizes}
         for name, words in sizes.items():
             self._files[name].allocate(words)
         self.state = self._files["state"].words[:, 0]
         self.slots = self._files["slots"].words[:capacity, 0]
-        self._writers = self._files["writers"].words[: WRITERS * _WRITER_WORDS].reshape(WRITERS, -1)
+        self._writers = self._files["writers"].words[: WRITERS * WRITER_WORDS].reshape(WRITERS, -1)
         if self.state[JOURNALED]:
             self._apply()
         # In order of last use, so that the writer forgotten first is the one silent for longest.
         order = np.argsort(self._writers[:, 2]).tolist()
         self._places = {int(self._writers[place, 0]): place for place in order if self._writers[place, 0]}
-        self.save()
+        self.save(format=FORMAT, capacity=capacity, id=self.meta.get("id") or secrets.token_hex(8))
 
     def save(self, **changes: Any) -> None:
-        draft = self.folder / "replay.json.new"
-        try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-                json.dump(self.meta | changes, file)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise ReplayError(f"Cannot write {draft}: {error.strerror}.") from None
-        draft.replace(self.folder / "replay.json")
-        self.meta |= changes
+        """Writes nothing if nothing changes, so that a directory opens on a full disk."""
+        if self.meta | changes != self.meta:
+            with failing_as(f"Cannot write {self.folder / META}"):
+                disk.replace_bytes(self.folder / META, json.dumps(self.meta | changes).encode(), 0o600)
+            self.meta |= changes
 
     def already_written(self, writer: int, sequence: int) -> tuple[int, int] | None:
         """The first serial and the number of rows of this write, if it has been committed before."""
@@ -86,7 +66,7 @@ class Ledger:
         return (serial, rows) if sequence == last else None
 
     def make_room(self, rows: int) -> None:
-        self._files["journal"].allocate(_JOURNAL_HEAD + 2 * rows)
+        self._files["journal"].allocate(JOURNAL_HEAD + 2 * rows)
 
     def commit(
         self, slots: np.ndarray, cells: np.ndarray, counters: list[int], receipt: list[int] | None = None
@@ -99,42 +79,21 @@ class Ledger:
                 place = self._places.pop(next(iter(self._places)))
             self._places[receipt[0]] = place
         journal, rows = self._files["journal"].words[:, 0], len(slots)
-        journal[:_JOURNAL_HEAD] = [rows, *counters, place, *(receipt or [0] * _WRITER_WORDS)]
-        journal[_JOURNAL_HEAD : _JOURNAL_HEAD + rows] = slots
-        journal[_JOURNAL_HEAD + rows : _JOURNAL_HEAD + 2 * rows] = cells
+        journal[:JOURNAL_HEAD] = [rows, *counters, place, *(receipt or [0] * WRITER_WORDS)]
+        journal[JOURNAL_HEAD : JOURNAL_HEAD + rows] = slots
+        journal[JOURNAL_HEAD + rows : JOURNAL_HEAD + 2 * rows] = cells
         self.state[JOURNALED] = 1  # From here on, the change has happened.
         self._apply()
 
     def _apply(self) -> None:
         journal = self._files["journal"].words[:, 0]
-        rows, place = int(journal[0]), int(journal[1 + COUNTERS])
-        changes = journal[_JOURNAL_HEAD : _JOURNAL_HEAD + 2 * rows]
-        self.slots[changes[:rows]] = changes[rows:]
-        self.state[:COUNTERS] = journal[1 : 1 + COUNTERS]
+        directory.replay_journal(journal, self.state, self.slots)
+        place = int(journal[1 + COUNTERS])
         if place >= 0:
-            self._writers[place] = journal[2 + COUNTERS : _JOURNAL_HEAD]
+            self._writers[place] = journal[2 + COUNTERS : JOURNAL_HEAD]
         self.state[JOURNALED] = 0
 
     def flush(self) -> None:
-        for path in self.folder.iterdir():
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-
-    def close(self) -> None:
-        self._lock.close()
-
-
-def read_meta(folder: Path) -> dict[str, Any] | None:
-    try:
-        meta = json.loads((folder / "replay.json").read_text())
-    except FileNotFoundError:
-        return None
-    if meta["format"] != FORMAT:
-        raise ReplayError(
-            f"{folder} has replay format {meta['format']}; this release reads {FORMAT}. Upgrade."
-        )
-    return meta
-
-
-def stored_capacity(folder: str) -> int | None:
-    return (read_meta(Path(folder)) or {}).get("capacity")
+        with failing_as(f"Cannot force {self.folder} to disk", "Its rows may not survive a power loss"):
+            for name in (*directory.row_files(self.meta), *self._files, "."):
+                disk.sync(self.folder / name)

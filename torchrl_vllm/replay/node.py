@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
+import logging
 import os
-import secrets
 import shutil
 import tempfile
 import weakref
@@ -17,15 +18,15 @@ from torchrl.data import PrioritizedSampler
 from ..errors import ReplayError
 from ..net import rpc
 from ..net.channel import LOOPBACK, MAX_MESSAGE_BYTES, Address
-from . import service, transports
-from .client import RemoteReplayBuffer
+from . import dumps, service, transports
+from .client import rebuild
 from .connection import Connection
 from .core import Core
 from .flow import RateLimit
 from .front import Front
-from .ledger import Ledger, read_meta
-from .schema import Leaves
 from .view import as_path
+
+logger = logging.getLogger("torchrl_vllm")
 
 _SELECTOR_OPTIONS = ("sampler", "writer", "generator", "consume_after_n_samples")
 _FRONT_OPTIONS = ("transform", "collate_fn", "pin_memory")
@@ -87,8 +88,9 @@ class ReplayBufferNode(Front):
         limit = RateLimit(samples_per_insert, min_size, tolerance)
         paths = None if ragged is None else [as_path(key) for key in ragged]
         self.scratch_dir = Path(scratch_dir or tempfile.mkdtemp(prefix="trv-replay-")).resolve()
+        self._temporary = not scratch_dir
         with contextlib.ExitStack() as stack:
-            if scratch_dir is None:
+            if self._temporary:
                 stack.callback(shutil.rmtree, self.scratch_dir, ignore_errors=True)
             keys = as_path(version_key), as_path(priority_key)
             core = Core(
@@ -100,7 +102,7 @@ class ReplayBufferNode(Front):
                 {**options, "batch_size": batch_size or 1},
             )
             stack.callback(core.close)
-            if scratch_dir is not None:
+            if not self._temporary:
                 stack.callback(core.ledger.flush)
             connection = Connection(transports.InProcess(service.core_methods(core)), timeout, direct=False)
             super().__init__(
@@ -142,9 +144,23 @@ class ReplayBufferNode(Front):
             )
             self._stack.callback(listener.close)
             address = listener.address
-            with self._core.locked():
-                ledger.save(host=address.host, port=address.port, token=address.token)
+            try:
+                with self._core.locked():
+                    ledger.save(host=address.host, port=address.port, token=address.token)
+            except ReplayError as error:
+                logger.warning("After a restart, this node will have another address. %s", error)
             self._address, _serving[id(self._stack)] = address, self
+            self._served_as = host, max_message_bytes
+        elif (
+            host not in (LOOPBACK, self._served_as[0])
+            or port not in (0, self._address.port)
+            or max_message_bytes not in (MAX_MESSAGE_BYTES, self._served_as[1])
+        ):
+            logger.warning(
+                "This node already serves at %s, and keeps its host, port and max_message_bytes. "
+                "Pass them to the first serve(), before the node is pickled.",
+                self._address.where,
+            )
         return str(self._address)
 
     def serve_rpc(self) -> str:
@@ -159,28 +175,23 @@ class ReplayBufferNode(Front):
             self._core.ledger.flush()
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Copy the buffer to a new folder, which ``loads`` reads and which can be a ``scratch_dir``."""
-        target = Path(path)
-        if target.exists() and any(target.iterdir()) and read_meta(target) is None:
-            raise ReplayError(f"{target} holds other files. Name an empty folder.")
-        with self._core.locked():
-            shutil.copytree(self.scratch_dir, target, dirs_exist_ok=True)
-        with contextlib.closing(Ledger(target, self._core.hello()["capacity"])) as copy:
-            copy.save(id=secrets.token_hex(8), port=0, token=None)
+        """Copy the buffer to a folder, which ``loads`` reads and which can be a ``scratch_dir``.
+
+        An earlier dump there stays whole until this one is whole and on disk.
+        """
+        target = Path(path).resolve()
+        if self._temporary and target.is_relative_to(self.scratch_dir):
+            raise ReplayError(f"{target} would be removed with this node's temporary folder. Name another.")
+        dumps.dump(self._core, target)
 
     def loads(self, path: str | os.PathLike[str]) -> None:
-        """Replace the rows by those that ``dumps`` saved, oldest first, with default priorities."""
-        if (meta := read_meta(Path(path))) is None:
-            raise ReplayError(f"{path} is not a replay directory.")
-        with ReplayBufferNode(meta["capacity"], scratch_dir=path) as saved:
-            order = saved.generations_of(range(len(saved))).argsort()
-            if len(order) and (schema := saved._core.schema) is not None:
-                self._connection.greet("declare", schema=schema.to_json())
-                if self._core.schema != schema:
-                    raise ReplayError(f"{path} has another schema than this buffer. Load it into a new node.")
-            self.empty()
-            for index in order.split(256) if len(order) else ():
-                self._connection.write(Leaves(saved._read(index)), None, None)
+        """Replace the rows, all or none, by those that ``dumps`` saved: oldest first, with default priorities.
+
+        Consumed rows stay consumed. For a moment the node needs disk space for the old rows and the new.
+        """
+        concurrent.futures.wait(self._ahead)
+        dumps.load(self._core, Path(path))
+        self._drop_prefetched()
 
     def state_dict(self, *_: Any) -> Any:
         raise NotImplementedError("Use dumps() and loads(), or start a node on the same scratch_dir.")
@@ -189,7 +200,7 @@ class ReplayBufferNode(Front):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets a client: a node is one process's own."""
-        return RemoteReplayBuffer, (self.serve(), self._batch_size)
+        return rebuild, (self.serve(), self._batch_size, {"timeout": self._connection.timeout})
 
     def close(self) -> None:
         """Stop serving. A ``scratch_dir`` that you named keeps the rows."""

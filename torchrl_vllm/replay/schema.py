@@ -205,6 +205,11 @@ class Schema:
         return [field for field in self.fields if field.fixed]
 
     @cached_property
+    def column_bytes(self) -> int:
+        """What a row takes, apart from its record."""
+        return sum(field.nbytes for field in self.columns)
+
+    @cached_property
     def others(self) -> list[Field]:
         return [field for field in self.fields if not field.fixed]
 

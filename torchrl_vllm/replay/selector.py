@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 import zlib
 from typing import Any
 
@@ -38,7 +39,9 @@ class Selector:
         self.prioritized = isinstance(self.sampler, PrioritizedSampler)
         self.consuming = isinstance(self.sampler, ConsumingSampler)
         self._uniform = type(self.sampler) is RandomSampler
-        self._round_robin = type(self.writer) is TensorDictRoundRobinWriter and not self.consuming
+        self.most_draws: float = self.sampler.max_sample_count if self.consuming else math.inf
+        self.overwrites_oldest = type(self.writer) is TensorDictRoundRobinWriter
+        self._round_robin = self.overwrites_oldest and not self.consuming
         view.named = set(keys_named_by(self.sampler, self.writer))
 
     def place(self, cells: np.ndarray, cursor: int) -> tuple[np.ndarray, int]:
@@ -70,6 +73,11 @@ class Selector:
 
     def available(self) -> int:
         return len(self._buffer) if self.consuming else len(self.view)
+
+    def most_rows(self, count: int) -> int:
+        """The size of a batch for which ``count`` rows are asked."""
+        once = self.consuming or isinstance(self.sampler, SamplerWithoutReplacement)
+        return min(count, self.available()) if once else count
 
     def draw(
         self, count: int, fresh: np.ndarray | None, shard: list[int] | None, wait: bool
@@ -142,15 +150,32 @@ class Selector:
     def draws(self, slots: np.ndarray) -> np.ndarray:
         return self.sampler._sample_count[torch.from_numpy(slots)].numpy()
 
-    def mark_consumed(self, slots: np.ndarray) -> int:
-        """Returns how many of them were not consumed yet."""
+    def mark_consumed(self, slots: np.ndarray) -> np.ndarray:
+        """Returns those that were not consumed yet."""
         sampler, index = self.sampler, torch.from_numpy(slots)
         sampler._ensure_state(self.view)
         if len(slots) and len(index := index[sampler._live_mask[index]]):
             sampler._sample_count[index] = sampler.max_sample_count
             sampler._live_mask[index] = False
             sampler._append_free_indices(index)
-        return len(index)
+        return index.numpy()
+
+    def set_draws(self, slots: np.ndarray, draws: np.ndarray) -> None:
+        sampler, index = self.sampler, torch.from_numpy(slots)
+        sampler._ensure_state(self.view)
+        sampler._sample_count[index] = torch.from_numpy(draws)
+        sampler._live_mask[index] = torch.from_numpy(draws < self.most_draws)
+        sampler._rebuild_free_indices()
+
+    def give_back(self, slots: np.ndarray) -> None:
+        """Undo a draw that reached nobody."""
+        sampler = self.sampler
+        if self.consuming:
+            self.set_draws(slots, (self.draws(slots) - 1).clip(min=0))
+            sampler.ran_out = False
+        elif type(sampler) is SamplerWithoutReplacement:
+            left = torch.empty(0, dtype=torch.long) if sampler.ran_out else sampler._sample_list
+            sampler._sample_list, sampler.ran_out = torch.cat([torch.from_numpy(slots), left]), False
 
     def restore(self, cursor: int, writes: int, priorities: np.ndarray, draws: np.ndarray) -> None:
         """Pick up after a restart, from each slot's priority and number of draws."""
@@ -166,8 +191,7 @@ class Selector:
             raw = (priorities[known] ** (1 / sampler._alpha) - sampler._eps).clip(min=0)
             sampler.update_priority(torch.from_numpy(known), torch.from_numpy(raw).float(), storage=view)
         if self.consuming:
-            sampler._sample_count[: len(draws)] = torch.from_numpy(draws)
-            self.mark_consumed(np.flatnonzero(draws >= sampler.max_sample_count))
+            self.set_draws(np.arange(len(draws)), draws)
         if isinstance(writer, TensorDictMaxValueWriter):
             ranks = view[:].get(writer._rank_key).reshape(len(view), -1).float()
             reduced = getattr(

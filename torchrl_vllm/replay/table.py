@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import secrets
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..errors import ReplayError
 from . import packing
-from .files import DRAWS, PRIORITY, SERIAL, SIZE, START, RowFiles
-from .ledger import COUNTERS, CURSOR, LENGTH, NEXT_SERIAL, SAMPLES, WRITES, Ledger
+from .directory import COUNTERS, CURSOR, LENGTH, NEXT_SERIAL, SAMPLES, WRITES, Contents
+from .files import CELL_WORDS, DRAWS, PRIORITY, SERIAL, SIZE, START, RowFiles
+from .ledger import Ledger
 from .schema import Path as KeyPath
 from .schema import Schema
 from .selector import Selector
@@ -34,24 +32,29 @@ class Table:
         self.schema: Schema | None = None
         self.selector = Selector(View(self._slots), options)
         if "schema" in ledger.meta:
-            self._open(ledger.folder, Schema.from_json(ledger.meta["schema"]))
-        else:
-            ledger.save(id=ledger.meta.get("id") or secrets.token_hex(8))
+            self.declare(Schema.from_json(ledger.meta["schema"]))
 
     def declare(self, schema: Schema) -> None:
-        self._ledger.save(schema=schema.to_json())
-        self._open(self._ledger.folder, schema)
+        files = RowFiles(self._ledger.folder.joinpath, schema, self.capacity, "a")
+        if self._ledger.meta.get("schema") is None:
+            self._ledger.save(schema=schema.to_json())
+        self.files = files
+        self.space = Space(files, self.capacity, self._live, reuse=self._clean_start)
+        self.selector.view.attach_files(files, schema)
+        self._restore_selector()
+        self.schema = schema
 
-    def _open(self, folder: Path, schema: Schema) -> None:
-        self.files = RowFiles(folder, schema, self.capacity, create=True)
-        self.space = Space(self.files, self.capacity, self._live, reuse=self._clean_start)
-        self.selector.view.attach_files(self.files, schema)
+    def _restore_selector(self) -> None:
         cells = self.files.cells.words[self._live]
         priorities = cells[:, PRIORITY].copy().view(np.float64)
         self.selector.restore(
             int(self._state[CURSOR]), int(self._state[WRITES]), priorities, cells[:, DRAWS].copy()
         )
-        self.schema = schema
+
+    def contents(self) -> Contents:
+        cells = self._live.copy()
+        words = self.files.cells.words[cells] if self.schema else np.zeros((0, CELL_WORDS), np.int64)
+        return Contents(self._state.copy(), cells, words)
 
     @property
     def length(self) -> int:
@@ -116,19 +119,7 @@ class Table:
         length, cursor, writes, serial = self._state[:COUNTERS].tolist()
         cells, rows = reservation.cells, len(reservation.cells)
         self._describe_cells(reservation, sizes, np.arange(serial, serial + rows))
-        try:
-            slots, cursor = self.selector.place(cells, cursor)
-        except Exception:
-            self._release(cells)
-            raise
-        targets, sources = slots, cells
-        if rows > self.capacity or slots.min() < 0:
-            targets, last = np.unique(slots[::-1], return_index=True)  # The last row for a slot wins.
-            targets, sources = targets[targets >= 0], cells[::-1][last][targets >= 0]
-        if self.selector.prioritized:
-            self.prioritize(
-                targets, sources, None if priority is None else priority[np.searchsorted(cells, sources)]
-            )
+        slots, targets, sources, cursor = self._place(cells, cursor, priority)
         replaced = self._slots[targets[targets < length]]
         counters = [len(self.selector.view), cursor, writes + rows, serial + rows]
         self._ledger.commit(targets, sources, counters, [*ticket, serial, rows])
@@ -136,6 +127,41 @@ class Table:
             replaced if sources is cells else np.concatenate([replaced, np.setdiff1d(cells, sources)])
         )
         return slots, serial
+
+    def replace(self, reservation: Reservation, sizes: list[int], draws: np.ndarray) -> None:
+        """Publish the rows in a reservation in place of all others, as drawn so many times each."""
+        cells, serial, old = reservation.cells, int(self._state[NEXT_SERIAL]), self._live.copy()
+        draws = draws * self.selector.consuming
+        self._describe_cells(reservation, sizes, np.arange(serial, serial + len(cells)))
+        self.files.cells.words[cells, DRAWS] = draws
+        self.selector.empty()
+        _, targets, sources, cursor = self._place(cells, 0, None)
+        if self.selector.consuming:
+            self.selector.set_draws(targets, self.files.cells.words[sources, DRAWS])
+        counters = [len(self.selector.view), cursor, len(cells), serial + len(cells)]
+        self._ledger.commit(targets, sources, counters)
+        self._state[SAMPLES] = draws.sum()
+        self._release(np.concatenate([old, np.setdiff1d(cells, sources)]))
+
+    def _place(
+        self, cells: np.ndarray, cursor: int, priority: torch.Tensor | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+        """Each new row's slot; the slots that change, with their cells; and the new cursor."""
+        try:
+            slots, cursor = self.selector.place(cells, cursor)
+            targets, sources = slots, cells
+            if len(cells) > self.capacity or slots.min() < 0:
+                targets, last = np.unique(slots[::-1], return_index=True)  # The last row for a slot wins.
+                targets, sources = targets[targets >= 0], cells[::-1][last][targets >= 0]
+            if self.selector.prioritized:
+                chosen = None if priority is None else priority[np.searchsorted(cells, sources)]
+                self.prioritize(targets, sources, chosen)
+        except BaseException:
+            self._release(cells)
+            self.selector.empty()  # It may have counted rows that the ledger will never have.
+            self._restore_selector()
+            raise
+        return slots, targets, sources, cursor
 
     def prioritize(self, slots: np.ndarray, cells: np.ndarray, priority: torch.Tensor | None) -> None:
         if priority is not None and len(slots):
@@ -156,7 +182,7 @@ class Table:
         reservation = self.reserve(batch.rows, len(batch.records))
         try:
             self.files.write(reservation.cells, reservation.start, batch)
-        except ReplayError:
+        except BaseException:
             self.space.cancel(reservation)
             raise
         self._describe_cells(reservation, batch.sizes, self.serials(old))
