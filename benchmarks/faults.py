@@ -17,7 +17,8 @@ VARIABLE = "TORCHRL_VLLM_FAULTS"
 
 
 def options(folder):
-    return {"worker_extension_cls": "faults.Hooks", "env": {VARIABLE: str(folder)}}
+    env = {VARIABLE: str(folder), "TORCHINDUCTOR_CACHE_DIR": str(Path(folder) / "compiled")}
+    return {"worker_extension_cls": "faults.Hooks", "env": env}
 
 
 def worker_pids(folder, pid):

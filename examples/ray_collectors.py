@@ -15,6 +15,7 @@ from torchrl.envs.llm import ChatEnv
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from torchrl_vllm import vLLMRemoteWeightUpdater
+from torchrl_vllm.net.ray import start_ray
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 gpus = int(torch.cuda.is_available())
@@ -42,7 +43,7 @@ def make_policy():
     return vLLMPolicy(LLM(name, max_model_len=256, **on_cpu), generate_kwargs={"max_new_tokens": 8})
 
 
-ray.init(address="local", include_dashboard=False, num_cpus=1)
+start_ray(num_cpus=1)  # A private Ray on loopback. On a cluster, call ray.init(address=...) instead.
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 with vLLMRemoteWeightUpdater(None, model=model) as updater:
     collector = RayLLMCollector(

@@ -13,7 +13,6 @@ import psutil
 import torch
 
 from torchrl_vllm.net.channel import reserved_port
-from torchrl_vllm.net.process import _shared_files
 
 ROOT = Path(__file__).parent.parent
 VOCAB = 300
@@ -102,7 +101,11 @@ def completion_gap(completion, model):
 def shared_files(pid):
     """What a process and its descendants have mapped from /dev/shm."""
     family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-    return {m.path for process in family for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
+    found = set()
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            found |= {m.path for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
+    return found
 
 
 def is_gone(pid):
@@ -123,10 +126,10 @@ def wait_until(condition, seconds=30):
 @contextlib.contextmanager
 def tidying_after_vllm():
     """For engines that we did not start, and that get killed. Yields a TMPDIR, and a call to make once they run."""
-    before, found = _shared_files(os.getpid()), set()
+    before, found = shared_files(os.getpid()), set()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
-            yield folder, lambda: found.update(_shared_files(os.getpid()) - before)
+            yield folder, lambda: found.update(shared_files(os.getpid()) - before)
         finally:
             for name in found:
                 Path(name).unlink(missing_ok=True)

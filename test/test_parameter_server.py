@@ -8,7 +8,8 @@ import signal
 import pytest
 from helpers import gap, perturb, wait_until
 
-from torchrl_vllm import ParameterServer, SyncError
+from torchrl_vllm import EngineError, ParameterServer, SyncError, WeightsError
+from torchrl_vllm.engines.attached import engine_to_json
 
 
 @pytest.mark.parametrize("under_ray", [False, True])
@@ -37,3 +38,25 @@ def test_subscribers_and_pullers(request, engines, model, under_ray):
         assert gap(subscriber, latest) < 1e-4
     with pytest.raises(SyncError, match="gone"):
         server.pull(puller)
+
+
+def test_no_version_and_no_subscriber_is_lost_silently(engines, model, caplog):
+    engine = engines[0]
+    with ParameterServer([engine], timeout=4) as server:
+        good = server.publish(model)
+        lacking = {name: tensor for name, tensor in model.state_dict().items() if name != "model.norm.weight"}
+        with pytest.raises(WeightsError, match=r"model\.norm\.weight"):
+            server.publish(lacking)
+        assert server.version == server.pull(engine) == good
+        engine_version = engine.version
+        os.kill(engine.pid, signal.SIGSTOP)
+        try:
+            server.publish(perturb(model))
+            with pytest.raises(EngineError):
+                server._client.call("bring", 60, engine=engine_to_json(engine), subscribe=False)
+        finally:
+            os.kill(engine.pid, signal.SIGCONT)
+        wait_until(lambda: engine.score([[5, 6]]))
+        last = server.publish(perturb(model))
+    assert f"Version {engine_version + 1} did not reach engine 0" in caplog.text
+    assert engine.version == last and gap(engine, model) < 1e-4

@@ -27,6 +27,10 @@ class ReplayError(RuntimeError):
     """A replay node is unreachable, out of disk space, or cannot use its directory."""
 
 
+class EngineDiedError(EngineError):
+    """An engine, or one of its workers, has ended for good."""
+
+
 class TransportError(SyncError):
     """A transfer broke off. The one who sees this is not necessarily the one at fault."""
 
@@ -40,6 +44,7 @@ _PORTABLE: tuple[type[Exception], ...] = (
     TransportError,
     ResendError,
     SyncError,
+    EngineDiedError,
     EngineError,
     ReplayError,
     WeightsError,

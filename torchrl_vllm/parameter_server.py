@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from typing import Any, Self
 
 from .engines.attached import as_engine, as_engines, engine_to_json
@@ -17,6 +18,8 @@ from .sync.report import Options
 from .updater import vLLMRemoteWeightUpdater
 from .wire.label import PARAMETER_SERVER_ACTOR
 from .wire.layout import BUCKET_BYTES
+
+logger = logging.getLogger("torchrl_vllm")
 
 _STARTUP_SECONDS = 300.0
 
@@ -91,6 +94,7 @@ class ParameterServer:
             self.__setstate__((address, timeout))
             for engine in as_engines(engines):
                 self.subscribe(engine)
+            stack.callback(self._log_notices, finish=True)
             self._stack = stack.pop_all()
 
     def __getstate__(self) -> tuple[str, float]:
@@ -112,12 +116,24 @@ class ParameterServer:
     def publish(self, weights: Any) -> int:
         """Hand over anything that ``push_weights`` takes, with LoRA merged. Returns its version.
 
-        With a sharded model every rank calls this, on its own copy of the server's handle.
+        With a sharded model every rank calls this, on its own copy of the server's handle. A subscriber that
+        misses a version is named in a warning, by the next ``publish`` or by ``close``.
+
+        Raises:
+            WeightsError: They are not finite, or none of the server's engines would take them.
         """
         if self._updater is None:
             self._updater = vLLMRemoteWeightUpdater([self._handle], lora="merge", timeout=self._timeout)
         self._updater._publisher.skip_past(self._floor)
-        return self._updater.push_weights(weights).version
+        try:
+            return self._updater.push_weights(weights).version
+        finally:
+            self._log_notices(finish=False)
+
+    def _log_notices(self, finish: bool) -> None:
+        with contextlib.suppress(ConnectionError):  # Calls that need the server say that it is gone.
+            for notice in self._client.call("notices", self._timeout if finish else 1, finish=finish):
+                logger.warning("%s", notice)
 
     def subscribe(self, engine: Any) -> int:
         """Give an engine the latest version now, and every later one as it comes. Returns that version."""
@@ -137,12 +153,12 @@ class ParameterServer:
             raise SyncError(f"The parameter server is gone: {error}") from None
 
     def close(self) -> None:
-        """End the server if this handle started it. Engines go on serving."""
+        """End the server if this handle started it, once subscribers have the latest version."""
         if self._updater is not None:
             self._updater.close()
-        self._client.close()
         self._handle.close()
         self._stack.close()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,43 +1,60 @@
-"""Text files: read in any common encoding, replaced whole, and as YAML with errors that say where."""
+"""Reads text, YAML and our own JSON records, with errors that say where."""
 
 from __future__ import annotations
 
-import codecs
 import difflib
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
+from bs4 import UnicodeDammit
 
 from .errors import ConfigError
 
+# No Western word has so many accents in a row. Cyrillic, Greek or CJK bytes do, when they are read as cp1252.
+_GARBLED = re.compile(
+    r"(?=[¡-ÿ]{0,4}[À-ÿ])[¡-ÿ]{5}|(?<![A-Za-z])(?:[À-ÿ]{4}|[À-ÿ]{3,} [À-ÿ]{2,})(?![A-Za-z])"
+)
+
 
 def read_text(path: str | Path) -> str:
+    """UTF-8, anything with a byte-order mark, or cp1252, which Excel and Notepad wrote for years."""
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")  # What Excel and Notepad wrote for years.
-    if "\0" in text:
+    if len(data) < 4 and not data.strip(
+        b"\xef\xbb\xbf\xff\xfe"
+    ):  # Empty, which the library calls undecodable.
+        return ""
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"])
+    text = (decoded.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    if "\0" in text or decoded.contains_replacement_characters:
         raise ConfigError(
             f"{path} is not a text file, or is UTF-16 without a byte-order mark. Save it as UTF-8."
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    if not (decoded.original_encoding or "utf").startswith("utf"):
+        garbled = _GARBLED.search(text)
+        if garbled or decoded.original_encoding != "cp1252":
+            line = text.count("\n", 0, garbled.start() if garbled else 0) + 1
+            raise ConfigError(f"{path}, line {line}: its encoding cannot be told. Save it as UTF-8.")
+    return text
 
 
-def replace_text(path: Path, text: str) -> None:
-    """A reader finds the old text or the new, never a part."""
-    draft = path.with_name(f"{path.name}.new")
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-    draft.replace(path)
+def read_record(path: Path, version: int, *keys: str) -> dict[str, Any]:
+    """A JSON file that we wrote, in format ``version`` and with these keys."""
+    try:
+        record = json.loads(read_text(path))
+    except json.JSONDecodeError:
+        record = None
+    if isinstance(record, dict) and record.get("format", version) != version:
+        raise ConfigError(f"{path} has format {record['format']}; this release reads {version}.")
+    if not isinstance(record, dict) or not {"format", *keys} <= record.keys():
+        raise ConfigError(f"{path} is damaged, or is not ours. Restore it, or name another output_dir.")
+    return record
 
 
 class _Loader(yaml.SafeLoader):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -30,6 +31,8 @@ from .wire.layout import BUCKET_BYTES
 
 if TYPE_CHECKING:
     from torchrl.weight_update import WeightSyncScheme
+
+logger = logging.getLogger("torchrl_vllm")
 
 
 class vLLMRemoteWeightUpdater(CollectorUpdater):
@@ -145,21 +148,22 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
                 leader.tell("release")
                 future = background(_relay, future, leader) if leader.has_audience else future
         if not wait:
-            future.add_done_callback(lambda done: done.exception() or self._call_post_hooks())
+            future.add_done_callback(self._finish_background_push)
             return future
         report = future.result()
         self._call_post_hooks()
         return report
 
+    def _finish_background_push(self, push: Future[SyncReport]) -> None:
+        if (error := push.exception()) is not None:  # Nobody need ever look at the future.
+            logger.error("A background push failed: %s", error)
+        else:
+            self._call_post_hooks()
+
     def _lead(self, capture: Capture, wait: bool, started: float) -> Future[SyncReport]:
         terms, connected = self._agree(capture, wait)
         publisher = self._publisher
-        publisher.supersede()
-        try:
-            release = self._prepare(capture, terms, started)
-        except BaseException as error:
-            publisher.abandon(error)
-            raise
+        release = self._prepare(capture, terms, started)
         if release.weights.complete:
             return publisher.submit(release, connected)
         # Stage, verify and commit run on the publisher's thread. For a blocking push they start at once and
@@ -169,7 +173,6 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             capture.copy(terms.part, release.weights)
         except BaseException as error:
             release.weights.fail(error)
-            publisher.abandon(error)
             if future is not None:
                 publisher.drain()
             raise
@@ -226,7 +229,8 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         with self._using():
             self._publisher.drain()
             known = engine in self._fleet.engines
-            self._fleet.engines += [engine] * (not known)
+            if not known:
+                self._fleet.engines.append(engine)
             try:
                 if not self._publisher.catch_up(engine):
                     self._republish(engine)

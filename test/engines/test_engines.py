@@ -112,11 +112,14 @@ def test_a_failed_start_names_the_cause_and_leaves_nothing(tied):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs an engine on the CPU")
-def test_a_cpu_engine_compiles_nothing(engines):
+def test_a_cpu_engine_compiles_nothing(engines, fault_folder):
     """Or its first request would need a C++ compiler, and outlast a short timeout."""
     for engine in engines:
         engine.generate(["hello"])
-        assert not list(engine._child._folder.glob("torchinductor*/*"))
+        assert psutil.Process(engine.pid).environ()["TORCHINDUCTOR_CACHE_DIR"] == str(
+            fault_folder / "compiled"
+        )
+    assert not [path for path in (fault_folder / "compiled").rglob("*") if path.is_file()]
 
 
 def test_pipeline_parallel_with_a_tied_head(start_engines, tied, model):

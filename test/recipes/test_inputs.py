@@ -1,5 +1,7 @@
 """What users type: configuration, prompts and rewards."""
 
+import json
+
 import pytest
 
 from torchrl_vllm import ConfigError
@@ -79,6 +81,11 @@ def test_prompt_files_as_they_are_saved(tmp_path, name, text, encoding):
         ("a.jsonl", '{"prompt": "a"}\n{"promt": "b"}', "line 2: there is no 'prompt'"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": }', "line 2: not JSON"),
         ("a.jsonl", "", "no prompts"),
+        ("a.csv", 'prompt\na\n"b\nc\nd\n', "line 3: a quote is not closed"),
+        ("a.csv", 'answer,prompt\n1,"a\n2,b\n3,"c, d"\n', "line 2: a quote is not closed"),
+        ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "line 1: two keys read as 'prompt'"),
+        ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' has two values"),
+        ("a.json", '[{"prompt": "a"}, {"prompt": ""}]', "line 1, item 2: the prompt must be"),
     ],
 )
 def test_broken_prompt_files(tmp_path, name, text, message):
@@ -100,3 +107,70 @@ def test_the_built_in_task_keeps_its_held_out_prompts_out():
         0,
         1,
     ]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "prompt",
+    ["é", "½ + ¼", "£5 ÷ 2", "déjà vu", "é à è ù", "Äiti söi jäätelöä", "ação", "<meta charset=koi8-r> ß"],
+)
+def test_short_files_keep_their_text(tmp_path, prompt, encoding):
+    (tmp_path / "a.csv").write_bytes(f"prompt\n{prompt}".encode(encoding))
+    assert read_prompts(str(tmp_path / "a.csv"), "prompt") == [{"prompt": prompt}]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [("Привет", "cp1251"), ("Что это?", "cp1251"), ("Πόσο κάνει", "cp1253"), ("二加二等于几", "gbk")],
+)
+def test_other_legacy_encodings_are_refused(tmp_path, prompt, encoding):
+    (tmp_path / "a.csv").write_bytes(f"prompt\n{prompt}".encode(encoding))
+    with pytest.raises(ConfigError, match=r"a\.csv, line 2: .*Save it as UTF-8"):
+        read_prompts(str(tmp_path / "a.csv"), "prompt")
+
+
+def task_for(tmp_path, name, text, **keys):
+    (tmp_path / name).write_text(text)
+    return Task(make_config({"prompts": str(tmp_path / name), "held_out": 0, **keys}))
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "answers", "expected"),
+    [
+        (";", ["0,125"], [0.125]),
+        (";", ["1,5", "1,200", "1.200"], [1.2, 1.5, 1200]),
+        (";", ["1.5", "1,200"], [1.5, 1200]),
+        (";", ["1.234,5", "3"], [3, 1234.5]),
+        (",", ['"1,200"', "1.125", "1.2E+03"], [1.125, 1200, 1200]),
+        (";", ["3", "1,200"], "line 3: the answer '1,200' could be 1.2 or 1200"),
+        (";", ["three"], "line 2: the default reward needs numbers"),
+    ],
+)
+def test_decimal_commas(tmp_path, delimiter, answers, expected):
+    text = "\n".join([f"prompt{delimiter}answer", *(f"q{delimiter}{answer}" for answer in answers)])
+    if isinstance(expected, str):
+        with pytest.raises(ConfigError, match=expected):
+            task_for(tmp_path, "a.csv", text)
+        return
+    task = task_for(tmp_path, "a.csv", text)
+    rows = sorted(task.rows, key=lambda row: row["answer"])
+    assert [task.reward(row, f"It is {n}.") for row, n in zip(rows, expected, strict=True)] == [1] * len(rows)
+    assert task.reward(rows[0], "125") == 0
+
+
+def test_reference_answers_stay_out_of_the_prompt(tmp_path, caplog):
+    chat = [{"role": "user", "content": "1 + 1?"}, {"role": "assistant", "content": "2"}]
+    task = task_for(tmp_path, "a.jsonl", json.dumps({"prompt": chat, "completion": "two"}))
+    assert task.rows == [{"prompt": chat[:1], "answer": 2, "reference_completion": "two"}]
+    assert "line 1: the chat ends with the assistant" in caplog.text and "'completion'" in caplog.text
+
+
+def test_quoted_engine_options_take_the_type_of_vllms_field():
+    given = {
+        "max_model_len": "256",
+        "gpu_memory_utilization": "0.5",
+        "enforce_eager": "false",
+        "revision": "12",
+    }
+    options = make_config({"engine": {"options": given}}).engine.options
+    assert options == {**given, "max_model_len": 256, "gpu_memory_utilization": 0.5, "enforce_eager": False}

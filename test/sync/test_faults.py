@@ -3,17 +3,19 @@
 import copy
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import chaos
 import faults
 import pytest
 import torch
-from helpers import ROOT, completion_gap, gap, is_gone, logprobs, perturb, wait_until
+from helpers import ROOT, completion_gap, gap, is_gone, logprobs, perturb, run_python, wait_until
 
 from torchrl_vllm import EngineError, SyncError, vLLMPolicy
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
@@ -121,8 +123,57 @@ def test_a_killed_engine_is_named_and_routed_around(engines, start_engines, tied
             with pytest.raises(SyncError, match=f"min_engines=2.*\n.*pid {doomed.pid}"):
                 updater.push_weights()
             assert engines[0].version == report.version
-        with pytest.raises(EngineError, match=f"pid {doomed.pid}"):
+        assert "killed by SIGKILL" in str(report.failed[doomed])
+        with pytest.raises(EngineError, match=f"(?s)pid {doomed.pid}.*SIGKILL.*last output") as failure:
             doomed.generate(["hello"])
+    log = Path(re.search(r"kept at (\S+)", str(failure.value))[1])
+    assert tied in log.read_text()
+    log.unlink()
+
+
+def test_an_engine_whose_name_stops_resolving_fails_alone(engines, model, monkeypatch):
+    lost, resolve = pickle.loads(pickle.dumps(engines[1])), socket.getaddrinfo
+    lost._backend.host = "lost.invalid"
+
+    def getaddrinfo(host, *arguments, **options):
+        if host == "lost.invalid":
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    with Updater([lost, engines[0]], model) as updater:
+        for _ in range(3):
+            report = updater.push_weights(perturb(model))
+            assert "lost.invalid cannot be found" in str(report.failed[lost])
+            assert gap(engines[0], model) < 1e-4
+
+
+BUSY_OWNER = """
+import os, sys, threading, time
+from helpers import SMALL, gap, load, perturb
+from torchrl_vllm.engines.local import engine_defaults
+
+defaults, env = engine_defaults(sys.argv[1], 1)
+os.environ.update(env, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+from vllm import LLM, SamplingParams
+from torchrl_vllm import vLLMRemoteWeightUpdater
+
+llm, model = LLM(sys.argv[1], **{**defaults, **SMALL}), load(sys.argv[1])
+step = llm.llm_engine.step
+updater = vLLMRemoteWeightUpdater(llm, model, timeout=3)
+for _ in ("before it is connected", "afterwards"):
+    llm.llm_engine.step = lambda: time.sleep(0.1) or step()
+    request = (["hello"], SamplingParams(max_tokens=60, ignore_eos=True))
+    (owner := threading.Thread(target=llm.generate, args=request)).start()
+    time.sleep(0.5)
+    assert updater.push_weights(perturb(model)).failed == {}
+    owner.join()
+    assert gap(updater.engines[0], model) < 1e-4
+"""
+
+
+def test_a_users_own_llm_may_be_busy_for_longer_than_the_timeout(tied):
+    run_python("-c", BUSY_OWNER, tied)
 
 
 @pytest.mark.parametrize("kind", ["local", "http"])

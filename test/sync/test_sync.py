@@ -222,6 +222,30 @@ def test_a_background_push_is_a_snapshot_and_a_newer_one_supersedes_the_queued(
         assert all(gap(engine, last) < 1e-4 for engine in engines)
 
 
+@pytest.mark.parametrize("flaw", ["nan", "untied", "integer"])
+def test_a_refused_background_push_costs_the_earlier_ones_nothing(engines, model, flaw, monkeypatch):
+    gate, run = threading.Event(), Delivery.run
+
+    def weights():
+        return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+    with Updater(engines, model) as updater:
+        version = updater.push_weights(weights()).version
+        monkeypatch.setattr(Delivery, "run", lambda *arguments: gate.wait(60) and run(*arguments))
+        futures = [updater.push_weights(perturb(model) and weights(), wait=False) for _ in range(2)]
+        bad = weights()
+        if flaw == "integer":
+            bad[K] = bad[K].int()
+            gate.set()  # Other tensors need a new agreement, which waits for the pushes under way.
+        else:
+            bad[K if flaw == "nan" else "lm_head.weight"] += torch.nan if flaw == "nan" else 1
+        with pytest.raises(WeightsError, match={"nan": "NaN", "untied": "ties", "integer": "int32"}[flaw]):
+            updater.push_weights(bad, wait=False)
+        threading.Timer(0.2, gate.set).start()
+    assert [future.result(0).version - version for future in futures] == [1, 2]
+    assert all(gap(engine, model) < 1e-4 for engine in engines)
+
+
 def test_verify_tells_a_changed_trainer_from_a_synced_one(engines, model):
     with Updater(engines, model) as updater:
         updater.push_weights()

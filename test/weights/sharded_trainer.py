@@ -80,6 +80,19 @@ def say(**values):
     os.write(1, f"\nRESULT {json.dumps({'rank': rank, **values})}\n".encode())
 
 
+def gaps_to(model):
+    expected = logprobs(model, PROBES[0])
+    return [float((torch.tensor(e.score(PROBES)[0]) - expected).abs().max()) for e in engines or ()]
+
+
+def push_changed(case, updater, model, weights=lambda: None):
+    for module in model.modules():
+        shards.settle(module)  # Or the change would go to the copy that the last forward pass gathered.
+    perturb(model)
+    report = updater.push_weights(weights())
+    say(case=case, version=report.version, gaps=gaps_to(model))
+
+
 def failure_of(push):
     try:
         push()
@@ -96,14 +109,11 @@ for name, wrap in layouts.items():
             for wait in (True, False):
                 train(model, optimizer)
                 report = updater.push_weights() if wait else updater.push_weights(wait=False).result(120)
-                expected = logprobs(model, PROBES[0])
-                gaps += [
-                    float((torch.tensor(e.score(PROBES)[0]) - expected).abs().max()) for e in engines or ()
-                ]
+                gaps += gaps_to(model)
             say(case=f"{name}-{lora}", gaps=gaps, version=report.version, verified=len(updater.verify()))
 
-with vLLMRemoteWeightUpdater(engines, build(None)) as updater:
-    say(case="plain", version=updater.push_weights().version)
+with vLLMRemoteWeightUpdater(engines, model := build(None)) as updater:
+    push_changed("plain", updater, model)
 
 mesh, whole = dist.device_mesh.init_device_mesh("cpu", (2,)), torch.arange(105.0).view(7, 5, 3)
 cuts = {
@@ -121,14 +131,14 @@ say(
 
 model, _ = fsdp2(build(None))
 with vLLMRemoteWeightUpdater(engines, model, timeout=8) as updater:
-    say(case="state_dict", version=updater.push_weights(model.state_dict()).version)
+    push_changed("state_dict", updater, model, model.state_dict)
     for caller in (0, 1):
         say(
             case=f"only-{caller}-calls",
             error=failure_of(updater.push_weights) if rank == caller else "absent",
         )
         dist.barrier()
-    say(case="recovered", version=updater.push_weights().version)
+    push_changed("recovered", updater, model)
     if rank == 1:
         shards.Gatherer.__call__ = lambda self, tensors: (_ for _ in ()).throw(SyncError("out of memory"))
     say(case="rank-1-fails", error=failure_of(updater.push_weights))

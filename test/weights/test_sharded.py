@@ -26,7 +26,8 @@ def test_engines_match_the_trainer(results, layout, lora):
 
 
 @pytest.mark.parametrize("case", ["plain", "state_dict", "recovered"])
-def test_every_rank_gets_the_report(results, case):
+def test_the_engines_get_the_weights_and_every_rank_the_report(results, case):
+    assert len(results[case, 0]["gaps"]) == 2 and max(results[case, 0]["gaps"]) < 1e-4
     assert results[case, 0]["version"] == results[case, 1]["version"] > 0
 
 

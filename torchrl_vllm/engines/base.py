@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
-from ..errors import EngineError
+from ..errors import EngineDiedError, EngineError
+from ..net.rpc import SilenceError
 from ..wire.label import Label
 from ..wire.link import Message
+from .sampling import check_prompts, check_sampling
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Engine:
         self._backend, self._name = backend, name
         self._closed = False
         self._release: Callable[[], object] = lambda: None
+        self._post_mortem: Callable[[], str] = lambda: ""
         with self._reaching():
             self._info = info or backend.describe()
         self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size = self._info["sizes"]
@@ -129,7 +131,13 @@ class Engine:
         try:
             yield
         except (OSError, EngineError) as error:
-            raise EngineError(f"{self._name}: {error}") from None
+            raise EngineError(f"{self._name}: {self._explain(error)}") from None
+
+    def _explain(self, error: BaseException) -> str:
+        """The error's text, with what the engine's starter knows if it may have died."""
+        gone = isinstance(error, EngineDiedError | ConnectionError) and not isinstance(error, SilenceError)
+        more = self._post_mortem() if gone and not self._closed else ""
+        return f"{str(error).rstrip('.')}. {more}" if more else str(error)
 
     def _status(self, timeout: float) -> Status:
         with self._reaching():
@@ -147,14 +155,7 @@ class Engine:
             prompts: Texts, or lists of token ids.
             **sampling: Fields of ``vllm.SamplingParams``, such as ``max_tokens``, ``temperature`` and ``n``.
         """
-        items: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
-        try:
-            items = [p if isinstance(p, str) else [operator.index(token) for token in p] for p in items]
-        except TypeError:
-            raise TypeError("prompts must be a list of texts, or a list of lists of token ids.") from None
-        # A server would ignore them without a word.
-        if unknown := sampling.keys() - set(self._info.get("sampling", sampling)):
-            raise TypeError(f"vllm.SamplingParams has no field {min(unknown)!r}.")
+        items, sampling = check_prompts(prompts), check_sampling(sampling, self._info.get("sampling"))
         if not items:
             return []
         with self._reaching():

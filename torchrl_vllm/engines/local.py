@@ -93,7 +93,12 @@ class LocalEngine(Engine):
         variables |= dict.fromkeys(_LAUNCHER_VARIABLES, "False")
         variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
         options = {**defaults, **options, "model": model, "tensor_parallel_size": tensor_parallel_size}
-        child = Child("torchrl_vllm.worker.service:run_engine", {"host": host, "options": options}, variables)
+        child = Child(
+            "torchrl_vllm.worker.service:run_engine",
+            {"host": host, "options": options},
+            variables,
+            keep_log=True,
+        )
         try:
             address = child.ready(startup_timeout)
         except ChildError as error:
@@ -101,4 +106,4 @@ class LocalEngine(Engine):
         self.pid: int = child.pid
         self._child = child
         super().__init__(HostedBackend(address, timeout), f"LocalEngine pid {child.pid}")
-        self._release = child.close
+        self._release, self._post_mortem = child.close, child.post_mortem

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from ..errors import EngineError
-from ..net.ray import node_address, start_ray, stop_actor
+from ..net.ray import ask_actor, node_address, start_ray, stop_actor
 from .base import Engine
 from .hosted import HostedBackend
 from .local import LocalEngine
@@ -19,6 +19,9 @@ class _EngineActor:
     def start(self, model: str, options: dict[str, Any]) -> tuple[str, int]:
         self._engine = LocalEngine(model, host=node_address(), **options)
         return self._engine._backend.address, self._engine.pid
+
+    def post_mortem(self) -> str:
+        return self._engine._post_mortem()
 
     def stop(self) -> None:
         self._engine.close()
@@ -85,4 +88,5 @@ class RayEngine(Engine):
             except ray.exceptions.RayError as error:
                 raise EngineError(str(getattr(error, "cause", error))) from None
             super().__init__(HostedBackend(served, timeout), f"RayEngine at {served.rpartition('@')[2]}")
+            self._post_mortem = lambda: ask_actor(actor, "post_mortem", 5)
             self._release = stack.pop_all().close

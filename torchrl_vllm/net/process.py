@@ -6,6 +6,7 @@ import contextlib
 import gc
 import importlib
 import json
+import logging
 import os
 import pickle
 import select
@@ -19,11 +20,15 @@ import time
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
+logger = logging.getLogger("torchrl_vllm")
+
 _GRACE_SECONDS = 10.0
+_RECORD = "TORCHRL_VLLM_CHILD_RECORD"
+_TAIL_BYTES = 1 << 16
 
 
 class ChildError(RuntimeError):
@@ -34,7 +39,7 @@ class Child:
     """Runs ``target``, a context manager named ``module:function``, in a process group of its own.
 
     The value that the context manager yields comes back from :meth:`ready` as JSON. The child leaves the
-    context when it is closed, or when this process dies.
+    context when it is closed, or when this process dies. With ``keep_log``, its log outlasts an unasked death.
     """
 
     def __init__(
@@ -43,6 +48,7 @@ class Child:
         arguments: Mapping[str, Any],
         env: Mapping[str, str] | None = None,
         log: Path | None = None,
+        keep_log: bool = False,
     ) -> None:
         request = pickle.dumps(dict(arguments))
         self._folder = Path(tempfile.mkdtemp(prefix="trv-"))
@@ -54,10 +60,11 @@ class Child:
             **(env or {}),
             "PYTHONUNBUFFERED": "1",
             "TMPDIR": str(self._folder),
+            _RECORD: str(self._folder / "made"),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }
-        self._log = log or self._folder / "log"
-        with open(self._log, "ab") as file:
+        self._log = _Log(log or self._folder / "log", keep_log)
+        with open(self._log.path, "ab") as file:
             output = None if os.environ.get("TORCHRL_VLLM_CHILD_OUTPUT") == "1" else file
             self._process = subprocess.Popen(
                 [
@@ -79,7 +86,9 @@ class Child:
             )
         os.close(write)
         self.pid = self._process.pid
-        self._stop = weakref.finalize(self, _stop, self._process, self._folder, self._pipe, os.getpid())
+        self._stop = weakref.finalize(
+            self, _stop, self._process, self._folder, self._pipe, self._log, os.getpid()
+        )
 
     def close(self) -> None:
         """End the child. Dropping the last reference to it, or exiting, does the same."""
@@ -95,8 +104,11 @@ class Child:
                 if time.monotonic() > deadline:
                     raise ChildError(f"it was not ready after {timeout:g} s.{self.log_tail()}")
             reply = json.loads((self._pipe.readline() if poller.poll(0) else b"") or b"{}")
+            if "error" in reply:
+                self._log.worth_keeping = False  # It has said what was wrong.
+                raise ChildError(f"{reply['error']}{self.log_tail()}")
             if "ready" not in reply:
-                raise ChildError(f"{reply.get('error', 'it exited')}{self.log_tail()}")
+                raise ChildError(self.post_mortem(_GRACE_SECONDS))
         except BaseException:
             self.close()
             raise
@@ -111,26 +123,62 @@ class Child:
         return self._process.poll()
 
     def log_tail(self) -> str:
-        lines = self._log.read_text(errors="replace").splitlines()
-        return "\nIts last output:\n" + "\n".join(line[:400] for line in lines[-25:]) if lines else ""
+        return self._log.tail()
+
+    def post_mortem(self, patience: float = 0.5) -> str:
+        """How it ended, if it does within ``patience`` seconds; where its log is; and the log's end."""
+        if not self._stop.alive:
+            return ""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        ending = "" if self.exit_code is None else f"Its process {_ending(self.exit_code)}."
+        return f"{ending} {self._log.keep()}".strip() + self.log_tail()
 
 
-def _shared_files(pid: int) -> set[str]:
-    """The files in /dev/shm that a process and its descendants have mapped."""
-    files: set[str] = set()
-    with contextlib.suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in (root, *root.children(recursive=True)):
+class _Log:
+    def __init__(self, path: Path, worth_keeping: bool) -> None:
+        self.path, self.worth_keeping = path, worth_keeping
+        self.kept: Path | None = None
+
+    def tail(self) -> str:
+        with contextlib.suppress(OSError), open(self.path, "rb") as file:
+            file.seek(max(0, self.path.stat().st_size - _TAIL_BYTES))
+            if lines := file.read().decode(errors="replace").splitlines():
+                return "\nIts last output:\n" + "\n".join(line[:400] for line in lines[-25:])
+        return ""
+
+    def keep(self) -> str:
+        """Move it out of the child's folder, which is going to be removed. Returns a sentence that says where."""
+        if self.worth_keeping and self.kept is None:
             with contextlib.suppress(OSError):
-                maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-                files.update(line[line.index("/dev/shm/") :] for line in maps if " /dev/shm/" in line)
-    return files
+                name = f"torchrl-vllm-{self.path.parent.name.removeprefix('trv-')}.log"
+                self.path.chmod(0o600)
+                self.path = self.kept = self.path.rename(self.path.parent.with_name(name))
+        return f"Its log is kept at {self.kept}" if self.kept else ""
+
+
+def _ending(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with code {exit_code}"
+    name = next((s.name for s in signal.Signals if s == -exit_code), "a signal")
+    hint = ", which is also how Linux ends a process when memory runs out" if name == "SIGKILL" else ""
+    return f"was killed by {name} (signal {-exit_code}){hint}"
+
+
+def is_in_child() -> bool:
+    return _RECORD in os.environ
+
+
+def remove_with_child(path: str) -> None:
+    """In a child or its descendants: record a file that is about to be made, and that a kill would leave."""
+    with contextlib.suppress(OSError), open(os.environ[_RECORD], "a") as record:
+        record.write(f"{path}\n")
 
 
 def _sweep(folder: Path) -> None:
     """Remove what a killed child could not."""
-    with contextlib.suppress(OSError, ValueError):
-        for name in json.loads((folder / "shared").read_text()):
+    with contextlib.suppress(OSError):
+        for name in (folder / "made").read_text().splitlines():
             Path(name).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
 
@@ -145,9 +193,11 @@ def _kill_group(group: int) -> None:
                 member.send_signal(signal.SIGCONT if tracker else signal.SIGKILL)
 
 
-def _stop(process: subprocess.Popen[bytes], folder: Path, pipe: Any, owner: int) -> None:
+def _stop(process: subprocess.Popen[bytes], folder: Path, pipe: IO[bytes], log: _Log, owner: int) -> None:
     if os.getpid() != owner:
         return  # A forked copy owns nothing.
+    if process.poll() and log.kept is None and (where := log.keep()):
+        logger.warning("Process %d %s. %s", process.pid, _ending(process.returncode), where)
     process.terminate()
     process.send_signal(signal.SIGCONT)
     with contextlib.suppress(subprocess.TimeoutExpired):
@@ -175,11 +225,9 @@ def _main(target: str, folder: Path, pipe: int, parent: int) -> None:
         stop.set()
         if up.is_set():
             down.wait(_GRACE_SECONDS)
-        else:
-            (folder / "shared").write_text(json.dumps(sorted(_shared_files(os.getpid()))))
+        _kill_group(os.getpid())
         if os.getppid() != parent:
             _sweep(folder)
-        _kill_group(os.getpid())
         os._exit(0)
 
     watcher = threading.Thread(target=watch, name="torchrl-vllm-parent-watch")
@@ -190,7 +238,6 @@ def _main(target: str, folder: Path, pipe: int, parent: int) -> None:
         gc.set_threshold(100_000)  # Collecting during large imports costs seconds, and frees nothing.
         with getattr(importlib.import_module(module), name)(**arguments) as value:
             imports_done()
-            (folder / "shared").write_text(json.dumps(sorted(_shared_files(os.getpid()))))
             up.set()
             os.write(pipe, json.dumps({"ready": value}).encode() + b"\n")
             while not stop.is_set():

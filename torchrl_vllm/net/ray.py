@@ -5,11 +5,13 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import secrets
 import shutil
 import socket
 import sys
 import tempfile
 from typing import Any
+from unittest import mock
 
 from ..errors import ConfigError, require
 from .channel import LOOPBACK
@@ -39,10 +41,19 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
         return True
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ and not os.path.exists(
+        os.path.expanduser("~/.ray/auth_token")
+    ):
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Or Ray would write one there.
     folder = tempfile.mkdtemp(prefix="trv-ray-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     atexit.register(ray.shutdown)  # Runs first.
-    ray.init(address="local", _node_ip_address=LOOPBACK, _temp_dir=folder, include_dashboard=False, **options)
+    # Without a dashboard, this process of Ray's only gathers usage statistics. It asks the metadata addresses
+    # of three clouds even when they are switched off, and Ray has no setting that leaves it out.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            address="local", _node_ip_address=LOOPBACK, _temp_dir=folder, include_dashboard=False, **options
+        )
     return True
 
 
@@ -97,6 +108,16 @@ class RayChild:
 
     def close(self) -> None:
         stop_actor(self._actor)
+
+
+def ask_actor(actor: Any, method: str, timeout: float) -> str:
+    """The text that a method returns, or why the actor cannot say."""
+    import ray
+
+    try:
+        return ray.get(getattr(actor, method).remote(), timeout=timeout) if ray.is_initialized() else ""
+    except ray.exceptions.RayError as error:
+        return f"Its Ray actor does not answer: {str(error).splitlines()[0]}"
 
 
 def stop_actor(actor: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any, Literal
 
 import yaml
 
-from ..errors import ConfigError
+from ..errors import ConfigError, require
 from ..textfiles import nearest, parse_yaml, read_yaml
 
 
@@ -158,6 +159,31 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
     raise ConfigError(f"{key} must be {wanted}, not {value!r}.")
 
 
+def _engine_option(key: str, value: Any) -> Any:
+    """Text that spells a number or a truth value becomes one, unless vLLM's field takes text."""
+    try:
+        spelled = parse_yaml(value) if isinstance(value, str) else None
+    except yaml.YAMLError:
+        return value
+    if not isinstance(spelled, int | float):
+        return value
+    require("vllm", "vllm")
+    from vllm import EngineArgs
+
+    hints = {field.name: field.type for field in dataclasses.fields(EngineArgs)}
+    hint: Any = hints.get(key.removeprefix(_FREE))
+    kinds = {hint, *typing.get_args(hint)}
+    if str in kinds or kinds.isdisjoint((int, float, bool)):
+        return value
+    if re.fullmatch(r"0\d+", value.strip()):  # YAML would take it for octal.
+        return int(value)
+    return (
+        int(spelled)
+        if float not in kinds and isinstance(spelled, float) and spelled.is_integer()
+        else spelled
+    )
+
+
 def _parse_flag(key: str, text: str) -> Any:
     try:
         return parse_yaml(text)
@@ -170,7 +196,7 @@ def make_config(*layers: Mapping[str, Any]) -> Config:
     config, hints = Config(), dict(keys())
     for key, value in (item for layer in layers for item in _flatten(layer)):
         if key.startswith(_FREE):
-            config.engine.options[key.removeprefix(_FREE)] = value
+            config.engine.options[key.removeprefix(_FREE)] = _engine_option(key, value)
             continue
         if key not in hints:
             raise ConfigError(f"There is no key {key}. {nearest(key, hints)}")

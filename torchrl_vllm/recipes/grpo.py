@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,11 +29,14 @@ METRICS = ("reward", "loss", "logprob_gap", "sync_seconds", "staleness", "second
 _PATIENCE_SECONDS = 3600.0  # For one batch of rollouts, a restart of the engines included.
 
 
-def train(config: Config, report: Callable[[dict[str, Any]], object] = lambda line: None) -> None:
+def train(
+    config: Config, report: Callable[[dict[str, Any]], object] = lambda line: None, task: Task | None = None
+) -> None:
     """Run or resume a training. Under torchrun or Accelerate, every rank calls this."""
     require("vllm", "vllm")
-    task, outputs = Task(config), Outputs(config)
-    if outputs.resumed["step"] >= config.steps and outputs.resumed.get("exported"):
+    task = task or Task(config)
+    outputs = Outputs(config, task.digests)
+    if outputs.finished:
         print(f"{outputs.folder} has finished its {outputs.resumed['step']} steps. Raise steps to go on.")
         for line in outputs.earlier_lines():
             report(line)
@@ -89,11 +92,10 @@ class Run:
         self._learner = Learner(config, device)
         outputs.check_resumable("layout", self._learner.layout)
         if outputs.resumed["step"]:
-            self._learner.load(outputs.checkpoint_folder(outputs.resumed["step"]))
+            self._learner.load(outputs.resumed_folder)
         self._crew: Crew | None = None
         if self._ranks == 1 or dist.get_rank() == 0:
-            outputs.open()
-            stack.callback(outputs.close)
+            stack.enter_context(outputs.writing())
             self._crew = stack.enter_context(contextlib.closing(Crew(config, outputs)))
             print(f"Starting vLLM on {config.model} ...", flush=True)
             self._crew.start()
@@ -154,7 +156,7 @@ class Run:
             if crew:
                 report(line)
         self._finish_sync()
-        self._export(max(done, config.steps), summary)
+        self._export()
         summary["held_out_after"] = self._evaluate("after")
         if crew:
             outputs.write_json("summary.json", summary)
@@ -258,24 +260,20 @@ class Run:
             time.sleep(1)  # The crew is replacing them.
 
     def _checkpoint(self, step: int, summary: dict[str, Any]) -> None:
+        folder = Path(self._from_first_rank(self._crew and str(self._outputs.new_checkpoint(step))))
         with self._timed("checkpoint"), _quiet():
-            self._learner.save(self._outputs.checkpoint_folder(step))
+            self._learner.save(folder)
         if self._crew:
-            self._outputs.point_at(step, version=self._version, layout=self._learner.layout, **summary)
+            self._outputs.point_at(
+                folder, step, version=self._version, layout=self._learner.layout, **summary
+            )
 
-    def _export(self, step: int, summary: dict[str, Any]) -> None:
-        draft, final = self._outputs.folder / "model.new", self._outputs.folder / "model"
-        if self._crew:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
+    def _export(self) -> None:
+        draft = self._outputs.new_model() if self._crew else self._outputs.folder
         save_merged(self._learner.model, draft, write=self._crew is not None)
         if self._crew:
             self._tokenizer.save_pretrained(draft)
-            shutil.rmtree(final, ignore_errors=True)
-            draft.rename(final)
-            self._outputs.point_at(
-                step, version=self._version, layout=self._learner.layout, exported=True, **summary
-            )
+            self._outputs.publish_model(draft, version=self._version)
 
 
 @contextlib.contextmanager

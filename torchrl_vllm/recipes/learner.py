@@ -13,6 +13,7 @@ from torch import nn
 from torchrl.modules.distributions.discrete import LLMMaskedCategorical
 from torchrl.objectives.llm import GRPOLoss
 
+from .. import disk
 from ..errors import ConfigError, loading_model, require
 from .config import Config
 
@@ -182,6 +183,9 @@ class Learner:
     def save(self, folder: Path) -> None:
         if self._deepspeed:
             self.model.save_checkpoint(str(folder), tag="state")
+            dist.barrier()
+            disk.sync_tree(folder)  # Each host has a cache of its own.
+            dist.barrier()
         else:
             import torch.distributed.checkpoint as dcp
 

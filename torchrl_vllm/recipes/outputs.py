@@ -2,49 +2,120 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib.util
 import json
-import shutil
+import logging
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from .. import disk
 from ..errors import ConfigError
-from ..textfiles import replace_text
+from ..textfiles import read_record
 from .config import Config
+from .inventory import Inventory, files_in
+
+logger = logging.getLogger("torchrl_vllm")
 
 FORMAT = 1
+_FILES = (
+    *("checkpoint.json", "metrics.jsonl", "summary.json", "processes.json"),
+    *("timeline.json", "timeline.png", "reward.png"),
+)
+_TRAINING = ("prompt_column", "system_prompt", "held_out", "seed", "mode", "rollout", "optimizer")
+
+
+def _plain_name(name: str | None) -> str | None:
+    return name and os.path.abspath(name)
 
 
 class Outputs:
     """``checkpoint.json`` names the last whole checkpoint. It is replaced only once the next is whole too."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, digests: dict[str, str]) -> None:
+        """``digests`` stand for the content of the task's ``prompts`` and ``reward``. Nothing is written yet."""
         self._config = config
         self.folder = Path(config.output_dir)
         self._identity = {"model": config.model, "lora": dataclasses.asdict(config.lora)}
+        self._task: dict[str, Any] = {"prompts": config.prompts, "reward": config.reward, "digests": digests}
         self.resumed: dict[str, Any] = {"step": 0, "version": 0}
-        pointer = self.folder / "checkpoint.json"
-        if pointer.exists():
-            self.resumed = json.loads(pointer.read_text())
-            if self.resumed["format"] != FORMAT:
-                raise ConfigError(
-                    f"{pointer} has format {self.resumed['format']}; this release reads {FORMAT}."
-                )
+        self._inventory = Inventory(self.folder)
+        self._earlier = self._earlier_config()
+        if (pointer := self.folder / "checkpoint.json").exists():
+            self.resumed = read_record(pointer, FORMAT, "step", "version", "model")
+            self.resumed.setdefault("folder", f"checkpoint-{self.resumed['step']}")
             for key, value in self._identity.items():
                 self.check_resumable(key, value)
-        elif (self.folder / "model").exists():
+            self._check_same_task()
+        if not self._inventory.exists:
+            self._adopt_unlisted_run()
+        if taken := next((name for name in (*_FILES, "model") if self._inventory.is_foreign(name)), None):
             raise ConfigError(
-                f"{self.folder} holds a model/ but no checkpoint of ours. Set another output_dir."
+                f"{self.folder} holds a {taken} that is not ours, and would be overwritten. Set another output_dir."
             )
         for name in ("tensorboard", "wandb"):
             if name in config.loggers and importlib.util.find_spec(name) is None:
                 raise ConfigError(f"loggers has {name}, which is not installed: pip install {name}")
+        self._pointer: dict[str, Any] = {}
         self._loggers: list[Any] = []
         self._spans: set[tuple[str, str, float, float]] = set()
         self.lines: list[dict[str, Any]] = []
+
+    @property
+    def finished(self) -> bool:
+        return self.resumed["step"] >= self._config.steps and bool(self.resumed.get("exported"))
+
+    def _earlier_config(self) -> dict[str, Any]:
+        """``config.yaml``, if it is just as a run writes it."""
+        with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
+            text = (self.folder / "config.yaml").read_text()
+            values = yaml.safe_load(text)
+            complete = (
+                isinstance(values, dict) and {"checkpoint_every", "ray_address", "sync"} <= values.keys()
+            )
+            if complete and yaml.safe_dump(values, sort_keys=False) == text:
+                return values
+        return {}
+
+    def _adopt_unlisted_run(self) -> None:
+        """The first release kept no inventory. Its pointer and its configuration tell what it made."""
+        if self._earlier:
+            self._inventory.adopt("config.yaml")
+        for name in _FILES if self._earlier or self.resumed["step"] else ():
+            self._inventory.adopt(name)
+        if self.resumed["step"]:
+            self._inventory.adopt(self.resumed["folder"], files_in(self.resumed_folder))
+            if (self.folder / "model").exists():
+                self._inventory.adopt("model")
+
+    def _check_same_task(self) -> None:
+        """A file may be moved, or mended between two starts. Another one makes it another run."""
+        before = self.resumed.get("task", self._earlier)
+        for key in ("prompts", "reward"):
+            old, new = before.get(key, self._task[key]), getattr(self._config, key)
+            digest = before.get("digests", {}).get(key)
+            if digest and digest == self._task["digests"][key]:
+                continue
+            if _plain_name(old) != _plain_name(new):
+                change = f"whose {key} is {old}, not {new}"
+            elif digest and self.finished:
+                change = f"that finished before its {key} ({new}) changed"
+            else:
+                if digest:
+                    logger.warning("The %s (%s) changed since the checkpoint. Going on with it.", key, new)
+                continue
+            raise ConfigError(
+                f"{self.folder} holds a run {change}. Set another output_dir; to go on from that run's weights, "
+                f"also set model to {self.folder / 'model'}."
+            )
+        now = dataclasses.asdict(self._config)
+        if self.finished and (other := [k for k in _TRAINING if self._earlier.get(k, now[k]) != now[k]]):
+            logger.warning("%s was trained with other settings for: %s.", self.folder, ", ".join(other))
 
     def check_resumable(self, key: str, value: Any) -> None:
         if self.resumed.get(key, value) != value:
@@ -59,32 +130,47 @@ class Outputs:
         kept = metrics.read_text().splitlines()[: self.resumed["step"]] if metrics.exists() else []
         return [json.loads(line) for line in kept]
 
-    def open(self) -> None:
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
         """On the first rank. Metrics from after the checkpoint are dropped: those steps will run again."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, lock := os.open(self.folder, os.O_RDONLY))
+            with contextlib.suppress(OSError):  # A file system without locks has to do without the check.
+                if not disk.try_lock(lock):
+                    raise ConfigError(
+                        f"A run is writing to {self.folder}. Stop it, or set another output_dir."
+                    )
+            self._open()
+            stack.callback(self._close)
+            yield
+
+    def _open(self) -> None:
         from torchrl.record.loggers import get_logger
 
-        self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / "config.yaml").write_text(
-            yaml.safe_dump(dataclasses.asdict(self._config), sort_keys=False)
-        )
+        for name in _FILES:
+            self._inventory.adopt(name)
+        self._inventory.save()
+        settings = yaml.safe_dump(dataclasses.asdict(self._config), sort_keys=False)
+        disk.replace_text(self._inventory.claim("config.yaml"), settings)
         self.lines = self.earlier_lines()
-        replace_text(self.folder / "metrics.jsonl", "".join(f"{json.dumps(line)}\n" for line in self.lines))
+        disk.replace_text(self.folder / "metrics.jsonl", "".join(f"{json.dumps(x)}\n" for x in self.lines))
         for name in self._config.loggers:
             (self.folder / name).mkdir(exist_ok=True)
             options = {"wandb_kwargs": {"project": "torchrl-vllm"}} if name == "wandb" else {}
             self._loggers.append(get_logger(name, str(self.folder / name), self.folder.name, **options))
 
     def write_json(self, name: str, value: Any) -> None:
-        replace_text(self.folder / name, json.dumps(value, indent=1) + "\n")
+        disk.replace_text(self.folder / name, json.dumps(value, indent=1) + "\n")
 
     def log(self, line: dict[str, Any]) -> None:
         self.lines.append(line)
         with open(self.folder / "metrics.jsonl", "a") as file:
             file.write(json.dumps(line) + "\n")
-        for logger in self._loggers:
+        for tracker in self._loggers:
             for key, value in line.items():
                 if key != "step":
-                    logger.log_scalar(key, value, step=line["step"])
+                    tracker.log_scalar(key, value, step=line["step"])
         print(
             f"step {line['step']:>3}/{self._config.steps}  reward {line['reward']:.3f}  "
             f"version {line['weight_version']}  sync {line['sync_seconds']:.2f} s  "
@@ -96,22 +182,37 @@ class Outputs:
         """A stretch of the timeline."""
         self._spans.add((process, activity, start, stop))
 
-    def checkpoint_folder(self, step: int) -> Path:
-        return self.folder / f"checkpoint-{step}"
+    @property
+    def resumed_folder(self) -> Path:
+        return self.folder / self.resumed["folder"]
 
-    def point_at(self, step: int, **state: Any) -> None:
-        self.write_json("checkpoint.json", {"format": FORMAT, "step": step, **self._identity, **state})
-        for old in self.folder.glob("checkpoint-[0-9]*"):
-            if old != self.checkpoint_folder(step):
-                shutil.rmtree(old)
+    def new_checkpoint(self, step: int) -> Path:
+        return self._inventory.new_folder(f"checkpoint-{step}")
 
-    def close(self) -> None:
+    def point_at(self, checkpoint: Path, step: int, **state: Any) -> None:
+        """The older checkpoint goes only once this one, and the pointer to it, are on disk."""
+        self._inventory.finish(checkpoint)
+        disk.sync(self.folder / "metrics.jsonl")
+        self._point(step=step, folder=checkpoint.name, **state)
+        self._inventory.remove_all("checkpoint-", but=checkpoint.name)
+
+    def _point(self, **state: Any) -> None:
+        self._pointer = {**state, "format": FORMAT, **self._identity, "task": self._task}
+        self.write_json("checkpoint.json", self._pointer)
+
+    def new_model(self) -> Path:
+        return self._inventory.new_folder("model.new")
+
+    def publish_model(self, draft: Path, version: int) -> None:
+        self._inventory.finish(draft)
+        self._inventory.switch(draft, "model")
+        self._point(**(self._pointer or self.resumed) | {"version": version, "exported": True})
+
+    def _close(self) -> None:
         from . import plots
 
-        for logger in self._loggers:
-            getattr(
-                logger.experiment, "finish" if hasattr(logger.experiment, "finish") else "close", lambda: None
-            )()
+        for experiment in (tracker.experiment for tracker in self._loggers):
+            getattr(experiment, "finish" if hasattr(experiment, "finish") else "close", lambda: None)()
         if any(process == "trainer" for process, *_ in self._spans):
             self.write_json("timeline.json", sorted(self._spans))
             plots.timeline(sorted(self._spans), self.folder / "timeline.png")

@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import csv
-import io
 import json
+import logging
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import ConfigError
 from ..textfiles import nearest, read_text
 
+logger = logging.getLogger("torchrl_vllm")
+
 Row = dict[str, Any]
+# Names under which the reward gets something else, and what such a column is called instead.
+_RENAMED = {"completion": "reference_completion", "prompt": "original_prompt"}
+
+
+class PromptFile(NamedTuple):
+    """The rows, where each stands for messages, and the delimiter if it is a CSV file."""
+
+    rows: list[Row]
+    places: list[str]
+    delimiter: str = ""
 
 
 def _tidy(name: object) -> str:
@@ -19,52 +32,94 @@ def _tidy(name: object) -> str:
 
 
 def read_prompts(path: str, column: str) -> list[Row]:
-    """The rows, with the prompt under ``prompt``. Column names are lower-cased, with ``_`` for spaces."""
+    return read_prompt_file(path, column).rows
+
+
+def read_prompt_file(path: str, column: str) -> PromptFile:
+    """The rows have the prompt under ``prompt``. Column names are lower-cased, with ``_`` for spaces."""
     text, column = read_text(path), _tidy(column)
     is_json = Path(path).suffix.lower() in (".jsonl", ".json", ".ndjson") or text.lstrip().startswith("{")
-    rows = []
-    for line, found in _json_rows(path, text) if is_json else _csv_rows(path, text, column):
-        row = {_tidy(key): value for key, value in found.items()}
-        if column not in row:
-            raise ConfigError(
-                f"{path}, line {line}: there is no {column!r}. {nearest(column, row)} Set prompt_column."
-            )
-        prompt = row.pop(column)
-        messages = isinstance(prompt, list) and all(
-            isinstance(m, dict) and {"role", "content"} <= m.keys() for m in prompt
-        )
-        if not prompt or not (messages or (isinstance(prompt, str) and prompt.strip())):
-            raise ConfigError(f"{path}, line {line}: the prompt must be text, or a list of role and content.")
-        rows.append({**row, "prompt": prompt})
-    if not rows:
+    found = _json_rows(path, text) if is_json else _csv_rows(path, text, column)
+    if not found.rows:
         raise ConfigError(f"{path} holds no prompts.")
-    return rows
+    rows: list[Row] = []
+    warnings: dict[str, str] = {}  # Each with the first place that it is true of.
+    for place, given in zip(found.places, found.rows, strict=True):
+        row, notes = _tidy_row(place, given, column)
+        rows.append(row)
+        for note in notes:
+            warnings.setdefault(note, place)
+    for note, place in warnings.items():
+        logger.warning("%s: %s", place, note)
+    return found._replace(rows=rows)
 
 
-def _json_rows(path: str, text: str) -> list[tuple[int, Row]]:
+def _tidy_row(place: str, given: Row, column: str) -> tuple[Row, list[str]]:
+    """The row, and warnings about it."""
+    row, notes = {_tidy(key): value for key, value in given.items()}, []
+    if len(row) < len(given):
+        names = [_tidy(key) for key in given]
+        raise ConfigError(f"{place}: two keys read as {max(names, key=names.count)!r}. Rename one.")
+    if column not in row:
+        raise ConfigError(f"{place}: there is no {column!r}. {nearest(column, row)} Set prompt_column.")
+    prompt = row.pop(column)
+    for name, other in _RENAMED.items():
+        if name in row:
+            row.setdefault(other, row.pop(name))
+            notes.append(f"the reward's {name!r} is not the column of that name, which it gets as {other!r}.")
+    is_chat = isinstance(prompt, list) and all(
+        isinstance(m, dict) and {"role", "content"} <= m.keys() for m in prompt
+    )
+    if is_chat and prompt and _tidy(prompt[-1]["role"]) == "assistant":
+        row.setdefault("answer", prompt[-1]["content"])
+        while prompt and _tidy(prompt[-1]["role"]) == "assistant":
+            prompt = prompt[:-1]
+        notes.append(
+            "the chat ends with the assistant's answer, which is left out of the prompt. "
+            "The reward gets it as 'answer', unless there is such a column."
+        )
+    if not prompt or not (is_chat or (isinstance(prompt, str) and prompt.strip())):
+        raise ConfigError(f"{place}: the prompt must be text, or a list of role and content with a question.")
+    return {**row, "prompt": prompt}, notes
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    found = dict(pairs)
+    for key, value in pairs if len(found) < len(pairs) else ():
+        if found[key] != value:
+            raise KeyError(key)
+    return found
+
+
+def _json_rows(path: str, text: str) -> PromptFile:
     """Objects one after another, on however many lines, or one array of them."""
-    rows: list[tuple[int, Row]] = []
-    decoder, position, line = json.JSONDecoder(), 0, 1
+    found = PromptFile([], [])
+    decoder, position, line = json.JSONDecoder(object_pairs_hook=_without_repeats), 0, 1
     while True:
         start = position
         while start < len(text) and text[start].isspace():
             start += 1
         if start == len(text):
-            return rows
+            return found
         line += text.count("\n", position, start)
         try:
             value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise ConfigError(f"{path}, line {error.lineno}: not JSON ({error.msg}).") from None
-        for item in value if isinstance(value, list) else [value]:
+        except KeyError as error:
+            raise ConfigError(f"{path}, line {line}: the key {error} has two values. Remove one.") from None
+        for number, item in enumerate(value if isinstance(value, list) else [value], 1):
+            place = f"{path}, line {line}" + (f", item {number}" if isinstance(value, list) else "")
             if not isinstance(item, dict):
-                raise ConfigError(f'{path}, line {line}: expected an object such as {{"prompt": "..."}}.')
-            rows.append((line, item))
+                raise ConfigError(f'{place}: expected an object such as {{"prompt": "..."}}.')
+            found.rows.append(item)
+            found.places.append(place)
         line += text.count("\n", start, position)
 
 
-def _csv_rows(path: str, text: str, column: str) -> list[tuple[int, Row]]:
+def _csv_rows(path: str, text: str, column: str) -> PromptFile:
     """The header is the first line that has the prompt column; it also tells the delimiter."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = text.split("\n")
     for skipped, header_line in enumerate(lines[:50]):
         for delimiter in ",;\t|":
@@ -73,25 +128,47 @@ def _csv_rows(path: str, text: str, column: str) -> list[tuple[int, Row]]:
                 for cell in next(csv.reader([header_line], delimiter=delimiter, skipinitialspace=True), [])
             ]
             if column in header:
-                return _csv_body(path, "\n".join(lines[skipped + 1 :]), header, delimiter, skipped + 1)
+                return _csv_body(path, lines[skipped + 1 :], header, delimiter, skipped + 1)
     raise ConfigError(
         f"{path} has no column {column!r}; it starts with {lines[0][:80]!r}. Set prompt_column."
     )
 
 
-def _csv_body(path: str, text: str, header: list[str], delimiter: str, above: int) -> list[tuple[int, Row]]:
+def _csv_body(path: str, lines: list[str], header: list[str], delimiter: str, above: int) -> PromptFile:
     if repeated := next((name for name in header if name and header.count(name) > 1), None):
         raise ConfigError(f"{path} has two columns named {repeated!r}. Rename one.")
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), []
+    reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+    found, first = PromptFile([], [], delimiter), 0
     for raw in reader:
-        cells, line = [cell.strip() for cell in raw], above + reader.line_num
+        cells, place = [cell.strip() for cell in raw], f"{path}, line {above + first + 1}"
+        _check_quotes(place, lines[first : reader.line_num], delimiter, len(header))
+        first = reader.line_num
         if not any(cells) or [_tidy(cell) for cell in cells] == header:
             continue
         if any(cells[len(header) :]) or any(header[len(cells) :]):
             raise ConfigError(
-                f"{path}, line {line}: {len(cells)} values for {len(header)} columns. "
+                f"{place}: {len(cells)} values for {len(header)} columns. "
                 f"Put quotes around text that contains {delimiter!r}."
             )
-        rows.append((line, {name: cell for name, cell in zip(header, cells, strict=False) if name}))
-    return rows
+        found.rows.append({name: cell for name, cell in zip(header, cells, strict=False) if name})
+        found.places.append(place)
+    return found
+
+
+def _check_quotes(place: str, lines: list[str], delimiter: str, columns: int) -> None:
+    """For the lines of one record. Left alone, a stray quote swallows the rows below it."""
+    if '"' not in lines[0]:
+        return
+    spaces_after_quote = re.compile(f'" +(?={re.escape(delimiter)}|$)')
+    trimmed = [spaces_after_quote.sub('"', line) + "\n" for line in lines]
+    try:
+        list(csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise ConfigError(
+            f"{place}: a quote is not closed, or text follows the closing one. "
+            'Put the whole value in quotes, and write a quote inside it as "".'
+        ) from None
+    if len(lines) > 2 and columns > 1 and all(line.count(delimiter) == columns - 1 for line in lines):
+        logger.warning(
+            "%s: a quoted value spans %d lines that look like rows of their own.", place, len(lines)
+        )

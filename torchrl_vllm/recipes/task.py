@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import importlib
 import importlib.util
 import inspect
+import json
 import math
 import os
 import random
@@ -16,25 +18,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
+from .answers import last_number, numeric_answers
 from .config import Config
-from .prompts import Row, read_prompts
+from .prompts import PromptFile, Row, read_prompt_file
 
-_NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
 _MOST_HELD_OUT = 256
-
-
-def last_number(completion: str, answer: Any) -> float:
-    """The default reward: 1 if the last number in the completion is the row's ``answer``."""
-    numbers = _NUMBER.findall(completion)
-    return float(bool(numbers) and float(numbers[-1].replace(",", "")) == _as_number(answer))
-
-
-def _as_number(answer: Any) -> float:
-    text = str(answer).strip()
-    with contextlib.suppress(ValueError):
-        if math.isfinite(number := float(text.replace(",", "") if _NUMBER.fullmatch(text) else text)):
-            return number
-    raise ConfigError(f"The default reward needs numbers as answers, not {answer!r}. Set reward to your own.")
 
 
 def import_function(path: str) -> Callable[..., Any]:
@@ -50,6 +38,10 @@ def import_function(path: str) -> Callable[..., Any]:
         ) from None
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
 class Task:
     """The reward function gets, by name, whichever of ``completion``, ``prompt`` and the columns it asks for."""
 
@@ -57,8 +49,10 @@ class Task:
         self._config = config
         if config.prompts is None:
             rows = [{"prompt": f"What is {a} + {b}?", "answer": a + b} for a in range(10) for b in range(10)]
+            file = PromptFile(rows, ["The built-in task"] * len(rows))
         else:
-            rows = read_prompts(config.prompts, config.prompt_column)
+            file = read_prompt_file(config.prompts, config.prompt_column)
+            rows = file.rows
         self._function = import_function(config.reward) if config.reward else last_number
         parameters = inspect.signature(self._function).parameters.values()
         self._wants = (
@@ -69,14 +63,20 @@ class Task:
             for p in parameters
             if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         }
-        for number, row in enumerate(rows, 1):
+        for place, row in zip(file.places, rows, strict=True):
             if lacking := sorted(required - {"completion", *row}):
                 raise ConfigError(
-                    f"The reward {config.reward or 'last_number'} asks for {lacking[0]!r}, but prompt {number} "
+                    f"{place}: the reward {config.reward or 'last_number'} asks for {lacking[0]!r}, but the row "
                     f"offers only: completion, {', '.join(row)}. Rename the parameter or the column, or set reward."
                 )
-            if not config.reward:
-                _as_number(row["answer"])
+        self.digests = {"prompts": _digest(json.dumps(rows, sort_keys=True)), "reward": ""}
+        if config.reward:
+            with contextlib.suppress(OSError, TypeError):  # It has no source.
+                self.digests["reward"] = _digest(
+                    re.split("[:.]", config.reward)[-1] + inspect.getsource(self._function)
+                )
+        else:
+            rows = [{**row, "answer": n} for row, n in zip(rows, numeric_answers(file), strict=True)]
         random.Random(config.seed).shuffle(rows)
         kept = min(int(config.held_out * len(rows)), _MOST_HELD_OUT)
         self.held_out, self.rows = rows[:kept], rows[kept:]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
-from ..textfiles import replace_text
+from ..disk import replace_text
 from .results import importance, rows, text_of
 from .store import Record, Store
 

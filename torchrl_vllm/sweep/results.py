@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ..textfiles import replace_text
+from ..disk import replace_text
 from .store import Record, Store
 
 

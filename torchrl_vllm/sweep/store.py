@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..disk import replace_text
 from ..errors import ConfigError
-from ..textfiles import replace_text
+from ..textfiles import read_record
 from .space import Space
 
 FORMAT = 1
+_OUTPUTS = ("results.csv", "best.yaml", "report.html", "trial-[0-9][0-9][0-9][0-9]")
 RUNNING, DONE, STOPPED, FAILED = "running", "done", "stopped", "failed"
 
 
@@ -46,12 +48,19 @@ class Store:
             del identity[key]
         self._identity = identity
         if (folder / "sweep.json").exists():
-            stored = json.loads((folder / "sweep.json").read_text())
+            stored = read_record(folder / "sweep.json", FORMAT, "script")
             if other := next((key for key in identity if stored.get(key) != identity[key]), None):
                 raise ConfigError(f"{folder} holds a sweep whose {other} differs. Name another --output_dir.")
+        elif taken := [path for name in _OUTPUTS for path in folder.glob(name)]:
+            raise ConfigError(
+                f"{taken[0]} is not a sweep's, and would be overwritten. Name another --output_dir."
+            )
         self.records: dict[int, Record] = {}
         for path in sorted(folder.glob("trial-*/trial.json")):
-            record = Record(**json.loads(path.read_text()))
+            try:
+                record = Record(**json.loads(path.read_bytes()))
+            except (ValueError, TypeError):
+                raise ConfigError(f"{path} is damaged. Remove it to run that trial again.") from None
             self.records[record.number] = record
 
     def open(self) -> None:
@@ -59,8 +68,11 @@ class Store:
         self._lock = open(self.folder / ".lock", "a")  # noqa: SIM115 - held for as long as the sweep runs
         try:
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            raise ConfigError(f"A sweep is running in {self.folder}. Name another --output_dir.") from None
+        except OSError as error:
+            self._lock.close()
+            held = isinstance(error, BlockingIOError | PermissionError)
+            cause = "A sweep is running in" if held else f"Files cannot be locked ({error.strerror}) in"
+            raise ConfigError(f"{cause} {self.folder}. Name another --output_dir.") from None
         replace_text(self.folder / "sweep.json", json.dumps(self._identity, indent=1))
 
     def close(self) -> None:

@@ -64,10 +64,7 @@ class Delivery:
         same_weights = base is release.weights
         comparable = base is not None and base.layout == release.weights.layout and options.delta is not False
         self._base = base if same_weights or comparable else None
-        must_equal = {
-            pair for session in fleet.sessions if session.agreed for pair in session.agreed.must_equal
-        }
-        self._changed: Future[list[str] | None] = background(release.inspect, self._base, must_equal)
+        self._changed: Future[list[str] | None] = background(release.inspect, self._base, fleet.must_equal)
         self._resends: collections.Counter[Session] = collections.Counter()
         self._isolated: set[Session] = set()
         self._down_since: dict[Session, float] = {}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..engines.base import Engine
-from ..errors import EngineError, SyncError
+from ..errors import EngineError, SyncError, WeightsError
 from ..net.channel import Channel, Listener, local_address_toward
 from ..net.threads import background
 from ..wire.link import Link
@@ -38,6 +38,11 @@ class Fleet:
     def sessions(self) -> list[Session]:
         return [self._sessions[e] for e in self.engines if e in self._sessions and e not in self.failed]
 
+    @property
+    def must_equal(self) -> set[tuple[str, str]]:
+        """Tensors that the trainer holds apart and some engine ties."""
+        return {pair for session in self.sessions if (agreed := session.agreed) for pair in agreed.must_equal}
+
     def name(self, engine: Engine) -> str:
         return f"engine {self.engines.index(engine)}, {engine!r},"
 
@@ -52,9 +57,10 @@ class Fleet:
         for engine in lacking:
             self._sessions[engine] = Session(engine, self._options.timeout)
             self.failed.pop(engine, None)
-        addresses = {engine: self._address_for(engine) for engine in lacking}
+        hosts = self.each([self._sessions[engine] for engine in lacking], self._host_toward)
+        addresses = {session.engine: self._listen_on(host) for session, host in hosts.items()}
         self.each(
-            [self._sessions[engine] for engine in lacking],
+            list(hosts),
             lambda session: self._open(session, addresses[session.engine], session.engine in suspects),
         )
 
@@ -69,8 +75,11 @@ class Fleet:
         return results
 
     def fail(self, session: Session, error: BaseException) -> None:
-        text = str(session.error or error).removeprefix(f"{session.engine._name}: ")
-        self.failed[session.engine] = EngineError(f"{self.name(session.engine)} failed: {text}")
+        text = session.engine._explain(session.error or error).removeprefix(f"{session.engine._name}: ")
+        if isinstance(error, WeightsError):  # It names the engine itself.
+            self.failed[session.engine] = error
+        else:
+            self.failed[session.engine] = EngineError(f"{self.name(session.engine)} failed: {text}")
         session.end(self.failed[session.engine], unreachable=isinstance(error, OSError))
 
     def require(self, count: int, what: str) -> None:
@@ -82,8 +91,16 @@ class Fleet:
                 f"min_engines={self._options.min_engines}.{reasons}"
             )
 
-    def _address_for(self, engine: Engine) -> str:
-        host = self._options.master_address or local_address_toward(engine._backend.host)
+    def _host_toward(self, session: Session) -> str:
+        if self._options.master_address:
+            return self._options.master_address
+        name = session.backend.host
+        try:
+            return session.wait([background(local_address_toward, name)], self._options.timeout)[0]
+        except OSError as error:
+            raise EngineError(f"its host {name} cannot be found ({error})") from None
+
+    def _listen_on(self, host: str) -> str:
         if host not in self._listeners:
             self._listeners[host] = Listener(self._serve, host, self._options.master_port or 0)
         return str(self._listeners[host].address)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import logging
+import os
 import threading
 import time
+import weakref
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from ..engines.base import Engine
+from ..errors import SyncError
 from ..net.threads import spawn
 from ..wire.device_segment import DeviceSegment
 from ..wire.layout import Layout
@@ -31,7 +34,9 @@ class _Job(NamedTuple):
 
 
 class Publisher:
-    """At most three snapshots exist: the published one, one on its way, and one that waits its turn.
+    """Three snapshots last: the published one, one on its way, and one that waits its turn.
+
+    A fourth exists while it is filled and checked, since the one that waits may give way only to a good one.
 
     Attributes:
         current: The last release that passed inspection; the base for deltas and late joiners.
@@ -46,40 +51,36 @@ class Publisher:
         self._pools: dict[str, SnapshotPool] = collections.defaultdict(lambda: SnapshotPool(kind))
         self._running: _Job | None = None
         self._queued: _Job | None = None
-        self._superseded: list[Future[SyncReport]] = []
         self._last: Future[SyncReport] | None = None
         self._lock = threading.Lock()
+        _publishers.add(self)
 
     def skip_past(self, version: int) -> None:
         """Number later releases above ``version``."""
         self._version = max(self._version, version)
 
-    def supersede(self) -> None:
-        """Drop the release that waits its turn. Its callers get the report of the next one."""
-        with self._lock:
-            if self._queued is not None:
-                self._superseded += self._queued.futures
-                self._queued = None
-
-    def abandon(self, error: BaseException) -> None:
-        """The release that was to supersede others never came about."""
-        with self._lock:
-            futures, self._superseded = self._superseded, []
-        for future in futures:
-            future.set_exception(error)
-
     def snapshot(self, part: str, layout: Layout) -> Snapshot:
         """An empty snapshot, in memory that no release uses any more if there is some."""
         with self._lock:
             releases = [self.current, *(job.release for job in (self._running, self._queued) if job)]
-        return self._pools[part].take(layout, [s for r in releases if r for s in (r.weights, r.adapter) if s])
+        needed = [s for r in releases if r for s in (r.weights, r.adapter) if s]
+        try:
+            return self._pools[part].take(layout, needed)
+        except SyncError:
+            if not any(releases[1:]):
+                raise
+        self.drain()  # Memory is short, and a delivery that ends frees some.
+        return self.snapshot(part, layout)
 
     def submit(self, release: Release, connected: bool) -> Future[SyncReport]:
+        """A release that still waits its turn is dropped, and its callers get the report of this one."""
+        if self._queued is not None:
+            release.inspect(None, self._fleet.must_equal)
         future: Future[SyncReport] = Future()
         future.set_running_or_notify_cancel()
         with self._lock:
-            job = _Job(release, [*self._superseded, future], connected)
-            self._superseded, self._last = [], future
+            job = _Job(release, [*(self._queued.futures if self._queued else ()), future], connected)
+            self._last = future
             if self._running is None:
                 self._running = job
                 spawn(self._work, name="sync")
@@ -156,3 +157,16 @@ class Publisher:
         self.drain()
         self.current = self._last = None
         self._pools.clear()
+
+
+_publishers: weakref.WeakSet[Publisher] = weakref.WeakSet()
+
+
+def _finish_pushes() -> None:
+    for publisher in list(_publishers):
+        publisher.drain()
+
+
+# A program may end without close(). By the time of atexit, thread pools no longer take work.
+threading._register_atexit(_finish_pushes)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_publishers.clear)

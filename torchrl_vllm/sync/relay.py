@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import concurrent.futures
 import contextlib
 import dataclasses
-import logging
 import secrets
 import threading
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import torch
 
 from ..engines.attached import engine_from_json
 from ..engines.base import Engine
-from ..errors import EngineError, SyncError
+from ..errors import EngineError, SyncError, WeightsError
 from ..net import rpc
 from ..net.threads import background, spawn
 from ..wire.attendant import Attendant
@@ -29,7 +30,7 @@ from .delivery import Delivery, Release
 from .fleet import Fleet
 from .report import Options
 
-logger = logging.getLogger("torchrl_vllm")
+_CHECK_SECONDS = 5.0
 
 
 class _Outlet:
@@ -51,9 +52,21 @@ class _Outlet:
                     session, EngineError(f"it is at version {session.label.version}, past the server's")
                 )
         behind = [s for s in fleet.sessions if s.peers[0].loaded != release.weights.id]
-        agreement.admit(fleet, behind, release.terms)
+        fleet.each(behind, lambda session: agreement.admit(fleet, [session], release.terms))
         Delivery(fleet, release, self.delivered, self._options).run(behind)
         self.delivered = release
+
+    def refusals(self, manifest: Manifest) -> list[str | None]:
+        """For each engine that answers, why it cannot take such weights; None if it can."""
+        with self.lock:
+            found: list[str | None] = []
+            for session in self.fleet.sessions:
+                try:
+                    agreement.check(self.fleet, [session], manifest, None)
+                    found += [None] if session.agreed else []
+                except WeightsError as error:
+                    found.append(str(error).removesuffix(". No engine was changed."))
+            return found
 
 
 class Relay(Attendant):
@@ -69,6 +82,8 @@ class Relay(Attendant):
         self._pullers: dict[Engine, _Outlet] = {}
         self._readers: dict[str, Release] = {}
         self._news = threading.Event()
+        self._distributed: Release | None = None
+        self._notices: collections.deque[str] = collections.deque(maxlen=64)
         self._lock = threading.Lock()
         self.closed = False
 
@@ -77,8 +92,17 @@ class Relay(Attendant):
         return {"rank": 0, "gpu": None, "vllm": None, "model": model}
 
     def op_agree(self, session: Receiver, message: Message) -> Message:
-        self._manifest = Manifest.from_json(message["manifest"])
-        plan = LoadPlan({s.name: Use(s.box, str(s.dtype), (s.name,)) for s in self._manifest.specs})
+        """Weights that no engine would take must not replace the latest good ones."""
+        manifest = Manifest.from_json(message["manifest"])
+        asking = [background(o.refusals, manifest) for o in (self._subscribers, *self._pullers.values())]
+        # A slow engine holds nobody up for long. If it refuses later, that becomes a notice.
+        done, late = concurrent.futures.wait(asking, min(_CHECK_SECONDS, self._options.timeout / 2))
+        refusals = [refusal for future in done for refusal in future.result()]
+        plan = LoadPlan({s.name: Use(s.box, str(s.dtype), (s.name,)) for s in manifest.specs})
+        if refusals and all(refusals) and not late:
+            plan.problems.append(f"has no engine that would take these weights: {refusals[0]}")
+        else:
+            self._manifest = manifest
         return {"plan": dataclasses.asdict(plan), "adapter_problem": None}
 
     def op_commit(self, session: Receiver, order: Message) -> None:
@@ -118,11 +142,27 @@ class Relay(Attendant):
         while not self.closed:
             if self._news.wait(0.2):
                 self._news.clear()
-                with self._subscribers.lock:
-                    try:
-                        self._bring(self._subscribers)
-                    except Exception as error:
-                        logger.warning("A version did not reach the subscribers: %s", error)
+                self._distribute()
+
+    def _distribute(self) -> None:
+        outlet = self._subscribers
+        with outlet.lock:
+            if (release := self._latest) is None or release is self._distributed:
+                return
+            try:
+                version = self._bring(outlet)
+                self._notices += [
+                    f"Version {version} did not reach {e}" for e in outlet.fleet.failed.values()
+                ]
+            except Exception as error:
+                self._notices.append(f"Version {release.version} did not reach the subscribers: {error}")
+            self._distributed = release
+
+    def notices(self, finish: bool) -> list[str]:
+        """What went wrong since the last call. With ``finish``, the latest version is delivered first."""
+        if finish:
+            rpc.pulsing(self._distribute)
+        return [self._notices.popleft() for _ in range(len(self._notices))]
 
     def bring(self, engine: Message, subscribe: bool) -> int:
         """Give one engine the latest version now, and every later one too if it subscribes."""
@@ -138,13 +178,15 @@ class Relay(Attendant):
                 with puller.lock:
                     puller.fleet.close()
             with outlet.lock:
-                outlet.fleet.engines += [handle] * (handle not in outlet.fleet.engines)
+                if not (known := handle in outlet.fleet.engines):
+                    outlet.fleet.engines.append(handle)
                 try:
                     version = self._bring(outlet)
                     if handle in outlet.fleet.failed:
                         raise outlet.fleet.failed[handle]
                 except Exception:
-                    outlet.fleet.remove(handle)
+                    if not known:
+                        outlet.fleet.remove(handle)
                     raise
                 return version
 
@@ -180,7 +222,7 @@ def run_relay(host: str, options: Options) -> Iterator[str]:
         "status": lambda: {"label": relay.label, "load": 0, "stuck": 0},
         "call_workers": lambda message: [relay.call(message)],
         "commit": commit,
-        **{name: getattr(relay, name) for name in ("bring", "open", "read", "done")},
+        **{name: getattr(relay, name) for name in ("bring", "notices", "open", "read", "done")},
     }
     listener = rpc.serve(methods, host, limit=1 << 62)
     spawn(relay.distribute, name="distributor")

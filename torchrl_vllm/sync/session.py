@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from .. import errors
 from ..engines.base import Engine
-from ..errors import EngineError, ResendError
+from ..errors import EngineDiedError, EngineError, ResendError
 from ..net.threads import background
 from ..wire.label import Label
 from ..wire.layout import Layout
-from ..wire.link import Link, Message
+from ..wire.link import DIED, Link, Message
 from ..wire.plan import LoadPlan
 from ..wire.transport import Group, Rendezvous
 
@@ -113,16 +113,17 @@ class Session:
             self.model, self.vllm_version = hello["model"], hello["vllm"]
             if len(self.peers) == self.size:
                 self._complete.set_result(None)
-        self.end(EngineError(f"worker {peer.rank} {link.run(peer.handle)}"), unreachable=True)
+        reason = link.run(peer.handle)
+        kind = EngineDiedError if reason == DIED else EngineError
+        self.end(kind(f"worker {peer.rank} {reason}"), unreachable=True)
 
     def open(self, invitation: Message) -> None:
         """Have every worker connect back."""
         deadline = time.monotonic() + self.timeout
         message = {**invitation, "op": "connect", "key": self.key}
         while True:
-            [replies] = self.wait(
-                [background(self.backend.call_workers, message, self.timeout)], self.timeout
-            )
+            # The call fails after the timeout without progress. An engine that is busy may take longer.
+            [replies] = self.wait([background(self.backend.call_workers, message, self.timeout)])
             refusals = [errors.from_message(reply["error"]) for reply in replies if "error" in reply]
             if not refusals:
                 break

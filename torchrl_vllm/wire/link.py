@@ -14,6 +14,7 @@ from typing import Any
 from ..net.channel import Channel
 
 Message = dict[str, Any]
+DIED = "closed its connection: it has died"
 
 
 class Link:
@@ -53,7 +54,7 @@ class Link:
                 if time.monotonic() - spoke > interval:
                     self.send({"stalled": self._stalled()})
                     spoke = time.monotonic()
-        return "closed its connection: it has died"
+        return DIED
 
     def close(self) -> None:
         self._channel.interrupt()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +19,20 @@ def worker_base() -> type:
     return WorkerBase
 
 
+def announce_shared_files(note: Callable[[str], None]) -> None:
+    """Have ``note`` told of each file that the CPU's collectives make. Python tracks vLLM's other ones."""
+    from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
+
+    create = inspect.unwrap(_CPUSHMDistributed._init_cpu_shm)
+
+    @functools.wraps(create)
+    def note_and_create(self: Any) -> int:
+        note(f"/dev/shm/{self.group_name}_{self.communicator.rank}")
+        return create(self)
+
+    _CPUSHMDistributed._init_cpu_shm = note_and_create
+
+
 def version() -> str:
     import vllm
 
@@ -27,6 +43,24 @@ def sampling_fields() -> list[str]:
     from vllm import SamplingParams
 
     return list(SamplingParams.__struct_fields__)
+
+
+def sampling_parameters(sampling: dict[str, Any]) -> Any:
+    """From options that have been through JSON, which has no classes and only text for keys."""
+    from vllm.sampling_params import (
+        RepetitionDetectionParams,
+        RequestOutputKind,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
+
+    restore: dict[str, Callable[[Any], Any]] = {
+        "structured_outputs": lambda value: StructuredOutputsParams(**value),
+        "repetition_detection": lambda value: RepetitionDetectionParams(**value),
+        "logit_bias": lambda value: {int(token): bias for token, bias in value.items()},
+    }
+    restored = {key: restore[key](sampling[key]) for key in restore if sampling.get(key) is not None}
+    return SamplingParams(**{**sampling, **restored, "output_kind": RequestOutputKind.FINAL_ONLY})
 
 
 def model_of(worker: Any) -> Any:

@@ -174,6 +174,9 @@ def _run(worker: Any, specs: dict[str, Spec]) -> tuple[LoadPlan, dict[str, list[
             continue
         filled = [targets[key] for key in trace.fills[name]]
         kept = {tensor.dtype for _, tensor in filled}
+        # Quantized formats carry their one-byte floats as integers.
+        if not spec.dtype.is_floating_point and all(k.is_floating_point and k.itemsize > 1 for k in kept):
+            problems.append(f"keeps {name} as {min(kept, key=str)}, but the trainer's is {spec.dtype}")
         # A value that the loader computes with must not be rounded first.
         dtype = kept.pop() if len(kept) == 1 and name not in trace.computed else spec.dtype
         use = Use(

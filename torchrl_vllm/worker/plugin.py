@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from ..net import process
 from ..wire.label import WORKER_METHOD
 from . import compat
 
@@ -18,3 +19,5 @@ def _call(worker: Any, message: str) -> dict[str, Any]:
 def register() -> None:
     """Safe to run twice. An engine is unaffected until an updater calls the method."""
     setattr(compat.worker_base(), WORKER_METHOD, _call)
+    if process.is_in_child():
+        compat.announce_shared_files(process.remove_with_child)

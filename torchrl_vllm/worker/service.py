@@ -16,15 +16,18 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
-from ..errors import EngineError
+from ..errors import EngineDiedError, EngineError
 from ..net import rpc
 from ..net.threads import settle, spawn
 from ..wire.label import ADAPTER_PATH, ASLEEP, BROKEN, STALE, WORKER_METHOD, Label, agreed
 from ..wire.link import Message
+from . import compat
 
 logger = logging.getLogger("torchrl_vllm")
 
+_OWNER_SECONDS = 1.0  # Enough for the engine's thread to take the lock.
 _ADAPTER_IDS = 1 << 20  # Ours start here, clear of those that a user gives to adapters on disk.
 
 
@@ -64,6 +67,7 @@ class EngineService:
         self._ticks = 0
         self._turn_began = 0.0
         self._in_task = False
+        self._owner: int | None = None  # The thread inside the LLM's own generate.
         try:
             self._call_workers({"op": "label"})
         except (NotImplementedError, RuntimeError) as error:
@@ -90,11 +94,12 @@ class EngineService:
             "tokenizer": config.model_config.tokenizer,
             "sizes": [parallel.tensor_parallel_size, parallel.pipeline_parallel_size, 1],
             "pid": os.getpid(),
+            "sampling": compat.sampling_fields(),
         }
 
     def status(self) -> Message:
         if self._failure:
-            raise EngineError(self._failure)
+            raise EngineDiedError(self._failure)
         load = len(self._running) + sum(len(batch.prompts) for batch in list(self._waiting))
         began = self._turn_began
         return {"label": str(self._label), "load": load, "stuck": time.monotonic() - began if began else 0}
@@ -110,7 +115,8 @@ class EngineService:
         return [_completion(output, sample, batch.version) for output in outputs for sample in output.outputs]
 
     def call_workers(self, message: Message) -> list[Message]:
-        return self._run(lambda: self._call_workers(message), drain=False)
+        # Until it has connected, a worker has no link that would tell the trainer of a freeze.
+        return self._run(lambda: self._call_workers(message), drain=False, patient=message["op"] != "connect")
 
     def commit(self, order: Message, in_flight: str) -> Message:
         """Pause, have the workers load, drop the caches, take the new label and resume."""
@@ -143,7 +149,12 @@ class EngineService:
 
         @functools.wraps(generate)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            with self._engine_lock:
+            if (
+                self._owner != threading.get_ident()
+            ):  # What waits goes first, or a busy owner would starve it.
+                waiting: list[_Task | _Batch] = [*self._tasks, *self._waiting]
+                concurrent.futures.wait([work.future for work in waiting], _OWNER_SECONDS)
+            with self._engine_lock, self._counting_steps():
                 self._check_serving()
                 if self._label.adapter and kwargs.get("lora_request") is None:
                     kwargs["lora_request"] = self._adapter_request()
@@ -151,11 +162,29 @@ class EngineService:
 
         return guarded
 
-    def _run(self, function: Callable[[], Any], drain: bool) -> Any:
+    @contextlib.contextmanager
+    def _counting_steps(self) -> Iterator[None]:
+        """The steps that the owner takes are signs of life too, for those who wait their turn."""
+
+        def counted(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._ticks += 1
+            return method(*args, **kwargs)
+
+        outer, self._owner = self._owner, threading.get_ident()
+        try:
+            with contextlib.ExitStack() as stack:
+                for name in ("add_request", "step"):
+                    method = functools.partial(counted, getattr(self._engine, name))
+                    stack.enter_context(mock.patch.object(self._engine, name, method))
+                yield
+        finally:
+            self._owner = outer
+
+    def _run(self, function: Callable[[], Any], drain: bool, patient: bool = True) -> Any:
         task = _Task(function, drain)
         self._tasks.append(task)
         try:
-            return self._await(task.future, patient=True)
+            return self._await(task.future, patient)
         except OSError:
             task.future.cancel()
             raise
@@ -166,7 +195,7 @@ class EngineService:
         seen = self._ticks
         while not concurrent.futures.wait([future], 0.25).done:
             if self._failure:
-                raise EngineError(self._failure)
+                raise EngineDiedError(self._failure)
             if self._ticks != seen or (patient and self._in_task):
                 seen = self._ticks
                 rpc.pulse()
@@ -216,15 +245,9 @@ class EngineService:
         return LoRARequest(self._label.adapter_name, _ADAPTER_IDS + self._label.version, ADAPTER_PATH)
 
     def _admit(self, batch: _Batch) -> None:
-        from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
-
         try:
             self._check_serving()
-            sampling = {**batch.sampling, "output_kind": RequestOutputKind.FINAL_ONLY}
-            if isinstance(sampling.get("structured_outputs"), dict):
-                sampling["structured_outputs"] = StructuredOutputsParams(**sampling["structured_outputs"])
-            parameters = SamplingParams(**sampling)
+            parameters = compat.sampling_parameters(batch.sampling)
             adapter = self._adapter_request() if self._label.adapter else None
             batch.version = self._label.version
             prompts = [{"prompt" if isinstance(p, str) else "prompt_token_ids": p} for p in batch.prompts]
