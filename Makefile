@@ -8,13 +8,22 @@ INDEX = $(or $(PIP_INDEX_URL),$(shell $(BIN)/pip config get global.index-url 2>/
 UV = $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python $(if $(INDEX),--default-index $(INDEX))
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-browser lint docs install lock
+.PHONY: demo test test-slow test-newest test-browser lint docs install lock
 
 demo: install
 	$(BIN)/torchrl-vllm train --output_dir runs/demo
 
-test: install .venv/vllm-$(NEWEST_VLLM)
-	$(BIN)/pytest -q -m "not browser" $(if $(filter cpu,$(HARDWARE)),-n 2 --dist loadgroup) $(ARGS)
+PYTEST = $(BIN)/pytest -q $(if $(filter cpu,$(HARDWARE)),-n 2 --dist loadgroup)
+
+test: install
+	$(PYTEST) -m "not browser and not slow" $(ARGS)
+
+test-slow: install
+	$(PYTEST) -m "slow and not browser" $(ARGS)
+
+# A GPU install has the newest vLLM already.
+test-newest: $(if $(filter cpu,$(HARDWARE)),.venv/newest,install)
+	PYTHONPATH=$(CURDIR)/.venv/newest $(PYTEST) -m newest $(ARGS)
 
 test-browser: install
 	$(BIN)/pytest -q -m browser test/sweep
@@ -47,9 +56,15 @@ $(BIN)/uv:
 	$(UV) --compile-bytecode -e '.[vllm,ray,peft,deepspeed,sweeps]' -r requirements/dev.in
 	touch $@
 
-# Only read, by the contract test.
 .venv/vllm-$(NEWEST_VLLM): | $(BIN)/uv
 	$(UV) --no-deps --target $@ vllm==$(NEWEST_VLLM)
+
+# Goes first on PYTHONPATH.
+.venv/newest: requirements/newest.txt requirements/newest.py requirements/newest_ops.py | install .venv/vllm-$(NEWEST_VLLM)
+	rm -rf $@ $@.draft
+	$(UV) --no-deps --target $@.draft -r requirements/newest.txt
+	$(BIN)/python requirements/newest.py .venv/vllm-$(NEWEST_VLLM) $@.draft
+	mv $@.draft $@
 
 lock: | $(BIN)/uv
 	$(BIN)/python requirements/lock.py

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -15,6 +16,8 @@ import torch
 from torchrl_vllm.net.channel import reserved_port
 
 ROOT = Path(__file__).parent.parent
+# The newest vLLM, under `make test-newest`.
+OVERLAY = [path for path in sys.path if Path(path) == ROOT / ".venv" / "newest"]
 VOCAB = 300
 PROBES = [[5, 9, 200, 17, 33, 4, 8, 150, 290, 12, 64, 7], [250, 6, 77, 31, 19]]
 CHAT_TEMPLATE = (
@@ -98,6 +101,26 @@ def completion_gap(completion, model):
     return float((expected[-len(completion.token_ids) :] - torch.tensor(completion.logprobs)).abs().max())
 
 
+@contextlib.contextmanager
+def own_llm(path, size=1, **options):
+    """A user's LLM, with its core in a process of its own and ``spies`` in its workers; and its handle."""
+    from torchrl_vllm.engines.attached import as_engine
+    from torchrl_vllm.engines.local import engine_defaults
+
+    defaults, env = engine_defaults(path, 2)
+    with mock.patch.dict(os.environ, env), tidying_after_vllm() as (_, note_files):
+        from vllm import LLM
+
+        options = {**defaults, **SMALL, **options, "worker_extension_cls": "spies.Spies"}
+        llm = LLM(path, tensor_parallel_size=size, **options)
+        note_files()
+        try:
+            with as_engine(llm) as engine:
+                yield llm, engine
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+
+
 def shared_files(pid):
     """What a process and its descendants have mapped from /dev/shm."""
     family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
@@ -137,7 +160,7 @@ def tidying_after_vllm():
 
 def run_python(*arguments, timeout=500, env=None, check=True, prefix=(), **options):
     """Run a script with the test helpers importable, and return the finished process."""
-    path = os.pathsep.join([str(ROOT / "test"), str(ROOT / "benchmarks")])
+    path = os.pathsep.join([str(ROOT / "test"), str(ROOT / "benchmarks"), *OVERLAY])
     done = subprocess.run(
         [*prefix, sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": path, **(env or {})},

@@ -9,6 +9,7 @@ from torchrl_vllm.check import check
 from torchrl_vllm.cli import main
 
 
+@pytest.mark.newest
 def test_a_running_server_keeps_the_weights_that_it_had(server, http_engine, tied, model, capsys):
     with Updater(http_engine, model) as updater:
         version = updater.push_weights().version

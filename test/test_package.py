@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import zipfile
 
+import pytest
 import toy_task
 from helpers import ROOT, run_python
 
@@ -16,7 +17,8 @@ ENGINE = "close generate score sleep version wake_up"
 # For each name: its constructor's parameters, and its public members. Add to these; never take away.
 API = {
     "Completion": (
-        "text token_ids logprobs version token_versions finish_reason prompt_token_ids prompt_logprobs",
+        "text token_ids logprobs version token_versions finish_reason prompt_token_ids prompt_logprobs "
+        "top_logprobs top_prompt_logprobs",
         "",
     ),
     "Engine": ("", ENGINE),
@@ -85,6 +87,7 @@ def test_replay_needs_no_extra_and_a_missing_one_is_named():
     assert "tensor([0, 1])" in said and "pip install '.[vllm]'" in said and "pip install '.[ray]'" in said
 
 
+@pytest.mark.slow
 def test_a_wheel_an_sdist_and_a_git_url_install_and_train(tmp_path, untied):
     source, git = tmp_path / "source", ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
     shutil.copytree(

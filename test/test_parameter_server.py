@@ -42,13 +42,15 @@ def test_subscribers_and_pullers(request, engines, model, under_ray):
 
 def test_no_version_and_no_subscriber_is_lost_silently(engines, model, caplog):
     engine = engines[0]
-    with ParameterServer([engine], timeout=4) as server:
+    with ParameterServer([engine]) as server:
         good = server.publish(model)
         lacking = {name: tensor for name, tensor in model.state_dict().items() if name != "model.norm.weight"}
         with pytest.raises(WeightsError, match=r"model\.norm\.weight"):
             server.publish(lacking)
         assert server.version == server.pull(engine) == good
-        engine_version = engine.version
+    with ParameterServer([engine], timeout=4) as server:
+        engine_version = server.publish(model)
+        wait_until(lambda: engine.version == engine_version)
         os.kill(engine.pid, signal.SIGSTOP)
         try:
             server.publish(perturb(model))

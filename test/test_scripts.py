@@ -14,6 +14,7 @@ def example(name, *arguments, **options):
     return run_python(ROOT / "examples" / f"{name}.py", *arguments, **options).stdout
 
 
+@pytest.mark.slow
 def test_the_readmes_example(tied):
     assert "SyncReport(version=1," in example("quickstart", tied)
     script = (ROOT / "examples" / "quickstart.py").read_text()
@@ -25,6 +26,7 @@ def test_the_vllm_serve_example(server, tied):
     assert "verified" in example("vllm_serve", tied, server[0], env={"VLLM_API_KEY": "secret"})
 
 
+@pytest.mark.slow
 def test_the_ray_example(tied):
     assert re.findall(r"versions: (.*)", example("ray_collectors", tied)) == ["[0, 0]", "[1, 1]", "[2, 2]"]
 
@@ -43,6 +45,7 @@ TUTORIALS = {
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "tutorials").glob("plot_*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_tutorial(path):
     assert re.search(TUTORIALS[path.stem], run_python(path, env={"MPLBACKEND": "Agg"}).stdout)
 

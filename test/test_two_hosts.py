@@ -1,8 +1,10 @@
 import json
 
+import pytest
 from helpers import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_a_sync_and_a_training_step_across_network_namespaces(tied, model):
     done = run_python(ROOT / "test" / "two_hosts.py", tied)
     outcome = json.loads(done.stdout.splitlines()[-1])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import Engine, HTTPEngine, LocalEngine, SyncError, vLLMRemoteWeightUpdater
-from .errors import loading_model
+from .errors import ConfigError, loading_model
 from .sync import verify
 from .sync.session import Session
 
@@ -19,27 +19,38 @@ _NOISE = 0.1  # Of each tensor's own spread: enough to show in any dtype, and li
 _ROUNDS = 3
 
 
-def run(model: str, tp: int, url: str | None, api_key: str | None, transport: str) -> int:
-    trainer = _load(model)
+def run(
+    model: str, tp: int, url: str | None, api_key: str | None, transport: str, device: str | None = None
+) -> int:
+    trainer = _load(model, device or ("cuda" if torch.cuda.is_available() else "cpu"))
     with HTTPEngine(url, api_key=api_key) if url else _local(model, tp) as engine:
         return 0 if check(engine, trainer, transport) else 1
 
 
 def _local(model: str, tp: int) -> Engine:
     print(f"Starting vLLM on {model} with TP={tp} ...", flush=True)
-    shared_gpu = {"gpu_memory_utilization": 0.5, "max_model_len": 512} if torch.cuda.is_available() else {}
-    return LocalEngine(model, tp, **shared_gpu)  # type: ignore[arg-type]
+    return LocalEngine(model, tp, max_model_len=512) if torch.cuda.is_available() else LocalEngine(model, tp)
 
 
-def _load(model: str) -> Any:
-    """On the CPU and in float32: the reference must not compete for the engine's GPU, nor add rounding."""
+def _load(model: str, device: str) -> Any:
+    """Where a trainer would be, and in float32, so that the reference adds no rounding."""
     import transformers
 
     with loading_model(model):
-        name = transformers.AutoConfig.from_pretrained(model).architectures[0]
-        return getattr(transformers, name, transformers.AutoModelForCausalLM).from_pretrained(
-            model, dtype=torch.float32
-        )
+        config = transformers.AutoConfig.from_pretrained(model)
+        if getattr(config, "quantization_config", None):
+            raise ConfigError(
+                f"{model} is quantized, and a trainer's weights are not. Name the unquantized model, and with "
+                "--url a server on this one."
+            )
+        kind = getattr(transformers, config.architectures[0], transformers.AutoModelForCausalLM)
+        trainer = kind.from_pretrained(model, dtype=torch.float32)
+    try:
+        return trainer.to(device)
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(
+            f"The trainer's model cannot go on {device}: {str(error).splitlines()[0]} Choose another --device."
+        ) from None
 
 
 @torch.no_grad()
@@ -76,12 +87,13 @@ def check(engine: Engine, model: Any, transport: str = "auto") -> bool:
         kind = json.loads(session.model["config"])["architectures"][0]
         where = "GPU" if session.peers[0].gpu else "CPU"
         print(f"{engine!r}: {kind}, {session.model['dtype']}, vLLM {session.vllm_version} on {where}")
+        print(f"The trainer is on {next(model.parameters()).device}.")
         reports = []
         with _restoring(updater, session):
             for number in range(1, _ROUNDS + 1):
                 _perturb(model)
-                reports.append(updater.push_weights())
                 try:
+                    reports.append(updater.push_weights())
                     gap = updater.verify()[engine]
                 except SyncError as error:
                     print(f"FAILED: after sync {number}, {error}")

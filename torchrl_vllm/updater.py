@@ -25,7 +25,7 @@ from .sync.fleet import Fleet
 from .sync.publisher import Publisher
 from .sync.report import Options, SyncReport, report_from_json, report_to_json
 from .weights import ranks
-from .weights.capture import Capture, Memo, assist
+from .weights.capture import Capture, Destination, Memo, assist
 from .weights.source import flatten
 from .wire.layout import BUCKET_BYTES
 
@@ -95,7 +95,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         self._publisher = Publisher(self._fleet, self._options)
         self._publisher.skip_past(first_version - 1)
         self._terms: agreement.Terms | None = None
-        self._config = ""
+        self._destination = Destination()
         self._memo = Memo()
         self._bulletin = ranks.Bulletin(timeout)
         self._lock = threading.RLock()
@@ -181,12 +181,12 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
     def _agree(self, capture: Capture, wait: bool) -> tuple[agreement.Terms, bool]:
         """The terms, and whether the engines were contacted for them. A background push avoids that."""
         if not wait and self._terms is not None:
-            capture.read(self._config)
+            capture.read(self._destination)
             if self._terms.cover(capture):
                 return self._terms, False
         self._publisher.drain()
         self._connect()
-        capture.read(self._config)
+        capture.read(self._destination)
         self._terms = agreement.agree(self._fleet, capture, self._options, self._terms)
         return self._terms, True
 
@@ -213,7 +213,8 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             )
         fleet.connect()
         fleet.require(len(fleet.sessions), "could be reached")
-        self._config = next((session.model["config"] for session in fleet.sessions), self._config)
+        if fleet.sessions:
+            self._destination = agreement.destination(fleet)
 
     def _is_bystander(self) -> bool:
         """A rank other than 0, with weights that are whole on every rank and no engines to give them to."""

@@ -95,6 +95,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("kind", ["RPCCollector", "DistributedCollector"])
+@pytest.mark.slow
 def test_collectors_with_a_process_group_of_their_own(engines, tied, tmp_path, kind, api, port):
     (tmp_path / "driver.py").write_text(DISTRIBUTED)
     arguments = pickle.dumps((engines[0], tied, kind, api, port)).hex()
@@ -102,6 +103,7 @@ def test_collectors_with_a_process_group_of_their_own(engines, tied, tmp_path, k
     assert "checked" in run_python(tmp_path / "driver.py", arguments, env=env, timeout=200).stdout
 
 
+@pytest.mark.slow
 def test_engines_of_two_tp_sizes_inside_a_ray_collectors_workers(ray_cluster, tied, model):
     with (
         tidying_after_vllm() as (folder, note_files),

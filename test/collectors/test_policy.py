@@ -140,3 +140,58 @@ def test_a_multi_turn_chat_with_a_tool_feeds_grpo(engines, model):
     )
     loss.loss_objective.backward()
     assert model.lm_head.weight.grad.abs().sum() > 0
+
+
+def with_bos():
+    from tokenizers import processors
+
+    marked = copy.deepcopy(tokenizer())
+    marked.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+    )
+    return marked
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_text_gets_the_special_tokens_that_were_asked_for(engines, model, special):
+    options = {"tokenizer": with_bos(), "tokenizer_kwargs": {"add_special_tokens": special}}
+    policy = vLLMPolicy(engines[0], input_mode="text", generate_kwargs={"max_new_tokens": 1}, **options)
+    with Updater(engines[0], model) as updater:
+        updater.push_weights()
+    row = policy(inputs("text", "prompt"))[0]
+    fed = [0] * special + tokenizer().encode("one") + row["tokens", "response"].tolist()
+    assert row["log_probs", "response"].tolist() == pytest.approx(
+        logprobs(model, fed)[-1:].tolist(), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("generate", [True, False])
+def test_masked_padding_is_never_fed(engines, generate):
+    key = ("tokens", "prompt" if generate else "full")
+    ids = torch.tensor([[EOS, EOS, 7, 9], [5, EOS, 7, 9]])
+    batch = TensorDict({key: ids, "attention_mask": torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]])}, [2])
+    policy = vLLMPolicy(
+        engines[0], input_mode="tokens", generate=generate, generate_kwargs={"max_new_tokens": 1}
+    )
+    rows = policy(batch).unbind(0)
+    assert [row["tokens", "full"].tolist()[: -1 if generate else None] for row in rows] == [
+        [7, 9],
+        ids[1].tolist(),
+    ]
+
+
+def test_a_history_is_scored_under_the_models_own_template(engines):
+    own = copy.deepcopy(tokenizer())
+    own.chat_template = "SYSTEM " + CHAT_TEMPLATE
+    chat = [{"role": role, "content": "ok"} for role in ("user", "assistant", "user", "assistant")]
+    batch = TensorDict(history=ChatHistory(full=History.from_chats([chat]), batch_size=[1]), batch_size=[1])
+    row = vLLMPolicy(engines[0], tokenizer=own, generate=False)(batch)[0]
+    assert row["tokens", "full"].tolist() == own.apply_chat_template(chat, return_dict=False)
+    assert own.decode(row["tokens", "full"][row["masks", "all_assistant_mask"]]) == "ok<|im_end|>" * 2
+
+
+def test_the_likeliest_tokens_are_written_when_asked_for(engines):
+    options = {"max_new_tokens": 2, "logprobs": 5, "temperature": 0.0, "ignore_eos": True}
+    row = vLLMPolicy(engines[0], input_mode="tokens", generate_kwargs=options)(tokens([5, 6]))[0]
+    assert row["top_log_probs"].shape == (2, 5) and row["top_log_probs"].isfinite().all()
+    assert row["top_token_ids"][:, 0].tolist() == row["tokens", "response"].tolist()

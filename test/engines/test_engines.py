@@ -62,6 +62,20 @@ def test_sampling_options_arrive(engine):
     assert (stopped.token_ids, stopped.finish_reason) == (first[:1], "stop")
 
 
+def test_biases_arrive_and_alternatives_come_back(engine):
+    [biased] = engine.generate(["a"], logit_bias={70: 100.0}, max_tokens=3)
+    assert (biased.token_ids, biased.top_logprobs) == ([70] * 3, None)
+    [greedy] = engine.generate(["abc"], logprobs=5, prompt_logprobs=2, temperature=0, max_tokens=2)
+    for token, logprob, top in zip(greedy.token_ids, greedy.logprobs, greedy.top_logprobs, strict=True):
+        assert len(top) == 5 and top[token] == logprob == max(top.values())
+    scored = zip(greedy.prompt_token_ids[1:], greedy.top_prompt_logprobs, strict=True)
+    assert [top[token] for token, top in scored] == greedy.prompt_logprobs
+
+
+def test_default_engines_have_seeds_of_their_own(engines, ray_engine):
+    assert len({engine._info["seed"] for engine in (*engines, ray_engine)}) == 3
+
+
 def test_threads_and_pickled_copies_reach_the_same_engine(engine):
     expected = engine.score(PROBES)
     assert [len(scores) for scores in expected] == [len(probe) - 1 for probe in PROBES]
@@ -122,6 +136,7 @@ def test_a_cpu_engine_compiles_nothing(engines, fault_folder):
     assert not [path for path in (fault_folder / "compiled").rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_pipeline_parallel_with_a_tied_head(start_engines, tied, model):
     with start_engines((tied, 1, {"pipeline_parallel_size": 2})) as [engine]:
         shared = shared_files(engine.pid)
@@ -139,6 +154,7 @@ def test_pipeline_parallel_with_a_tied_head(start_engines, tied, model):
         engine.generate(["a"])
 
 
+@pytest.mark.slow
 def test_data_parallel_server(serve, tied, model):
     flags = ["--enable-scale-out", "--data-parallel-size", 2, "--api-server-count", 1]
     with serve(tied, *flags, VLLM_SERVER_DEV_MODE="1") as (url, _), HTTPEngine(url) as engine:
@@ -152,6 +168,7 @@ def test_data_parallel_server(serve, tied, model):
                 assert completion_gap(completion, model) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_server_without_dev_mode_gets_the_command_to_restart_it(serve, tied):
     with serve(tied) as (url, _), pytest.raises(EngineError) as refusal:
         HTTPEngine(url)
@@ -164,6 +181,7 @@ def test_a_server_without_dev_mode_gets_the_command_to_restart_it(serve, tied):
         HTTPEngine(url)
 
 
+@pytest.mark.newest
 def test_a_wrong_api_key_is_named(server):
     with pytest.raises(EngineError, match="API key"):
         HTTPEngine(server[0], api_key="wrong")

@@ -47,6 +47,7 @@ VALUES = [
 ]
 
 
+@pytest.mark.newest
 def test_every_field_of_vllm_has_a_rule(engines):
     assert {name for name in engines[0]._info["sampling"] if name[0] != "_"} <= sampling._RULES.keys()
 

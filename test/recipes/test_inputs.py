@@ -3,10 +3,14 @@
 import json
 
 import pytest
+import torch
+from helpers import PROBES, load, logprobs, save_tiny
 
 from torchrl_vllm import ConfigError
 from torchrl_vllm.cli import main
+from torchrl_vllm.recipes import crew
 from torchrl_vllm.recipes.config import make_config, parse_arguments
+from torchrl_vllm.recipes.learner import Learner
 from torchrl_vllm.recipes.prompts import read_prompts
 from torchrl_vllm.recipes.task import Task, last_number
 
@@ -174,3 +178,18 @@ def test_quoted_engine_options_take_the_type_of_vllms_field():
     }
     options = make_config({"engine": {"options": given}}).engine.options
     assert options == {**given, "max_model_len": 256, "gpu_memory_utilization": 0.5, "enforce_eager": False}
+
+
+def test_gradient_checkpointing_brings_no_dropout(tmp_path):
+    path = save_tiny(tmp_path, attention_dropout=0.5)
+    learner = Learner(
+        make_config({"model": path, "trainer.gradient_checkpointing": True}), torch.device("cpu")
+    )
+    assert learner.model.training and learner.model.is_gradient_checkpointing
+    assert logprobs(learner.model, PROBES[0]).equal(logprobs(load(path), PROBES[0]))
+
+
+def test_a_server_that_reports_other_log_probabilities_is_refused(http_engine):
+    crew._check_logprobs(http_engine, temperature=1.0)
+    with pytest.raises(ConfigError, match="--logprobs-mode processed_logprobs"):
+        crew._check_logprobs(http_engine, temperature=0.7)

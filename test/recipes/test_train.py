@@ -14,6 +14,8 @@ import toy_task
 import yaml
 from helpers import is_gone, load, run_python, torchrun, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def arguments(untied, tmp_path):

@@ -63,6 +63,8 @@ sys.stdin.read()
 cluster.shutdown()
 """
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def address():

@@ -178,6 +178,7 @@ def test_a_users_own_llm_may_be_busy_for_longer_than_the_timeout(tied):
 
 @pytest.mark.parametrize("kind", ["local", "http"])
 @pytest.mark.parametrize("in_flight", ["wait", "abort", "keep"])
+@pytest.mark.newest
 def test_requests_in_flight(request, engines, model, kind, in_flight):
     engine = engines[0] if kind == "local" else request.getfixturevalue("http_engine")
     with Updater(engine, model, in_flight=in_flight) as updater, ThreadPoolExecutor() as pool:
@@ -200,6 +201,7 @@ def test_requests_in_flight(request, engines, model, kind, in_flight):
 
 @pytest.mark.parametrize("kind", ["local", "http"])
 @pytest.mark.parametrize("wake", [True, False])
+@pytest.mark.newest
 def test_an_engine_that_slept_serves_nothing_until_it_is_synced(request, engines, model, kind, wake):
     engine = engines[0] if kind == "local" else request.getfixturevalue("http_engine")
     with Updater(engine, model) as updater:

@@ -28,6 +28,7 @@ def size_of(model):
 
 @modes
 @pytest.mark.parametrize(("path", "fleet"), [("tied", "engines"), ("untied", "lora_engines")])
+@pytest.mark.newest
 def test_engines_of_two_tp_sizes_match_over_three_syncs(request, mode, path, fleet):
     engines, model = request.getfixturevalue(fleet), load(request.getfixturevalue(path))
     first = max(engine.version for engine in engines) + 1
@@ -74,6 +75,7 @@ def test_a_colocated_engine_with_cuda_graphs_sleeps_while_the_trainer_steps(star
 
 
 @modes
+@pytest.mark.newest
 def test_a_cached_prompt_gets_the_new_answer(engines, model, mode):
     prompt = list(range(10, 210))  # Longer than a block of the prefix cache.
     with Updater(engines, model, **mode) as updater:
@@ -88,6 +90,7 @@ def test_a_cached_prompt_gets_the_new_answer(engines, model, mode):
 
 @modes
 @pytest.mark.parametrize("name", [K, "model.embed_tokens.weight", "model.norm.weight"])
+@pytest.mark.newest
 def test_one_changed_tensor_costs_one_layer(engines, model, mode, name):
     """Also when it is one part of a fused layer, or tied to the head."""
     with Updater(engines, model, **mode) as updater:

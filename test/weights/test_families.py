@@ -1,14 +1,13 @@
 """No table of architectures: each family goes through transformers' names and vLLM's loaders."""
 
 import copy
-import json
 
 import pytest
 import torch
 from helpers import SIZES, gap, load, perturb, save_tiny, tokenizer
 from peft import LoraConfig, get_peft_model
 
-from torchrl_vllm import SyncError, WeightsError
+from torchrl_vllm import SyncError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 from torchrl_vllm.weights.source import Source
 
@@ -18,7 +17,12 @@ FAMILIES = {
     "gpt2": (1, {}),
     "phi3": (2, {}),
     "gemma2": (1, {"head_dim": 32}),
-    "qwen3": (1, {"head_dim": 32}),
+    "qwen3_moe": (1, {"head_dim": 32, "num_experts": 4, **MOE}),
+    # Its loader writes the experts with a bare copy_.
+    "gpt_oss": (
+        1,
+        {"head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
+    ),
     "mixtral": (2, {"num_local_experts": 4, **MOE}),
     # Its router's bias is a persistent buffer.
     "glm4_moe": (1, {"n_routed_experts": 4, "first_k_dense_replace": 1, "head_dim": 32, **MOE}),
@@ -37,29 +41,45 @@ def check_syncs(engine, model):
                 assert gap(engine, model) > 1e-2
                 updater.push_weights(weights)
                 assert gap(engine, model) < 1e-4
-            last = [p for name, p in model.named_parameters() if "mlp" in name and p.ndim > 1][-1]
-            last.data.mul_(2)
-            updater.push_weights()
-            assert gap(engine, model) < 1e-4
+            for alone in [p for name, p in model.named_parameters() if "mlp" in name and p.ndim > 1][-5:]:
+                alone.data.mul_(1.5)
+                updater.push_weights()
+                assert gap(engine, model) < 1e-4
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(f, marks=pytest.mark.newest if f in ("gpt_oss", "qwen3_moe") else pytest.mark.slow)
+        for f in FAMILIES
+    ],
+)
 def test_family(start_engines, tmp_path, family):
     size, changes = FAMILIES[family]
     path = save_tiny(tmp_path, family, **changes)
     model = load(path, attn_implementation="eager")
     with start_engines((path, size, {})) as [engine]:
         check_syncs(engine, model)
-        if family == "gpt2":  # Its layers store their weights transposed.
-            config = LoraConfig(
-                target_modules=["c_attn", "c_fc"], fan_in_fan_out=True, init_lora_weights=False
-            )
-            model = get_peft_model(model, config).eval()
-            with Updater(engine, model, lora="merge") as updater:
+        lora = {
+            "gpt2": {
+                "target_modules": ["c_attn", "c_fc"],
+                "fan_in_fan_out": True,
+            },  # Its layers are transposed.
+            "qwen3_moe": {"target_modules": "all-linear"},
+            "gpt_oss": {
+                "target_modules": [],
+                "target_parameters": ["mlp.experts.gate_up_proj", "mlp.router.weight"],
+            },
+        }.get(family)
+        if lora:
+            model = get_peft_model(model, LoraConfig(**lora, init_lora_weights=False)).eval()
+            assert gap(engine, model) > 1e-2
+            with Updater(engine, model) as updater:
                 updater.push_weights()
             assert gap(engine, model) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_vision_language_model(start_engines, tmp_path):
     import transformers as hf
 
@@ -109,6 +129,7 @@ def test_names_and_values_are_those_that_transformers_saves(tmp_path, family):
     assert all(ours[name].equal(saved[name]) for name in saved)
 
 
+@pytest.mark.slow
 def test_a_float32_trainer_feeds_a_bfloat16_engine(start_engines, tmp_path):
     """The engine keeps the router's bias in float32, so that alone must travel unrounded."""
     path = save_tiny(tmp_path, "glm4_moe", **FAMILIES["glm4_moe"][1])
@@ -121,37 +142,6 @@ def test_a_float32_trainer_feeds_a_bfloat16_engine(start_engines, tmp_path):
         wide = {s.name for s in updater._terms.layout.specs if s.dtype == torch.float32}
         assert "model.layers.1.mlp.gate.e_score_correction_bias" in wide
         assert "model.embed_tokens.weight" not in wide
-
-
-def test_a_quantized_checkpoint_is_refused_by_name(start_engines, tmp_path):
-    from safetensors.torch import load_file, save_file
-
-    path = save_tiny(tmp_path)
-    model = load(path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("proj.weight")]:
-        scale = tensors[name].abs().amax(1, keepdim=True) / 127
-        tensors |= {name: (tensors[name] / scale).round().to(torch.int8), f"{name}_scale": scale}
-    save_file(tensors, tmp_path / "model.safetensors")
-    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": {**int8, "strategy": "channel"},
-        "input_activations": {**int8, "strategy": "token", "dynamic": True},
-    }
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"] = {
-        "quant_method": "compressed-tensors",
-        "format": "int-quantized",
-        "ignore": ["lm_head"],
-        "config_groups": {"group_0": group},
-    }
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with start_engines((path, 1, {})) as [engine], Updater(engine, model) as updater:
-        with pytest.raises(WeightsError, match="quantized with compressed-tensors"):
-            updater.push_weights()
-        assert engine.version == 0
-        assert gap(engine, model) < 0.1
 
 
 @pytest.mark.gpu(1)

@@ -6,12 +6,12 @@ import logging
 import pytest
 import torch
 from helpers import gap, load, perturb, tokenizer
-from peft import IA3Config, LoraConfig, get_peft_model
+from peft import AdaLoraConfig, IA3Config, LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from tensordict import TensorDict
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from torchrl_vllm import WeightsError
+from torchrl_vllm import SyncError, WeightsError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 
 
@@ -104,6 +104,7 @@ MERGE_ONLY = {
 
 @pytest.mark.parametrize("config", EXPRESSIBLE, ids=str)
 @pytest.mark.parametrize("lora", ["merge", "adapter", "auto"])
+@pytest.mark.newest
 def test_lora(lora_engines, untied, config, lora):
     model = with_lora(untied, **config)
     adapter_bytes = sum(p.nbytes for p in model.parameters() if p.requires_grad)
@@ -135,6 +136,7 @@ def test_an_engine_without_lora_gets_it_merged(engines, tied, caplog):
 
 @pytest.mark.parametrize("kind", ["local", "http"])
 @pytest.mark.parametrize("staging", ["host", "none"])
+@pytest.mark.newest
 def test_switching_between_merge_and_adapter_applies_it_once(request, kind, staging):
     engine = (
         request.getfixturevalue("lora_engines")[0]
@@ -182,3 +184,24 @@ def test_other_peft_methods_are_refused_by_name(engines, model):
     model = get_peft_model(model, IA3Config(target_modules=["k_proj"], feedforward_modules=[]))
     with Updater(engines, model) as updater, pytest.raises(WeightsError, match=r"k_proj.*only LoRA"):
         updater.push_weights()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=8),
+        PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=8),
+        AdaLoraConfig(target_modules=["k_proj"], total_step=9, init_lora_weights=False),
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+def test_what_we_cannot_deliver_is_refused_and_fails_verification(engines, model, config):
+    with Updater(engines[0]) as updater:
+        updater.push_weights(model)
+        trained = get_peft_model(model, config)
+        for parameter in (p for p in trained.parameters() if p.requires_grad):
+            parameter.data.normal_()
+        with pytest.raises(WeightsError, match=config.peft_type.value):
+            updater.push_weights(trained)
+        with pytest.raises(SyncError, match="differs"):
+            updater.verify(trained)

@@ -13,6 +13,8 @@ from torchrl_vllm.engines.local import engine_defaults
 from torchrl_vllm.net.process import Child
 from torchrl_vllm.net.rpc import Client
 
+pytestmark = pytest.mark.slow
+
 
 class Host:
     def __init__(self, address):

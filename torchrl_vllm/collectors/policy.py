@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
+import re
 import threading
 from typing import Any
 
@@ -14,8 +16,10 @@ from torchrl.modules.llm.policies import vllm_wrapper
 from ..engines.attached import as_engines
 from ..engines.base import Completion, Engine
 from ..errors import require
-from . import padding
+from . import masks, padding
 from .router import Router
+
+logger = logging.getLogger("torchrl_vllm")
 
 _NO_TOKEN = -1
 # vLLMWrapper reads these itself. It drops most other fields of SamplingParams without a word.
@@ -39,7 +43,8 @@ class vLLMPolicy(vLLMWrapper):
     Args:
         engines: One engine or several; a ``vllm.LLM`` counts as one.
         generate_kwargs: TorchRL's generation options, or any field of ``vllm.SamplingParams``.
-            ``prompt_logprobs=None`` lets the engines use their prefix caches.
+            ``prompt_logprobs=None`` lets the engines use their prefix caches. ``logprobs=k`` with k above 1
+            also writes ``top_token_ids`` and ``top_log_probs``: the k likeliest tokens at each generated one.
         return_token_versions: Also write ``token_versions``, the version of each generated token.
         timeout: Seconds to wait when no engine is in service.
         **kwargs: As for ``vLLMWrapper``. The tokenizer defaults to the engines', and keeps its chat template.
@@ -71,16 +76,21 @@ class vLLMPolicy(vLLMWrapper):
         tokenizer = kwargs.pop("tokenizer", None) or handles[0]._info["tokenizer"]
         if isinstance(tokenizer, str):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer)
-        # Scoring a history needs a template that marks the assistant's tokens, which TorchRL supplies.
-        if kwargs.get("generate", True) and not (
-            kwargs.get("chat_template") or kwargs.get("chat_template_name")
-        ):
+        if not (kwargs.get("chat_template") or kwargs.get("chat_template_name")):  # Or TorchRL picks its own.
             kwargs["chat_template"] = tokenizer.chat_template
         options = dict(generate_kwargs or {})
         native = {key for key in options if key in SamplingParams.__struct_fields__} - _RENAMED
         known = self.COMMON_GENERATION_PARAMS | native | _RENAMED
         if unknown := sorted(key for key in options.keys() - known if not key.startswith("vllm_")):
             raise ValueError(f"generate_kwargs has {unknown[0]!r}, which neither TorchRL nor vLLM knows.")
+        self._top = 0 if isinstance(top := options.get("logprobs") or 0, bool) or top == 1 else top
+        if self._top:
+            options["logprobs"] = True
+        seeds = [engine._info.get("seed") for engine in handles]
+        if len(set(seeds)) < len(seeds) and options.get("seed") is None:
+            logger.warning(
+                "Some of these engines have the same seed, and draw the same samples. Give each its own."
+            )
         if options.get("do_sample") is False:
             options["temperature"] = 0.0
         # The wrapper runs unpadded, and with a padding value that is no token. It takes every pad token for
@@ -105,6 +115,7 @@ class vLLMPolicy(vLLMWrapper):
         self.engines: list[Engine] = handles
         self._router = Router(self.engines, timeout)
         self._stamps = ["weight_version", *["token_versions"] * return_token_versions]
+        self._stamps += ["top_token_ids", "top_log_probs"] if self._top and self.generate else []
         self.out_keys = [*self.out_keys, *self._stamps]
 
     def get_new_version(self, **kwargs: Any) -> vLLMPolicy:
@@ -117,7 +128,13 @@ class vLLMPolicy(vLLMWrapper):
         sampling = _fields(sampling_params)
         for key in ("logprobs", "prompt_logprobs"):  # Only the chosen token's is used.
             sampling[key] = None if sampling.get(key) is None else 0
-        samples = self._router.generate(prompts if prompt_token_ids is None else prompt_token_ids, sampling)
+        if "top_token_ids" in self._stamps:
+            sampling["logprobs"] = self._top
+        if (
+            prompt_token_ids is None
+        ):  # As when scoring. The engine would add special tokens, whatever was asked.
+            prompt_token_ids = self.tokenizer(prompts, **self.tokenizer_kwargs)["input_ids"]
+        samples = self._router.generate(prompt_token_ids, sampling)
         if sampling["prompt_logprobs"] is None:  # They were not asked for, so their absence is no news.
             vllm_wrapper._PROMPT_LOGPROBS_MISSING_WARNED = True
         _replies.samples = samples
@@ -132,16 +149,46 @@ class vLLMPolicy(vLLMWrapper):
             if "token_versions" in self._stamps:
                 filler = [-1] * (width - len(sample.token_versions)) * self._padded
                 row.set("token_versions", torch.tensor(sample.token_versions + filler, dtype=torch.long))
+            if "top_token_ids" in self._stamps:
+                row.update(_likeliest(sample, self._top, width if self._padded else len(sample.token_ids)))
+            if self.input_mode == "history" and not self.generate:
+                self._mark_assistant(row)
         if self._padded:
             padding.pad(rows, self.tokens_key, self.log_probs_key, self.masks_key, self._pad_token)
         return out
 
+    def _mark_assistant(self, row: TensorDictBase) -> None:
+        """For a template that marks nothing, TorchRL searches for the replies' text and misses their last token."""
+        if self.chat_template and not re.search(r"{%-?\s*generation\s*-?%}", self.chat_template):
+            history = row[self.history_key].full.view(-1).tolist(tolist_first=True)
+            messages = [message for message in history if message["role"] != "<none>"]
+            tokens = row[self.tokens_key, "full"].tolist()
+            if (
+                mask := masks.assistant_mask(self.tokenizer, self.chat_template, messages, tokens)
+            ) is not None:
+                row.set((self.masks_key, "all_assistant_mask"), mask)
+
     def _unpadded(self, td: TensorDictBase) -> TensorDictBase:
-        if self.input_mode != "tokens" or not self._padded or self.input_key not in td:
+        if self.input_mode != "tokens" or self.input_key not in td:
             return td
-        masks = [(self.masks_key, "all_attention_mask"), self.attention_mask_key]
+        mask_keys = [(self.masks_key, "all_attention_mask"), self.attention_mask_key]
+        if not self._padded and not any(key in td for key in mask_keys):
+            return td
         ends_turn = self._pad_token == self.tokenizer.eos_token_id
-        return padding.unpad(td, self.input_key, masks, self._pad_token, ends_turn)
+        return padding.unpad(
+            td, self.input_key, mask_keys, self._pad_token if self._padded else _NO_TOKEN, ends_turn
+        )
+
+
+def _likeliest(sample: Completion, count: int, length: int) -> dict[str, torch.Tensor]:
+    """Likeliest first. Padding, and what a server left out, is token -1 at minus infinity."""
+    tables = [sorted(top.items(), key=lambda item: -item[1]) for top in sample.top_logprobs or ()]
+    count = count if count > 0 else max(map(len, tables), default=0)
+    ids, values = torch.full((length, count), _NO_TOKEN), torch.full((length, count), -torch.inf)
+    for step, table in enumerate(tables):
+        tokens, logprobs = zip(*table[:count], strict=True)
+        ids[step, : len(tokens)], values[step, : len(tokens)] = torch.tensor(tokens), torch.tensor(logprobs)
+    return {"top_token_ids": ids, "top_log_probs": values}
 
 
 def _stamped(name: str) -> Any:

@@ -36,7 +36,7 @@ def as_engine(value: Any) -> Engine:
             "generate": service.guard(value.generate),
             "chat": service.guard(value.chat),
             "sleep": lambda level=1, **_: service.sleep(level),
-            "wake_up": lambda tags=None: service.wake_up(),
+            "wake_up": lambda tags=None: service.wake_up(tags),
         }
         vars(value).update(added)
 

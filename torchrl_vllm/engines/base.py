@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
+import torch
+
 from ..errors import EngineDiedError, EngineError
 from ..net.rpc import SilenceError
 from ..wire.label import Label
@@ -27,6 +29,9 @@ class Completion:
         finish_reason: ``"stop"``, ``"length"`` or ``"abort"``.
         prompt_token_ids: The prompt, as the engine saw it.
         prompt_logprobs: For each prompt token after the first, if ``prompt_logprobs=0`` was asked for.
+        top_logprobs: With ``logprobs=k``, for each generated token the log-probabilities of the k likeliest
+            tokens by id. The one that was sampled is always among them.
+        top_prompt_logprobs: The same for the prompt, with ``prompt_logprobs=k``.
     """
 
     text: str
@@ -37,6 +42,16 @@ class Completion:
     finish_reason: str
     prompt_token_ids: list[int]
     prompt_logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None = None
+    top_prompt_logprobs: list[dict[int, float]] | None = None
+
+
+def _from_reply(reply: Message) -> Completion:
+    """JSON has no numbers for keys, so tables come as pairs."""
+    tables = {
+        key: list(map(dict, reply[key])) for key in ("top_logprobs", "top_prompt_logprobs") if reply.get(key)
+    }
+    return Completion(**reply | tables)
 
 
 class Status(NamedTuple):
@@ -159,9 +174,8 @@ class Engine:
         if not items:
             return []
         with self._reaching():
-            return [
-                Completion(**reply) for reply in self._backend.generate(items, {"logprobs": 0, **sampling})
-            ]
+            default = {} if sampling.get("logprob_token_ids") else {"logprobs": 0}
+            return list(map(_from_reply, self._backend.generate(items, default | sampling)))
 
     def score(self, token_ids: Sequence[Sequence[int]]) -> list[list[float]]:
         """The log-probability of each token after the first, for each sequence."""
@@ -180,7 +194,9 @@ class Engine:
             self._backend.sleep(level)
 
     def wake_up(self) -> None:
-        """Take back the GPU memory. The engine still serves nothing until a sync gives it weights."""
+        """Take back GPU memory. The engine still serves nothing until a sync gives it weights."""
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # It may need what this process has only cached.
         with self._reaching():
             self._backend.wake_up()
 

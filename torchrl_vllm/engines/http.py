@@ -32,6 +32,7 @@ from .base import Engine, Status, Workers
 
 _GENERATE = "/inference/v1/generate"
 _PARALLEL_REQUESTS = 256
+_RELABEL_SECONDS = 2.0
 
 
 class HTTPBackend:
@@ -63,14 +64,21 @@ class HTTPBackend:
         ):
             sampling = self.call_workers({"op": "describe"}, self.timeout)[0]["sampling"]
         adapters = "/v1/load_lora_adapter" in self._client.get("/openapi.json", self.timeout)["paths"]
+        adapter_problem = None
+        if not adapters:
+            adapter_problem = (
+                f"it was started without VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. Restart it with: {restart}"
+            )
+        elif parallel.get("_api_process_count", 1) > 1:
+            adapter_problem = f"only one of its API servers would get the adapter. Restart it with: {restart}"
         return {
             "model": served["root"],
+            "seed": config["model_config"]["seed"],
+            "logprobs_mode": config["model_config"]["logprobs_mode"],
             "tokenizer": config["model_config"]["tokenizer"],
             "sizes": sizes,
             "sampling": sampling,
-            "adapter_problem": None
-            if adapters
-            else f"it was started without VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. Restart it with: {restart}",
+            "adapter_problem": adapter_problem,
         }
 
     def _command(self, model: str, sizes: list[int] | None = None, lora: bool = False) -> str:
@@ -79,6 +87,8 @@ class HTTPBackend:
         words += [f"--port {urlsplit(self.address).port or 8000}", *["--enable-lora"] * lora]
         for kind, size in zip(("tensor", "pipeline", "data"), sizes or (), strict=False):
             words += [f"--{kind}-parallel-size {size}"] * (size > 1)
+        if lora and sizes and sizes[2] > 1:
+            words.append("--api-server-count 1")
         return " ".join(words)
 
     @contextlib.contextmanager
@@ -101,6 +111,12 @@ class HTTPBackend:
                 raise
 
     def _label(self, timeout: float) -> Label:
+        """A data-parallel server answers with an error while only some of its replicas have a new label."""
+        deadline = time.monotonic() + min(timeout, _RELABEL_SECONDS)
+        while time.monotonic() < deadline:
+            with self._allowing(500):
+                return Label.parse(self._client.get("/weight_info", timeout)["weight_version"])
+            time.sleep(0.02)
         return Label.parse(self._client.get("/weight_info", timeout)["weight_version"])
 
     def _relabel(self, label: Label, timeout: float) -> None:
@@ -148,10 +164,13 @@ class HTTPBackend:
     def _generate(self, prompt: Any, sampling: dict[str, Any], label: Label) -> list[Message]:
         if isinstance(prompt, str):
             prompt = self._client.post("/tokenize", self.timeout, {"prompt": prompt})["tokens"]
+        # In text mode, a server names the alternatives by their text, which is ambiguous.
+        wants_text = sampling.get("detokenize", True)
+        as_text = wants_text and not _wants_alternatives(sampling)
         body = {
             "token_ids": prompt,
             "sampling_params": {"max_tokens": 16, **sampling},
-            "output_mode": "text" if sampling.get("detokenize", True) else "tokens",
+            "output_mode": "text" if as_text else "tokens",
         }
         deadline = time.monotonic() + self.timeout
         while True:
@@ -161,6 +180,8 @@ class HTTPBackend:
             except HTTPStatusError as error:
                 if error.status in (400, 422):
                     raise ValueError(str(error)) from None
+                if error.status == 500 and not self._label(self.timeout).state:  # It would fail anywhere.
+                    raise ValueError(f"The server cannot serve this request. {error}") from None
                 # 404: the adapter was replaced just now. 503: newer servers refuse requests while paused.
                 if error.status not in (404, 503) or time.monotonic() > deadline:
                     raise
@@ -170,7 +191,14 @@ class HTTPBackend:
                 served = {Label.parse(span["version"]) for span in spans}
                 # A request that was queued across a sync may have run with or without the wrong adapter.
                 if all(s.state == SERVING and s.adapter == label.adapter for s in served):
-                    return [_completion(prompt, reply, choice, label) for choice in reply["choices"]]
+                    for choice in reply["choices"] if wants_text and not as_text else ():
+                        decoded = self._client.post(
+                            "/detokenize", self.timeout, {"tokens": choice["token_ids"]}
+                        )
+                        choice["text"] = decoded["prompt"]
+                    return [
+                        _completion(prompt, sampling, reply, choice, label) for choice in reply["choices"]
+                    ]
             label = self._serving()
 
     def call_workers(self, message: Message, timeout: float | None) -> list[Message]:
@@ -181,13 +209,16 @@ class HTTPBackend:
         before = self._label(timeout)
         if before.state == UPDATING:
             before = before._replace(state=BROKEN)
-        if self._client.get("/is_sleeping", timeout)["is_sleeping"]:
-            self._relabel(before := before._replace(state=STALE), timeout)
-            self._client.post("/wake_up", timeout)
+        # Also true of a server that is only paused, or whose cache alone is asleep.
+        resting = self._client.get("/is_sleeping", timeout)["is_sleeping"]
+        if resting and self._wake_weights(before, timeout):
+            before = before._replace(state=STALE)
         if Label.parse(order["label"]).adapter != before.adapter and in_flight == "keep":
             in_flight = "wait"  # A running request cannot gain or lose an adapter.
         server = {"url": self.address, "api_key": self.api_key, "timeout": timeout}
-        workers.watch_pause({**server, "before": str(before), "streaming": order["streaming"]})
+        workers.watch_pause(
+            {**server, "before": str(before), "streaming": order["streaming"], "woken": resting}
+        )
         began = time.monotonic()
         pausing = background(self._client.post, f"/pause?mode={in_flight}&clear_cache=true", None)
         self._watch([pausing], timeout)
@@ -202,6 +233,8 @@ class HTTPBackend:
             with self._allowing(404):
                 self._client.post("/v1/unload_lora_adapter", timeout, {"lora_name": before.adapter_name})
         self._relabel(label, timeout)
+        if resting and not label.state:
+            self._client.post("/wake_up?tags=kv_cache", timeout)
         self._client.post("/abort_requests" if label.state else "/resume", timeout, {})
         stall = time.monotonic() - began
         workers.watch_pause(None)
@@ -214,24 +247,48 @@ class HTTPBackend:
         self._relabel(self._label(self.timeout)._replace(state=ASLEEP), self.timeout)
 
     def wake_up(self) -> None:
-        label = self._label(self.timeout)
         if self._client.get("/is_sleeping", self.timeout)["is_sleeping"]:
-            self._relabel(label._replace(state=STALE), self.timeout)
-            self._client.post("/wake_up", self.timeout)
-            self._client.post("/pause?mode=abort", self.timeout)
+            self._wake_weights(self._label(self.timeout), self.timeout)
+
+    def _wake_weights(self, label: Label, timeout: float) -> bool:
+        """Returns whether they were asleep. The cache stays so: a server that is wholly awake resumes by itself."""
+        if self.call_workers({"op": "describe"}, timeout)[0]["asleep"] is False:
+            return False
+        self._relabel(label._replace(state=STALE), timeout)
+        self._client.post("/wake_up?tags=weights", timeout)
+        return True
 
     def interrupt(self) -> None:
         self._client.interrupt()
 
 
-def _completion(prompt: list[int], reply: Message, choice: Message, label: Label) -> Message:
+def _wants_alternatives(sampling: Message) -> bool:
+    return bool(sampling.get("logprobs") or sampling.get("logprob_token_ids"))
+
+
+def _completion(
+    prompt: list[int], sampling: Message, reply: Message, choice: Message, label: Label
+) -> Message:
     spans = choice["weight_versions"] or ()
     versions = [Label.parse(s["version"]).version for s in spans for _ in range(s["start"], s["end"])]
     scored = reply.get("prompt_logprobs")
+    steps = (choice["logprobs"] or {}).get("content") or ()
+    top = top_prompt = None
+    if _wants_alternatives(sampling):
+        top = [
+            [(entry["token_id"], entry["logprob"]) for entry in (step, *step["top_logprobs"])]
+            for step in steps
+        ]
+    if sampling.get("prompt_logprobs"):
+        top_prompt = [
+            [(int(token), e["logprob"]) for token, e in step.items()] for step in scored or () if step
+        ]
     return {
         "text": choice.get("text", ""),
         "token_ids": choice["token_ids"],
-        "logprobs": [token["logprob"] for token in (choice["logprobs"] or {}).get("content") or ()],
+        "logprobs": [token["logprob"] for token in steps],
+        "top_logprobs": top,
+        "top_prompt_logprobs": top_prompt,
         "version": versions[0] if versions else label.version,
         "token_versions": versions,
         "finish_reason": choice["finish_reason"],

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import json
 import os
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ import torch
 from ..errors import EngineError, require
 from ..net.channel import LOOPBACK
 from ..net.process import Child, ChildError
+from . import placement
 from .base import Engine
 from .hosted import HostedBackend
 
@@ -57,16 +60,20 @@ class LocalEngine(Engine):
     Args:
         model: A model's name or folder.
         tensor_parallel_size: The number of workers that share each layer.
-        env: Further environment variables for the engine, such as ``CUDA_VISIBLE_DEVICES``.
+        env: Further environment variables for the engine, such as ``CUDA_VISIBLE_DEVICES``. Without that
+            one it takes GPUs that neither this process nor its other engines use, if there are enough.
         host: The address to listen on. Name a public one if collectors on other machines use the engine.
         timeout: Seconds without progress after which a call fails.
         startup_timeout: Seconds that vLLM may take to start.
         **options: Passed to ``vllm.LLM``. Without a GPU, the defaults are float32, eager mode and a
-            512 MiB cache.
+            512 MiB cache. On a GPU that it shares, ``gpu_memory_utilization`` defaults to 0.3. ``seed``
+            defaults to a random one.
 
     Attributes:
         pid: The engine's process id.
     """
+
+    _placed_by_ray = False
 
     def __init__(
         self,
@@ -92,18 +99,24 @@ class LocalEngine(Engine):
         defaults, variables = engine_defaults(model, ranks, options.get("enforce_eager", True))
         variables |= dict.fromkeys(_LAUNCHER_VARIABLES, "False")
         variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
-        options = {**defaults, **options, "model": model, "tensor_parallel_size": tensor_parallel_size}
-        child = Child(
-            "torchrl_vllm.worker.service:run_engine",
-            {"host": host, "options": options},
-            variables,
-            keep_log=True,
-        )
-        try:
-            address = child.ready(startup_timeout)
-        except ChildError as error:
-            raise EngineError(f"vLLM could not start on {model}: {error}") from None
-        self.pid: int = child.pid
-        self._child = child
-        super().__init__(HostedBackend(address, timeout), f"LocalEngine pid {child.pid}")
-        self._release, self._post_mortem = child.close, child.post_mortem
+        defaults["seed"] = secrets.randbelow(2**31)  # vLLM's is 0, which makes all engines draw alike.
+        with contextlib.ExitStack() as stack:
+            if torch.cuda.is_available() and not self._placed_by_ray:
+                gpus, shared = stack.enter_context(
+                    placement.placed(ranks, variables.get("CUDA_VISIBLE_DEVICES"))
+                )
+                variables.setdefault("CUDA_VISIBLE_DEVICES", ",".join(gpus))
+                if shared:
+                    defaults["gpu_memory_utilization"] = placement.SHARED_BUDGET
+            options = {**defaults, **options, "model": model, "tensor_parallel_size": tensor_parallel_size}
+            arguments = {"host": host, "options": options}
+            child = Child("torchrl_vllm.worker.service:run_engine", arguments, variables, keep_log=True)
+            try:
+                address = child.ready(startup_timeout)
+            except ChildError as error:
+                raise EngineError(f"vLLM could not start on {model}: {error}") from None
+            stack.callback(child.close)
+            self.pid: int = child.pid
+            self._child = child
+            super().__init__(HostedBackend(address, timeout), f"LocalEngine pid {child.pid}")
+            self._release, self._post_mortem = stack.pop_all().close, child.post_mortem

@@ -4,20 +4,91 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from ..errors import EngineError
 from ..net.ray import ask_actor, node_address, start_ray, stop_actor
+from . import placement
 from .base import Engine
 from .hosted import HostedBackend
 from .local import LocalEngine
+
+_placing = threading.Lock()
+_PLACEHOLDER_SECONDS = 60.0
+
+
+class _PlacedEngine(LocalEngine):
+    _placed_by_ray = True
+
+
+class _Placeholder:
+    def gpu(self) -> str:
+        import ray
+
+        return str(ray.get_gpu_ids()[0])
+
+
+@contextlib.contextmanager
+def _holding(gpus: list[str], spare: float) -> Iterator[None]:
+    """Keep Ray from handing out these GPUs of this node. It takes no request for a GPU by name.
+
+    So all free ones are taken, and the ``spare`` others are given back.
+    """
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    make = ray.remote(_Placeholder).options(num_cpus=0, num_gpus=1, scheduling_strategy=here).remote
+    actors = [make() for _ in range(int(spare) + len(gpus))]
+    try:
+        deadline = time.monotonic() + _PLACEHOLDER_SECONDS
+        others = []
+        for actor in actors:
+            with contextlib.suppress(ray.exceptions.GetTimeoutError):  # Somebody else was quicker.
+                if ray.get(actor.gpu.remote(), timeout=max(0.1, deadline - time.monotonic())) in gpus:
+                    continue
+            others.append(actor)
+        for actor in others:
+            ray.kill(actor)
+        yield
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+
+
+def _reserve(bundle: dict[str, float], timeout: float, stack: contextlib.ExitStack) -> tuple[Any, bool]:
+    """A placement group, and whether it may have a GPU of the trainer's: Ray does not know of those."""
+    import ray
+
+    # A Ray client is on no node, and a trainer in an actor has its GPUs from Ray.
+    outside = not ray.util.client.ray.is_connected() and not ray.get_gpu_ids()
+    trainer = placement.trainer_gpus() if bundle["GPU"] and outside else []
+    with contextlib.ExitStack() as placing:
+        shared = False
+        if trainer:
+            placing.enter_context(_placing)
+            room = {node["NodeID"]: node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]}
+            for group in ray.util.placement_group_table().values():
+                for index, node in group["bundles_to_node_id"].items() if group["state"] == "CREATED" else ():
+                    room[node] = room.get(node, 0) - group["bundles"][index].get("GPU", 0)
+            room[ray.get_runtime_context().get_node_id()] -= len(trainer)
+            if not (shared := max(room.values()) < bundle["GPU"]):
+                placing.enter_context(_holding(trainer, room[ray.get_runtime_context().get_node_id()]))
+        group = ray.util.placement_group([{kind: n for kind, n in bundle.items() if n}])
+        stack.callback(lambda: ray.is_initialized() and ray.util.remove_placement_group(group))
+        if not group.wait(timeout):
+            raise EngineError(f"{bundle} did not come free in {timeout:g} s.")
+    return group, shared
 
 
 class _EngineActor:
     """Holds the engine's resources. The engine runs in its child, and so ends with it."""
 
     def start(self, model: str, options: dict[str, Any]) -> tuple[str, int]:
-        self._engine = LocalEngine(model, host=node_address(), **options)
+        self._engine = _PlacedEngine(model, host=node_address(), **options)
         return self._engine._backend.address, self._engine.pid
 
     def post_mortem(self) -> str:
@@ -71,10 +142,9 @@ class RayEngine(Engine):
         with contextlib.ExitStack() as stack:
             strategy: Any = "DEFAULT"
             if any(bundle.values()):
-                group = ray.util.placement_group([{kind: n for kind, n in bundle.items() if n}])
-                stack.callback(lambda: ray.is_initialized() and ray.util.remove_placement_group(group))
-                if not group.wait(startup_timeout):
-                    raise EngineError(f"{bundle} did not come free in {startup_timeout:g} s.")
+                group, shared = _reserve(bundle, startup_timeout, stack)
+                if shared:
+                    options.setdefault("gpu_memory_utilization", placement.SHARED_BUDGET)
                 strategy = PlacementGroupSchedulingStrategy(group)
             actor = (
                 ray.remote(_EngineActor)

@@ -18,7 +18,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -214,6 +214,14 @@ def imports_done() -> None:
     gc.set_threshold(700)
 
 
+_work: list[Callable[[threading.Event], None]] = []
+
+
+def run_once_ready(work: Callable[[threading.Event], None]) -> None:
+    """In a child: give the main thread something to do. It must return when its event is set."""
+    _work.append(work)
+
+
 def _main(target: str, folder: Path, pipe: int, parent: int) -> None:
     stop, up, down = threading.Event(), threading.Event(), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
@@ -240,6 +248,8 @@ def _main(target: str, folder: Path, pipe: int, parent: int) -> None:
             imports_done()
             up.set()
             os.write(pipe, json.dumps({"ready": value}).encode() + b"\n")
+            for work in _work:
+                work(stop)
             while not stop.is_set():
                 time.sleep(0.05)
     except BaseException as error:
@@ -253,4 +263,7 @@ def _main(target: str, folder: Path, pipe: int, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    # As imported, so that the child's own imports of this module share its state.
+    importlib.import_module(__spec__.name)._main(
+        sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+    )

@@ -9,9 +9,17 @@ import tempfile
 import threading
 from typing import Any
 
-import torch
-
-from .. import Engine, EngineError, HTTPEngine, LocalEngine, RayEngine, ReplayError, vLLMRemoteWeightUpdater
+from .. import (
+    ConfigError,
+    Engine,
+    EngineError,
+    HTTPEngine,
+    LocalEngine,
+    RayEngine,
+    ReplayError,
+    vLLMRemoteWeightUpdater,
+)
+from ..engines import placement
 from ..net.channel import reserved_port
 from ..net.process import Child, ChildError
 from ..net.ray import RayChild, node_address, start_ray
@@ -55,6 +63,8 @@ class Crew:
         ]
         self.address = self._start_node()
         self.engines += [future.result() for future in starting]
+        for engine in self.engines:
+            _check_logprobs(engine, config.rollout.temperature)
         self._publish()
 
     def _engine(self, index: int) -> Engine:
@@ -73,14 +83,9 @@ class Crew:
             }
         if config.ray_address:
             return self._stack.enter_context(RayEngine(config.model, size, **options | config.engine.options))
-        if gpus := torch.cuda.device_count():
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-            first = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + index * size
-            options["env"] = {
-                "CUDA_VISIBLE_DEVICES": ",".join(visible[(first + i) % gpus] for i in range(size))
-            }
-            if first + size > gpus:  # It shares a GPU with the trainer.
-                options["gpu_memory_utilization"] = 0.35 / config.engine.count
+        gpus = len(placement.visible_gpus())
+        if gpus and (wanted := config.engine.count * size) > gpus:  # Engines share GPUs with each other too.
+            options["gpu_memory_utilization"] = placement.SHARED_BUDGET / -(-wanted // gpus)
         return self._stack.enter_context(LocalEngine(config.model, size, **options | config.engine.options))
 
     def _start_node(self) -> str:
@@ -168,6 +173,16 @@ class Crew:
         self._closing.set()
         self._stack.close()
         (self._outputs.folder / "processes.json").unlink(missing_ok=True)
+
+
+def _check_logprobs(engine: Engine, temperature: float) -> None:
+    """The loss needs the distribution that was sampled from."""
+    mode = engine._info["logprobs_mode"]
+    if mode != "processed_logprobs" and (mode, temperature) != ("raw_logprobs", 1.0):
+        raise ConfigError(
+            f"{engine!r} has logprobs_mode={mode}, which is not what it samples from at a temperature of "
+            f"{temperature:g}. Start it with --logprobs-mode processed_logprobs."
+        )
 
 
 def _answers(engine: Engine) -> bool:

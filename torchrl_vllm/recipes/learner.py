@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,17 @@ class _Actor(nn.Module):
         return LLMMaskedCategorical(logits=logits, mask=mask)
 
 
+def _switch_off_noise(model: nn.Module) -> None:
+    """Dropout and router jitter would make the trainer disagree with the engines. Most are plain numbers."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for holder in (module, getattr(module, "config", module)):
+            for name, value in list(vars(holder).items()):
+                if isinstance(value, float) and re.search("drop|jitter", name):
+                    setattr(holder, name, 0.0)
+
+
 def sharding_of(config: Config) -> str | None:
     """``auto`` follows ``accelerate launch``, and is FSDP2 under plain torchrun."""
     if not dist.is_initialized():
@@ -93,10 +105,8 @@ class Learner:
             model = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
         if config.trainer.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-            model.train()
-        for module in model.modules():  # Dropout would make the trainer disagree with the engines.
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
+            model.train()  # Layers checkpoint only in this mode.
+        _switch_off_noise(model)
         if not config.lora.rank:
             return model
         require("peft", "peft")

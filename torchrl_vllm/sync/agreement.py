@@ -12,7 +12,7 @@ import torch
 from ..errors import EngineError, WeightsError
 from ..net.frames import parse_dtype
 from ..weights import names
-from ..weights.capture import Capture
+from ..weights.capture import Capture, Destination
 from ..weights.source import Source
 from ..wire.layout import Layout, Manifest, Spec, enclose
 from ..wire.plan import LoadPlan
@@ -44,6 +44,18 @@ class Terms:
         ):
             return False
         return capture.part(self.part).manifest == self.manifest
+
+
+def destination(fleet: Fleet) -> Destination:
+    first, *others = sessions = fleet.sessions
+    quantization = first.model["checkpoint_quantization"]
+    if odd := next((s for s in others if s.model["checkpoint_quantization"] != quantization), None):
+        raise WeightsError(
+            f"{fleet.name(odd.engine)} and {fleet.name(first.engine)} were started from checkpoints that are "
+            "quantized differently. Give each kind an updater of its own. No engine was changed."
+        )
+    gpus = (peer.gpu for session in sessions if session.model["sleeps"] for peer in session.peers)
+    return Destination(first.model["config"], quantization, tuple(filter(None, gpus)))
 
 
 def agree(fleet: Fleet, capture: Capture, options: Options, previous: Terms | None) -> Terms:
@@ -156,13 +168,15 @@ def check(fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: La
         plans = [peer.plan for peer in session.peers]
         if problem := _problem(session, manifest, plans):
             if session.model["quantization"]:
-                problem += (
-                    f" The engine is quantized with {session.model['quantization']}: vLLM can quantize an update "
-                    "only if it quantized the model itself, from an unquantized checkpoint."
-                )
+                problem += f" The engine is quantized with {session.model['quantization']}."
             raise WeightsError(f"{fleet.name(session.engine)} {problem} No engine was changed.")
         dtypes = {name: parse_dtype(use.dtype) for plan in plans for name, use in plan.uses.items()}
         session.agreed = Agreed(manifest, adapter, dtypes, _ignored_heads(manifest, plans))
+        heads = {head for head, _ in session.agreed.must_equal}
+        if skipped := [
+            spec.name for spec in manifest.specs if spec.name not in dtypes and spec.name not in heads
+        ]:
+            logger.warning("%s does not use %s.", fleet.name(session.engine), _some(skipped))
 
 
 def _ignored_heads(manifest: Manifest, plans: list[LoadPlan]) -> frozenset[tuple[str, str]]:
@@ -199,15 +213,15 @@ def _problem(session: Session, manifest: Manifest, plans: list[LoadPlan]) -> str
     reference = names.reference_model(session.model["config"])
     if reference is None:
         problems += [f"would fill only a part of its parameter {name}" for name in partial]
-    elif difference := _difference(manifest, reference):
+    elif difference := _difference(manifest, reference, session.model["checkpoint_quantization"]):
         return difference
     # With every tensor in order, a parameter that is filled in part is merely padded.
     return f"{problems[0]}." if problems else None
 
 
-def _difference(manifest: Manifest, reference: torch.nn.Module) -> str | None:
+def _difference(manifest: Manifest, reference: torch.nn.Module, quantization: str) -> str | None:
     """How the manifest departs from the model that transformers builds from the engine's configuration."""
-    expected = Source(reference, None, "").weights(merge=False).manifest
+    expected = Source(reference, None, "", quantization).weights(merge=False).manifest
     wanted, given = expected.by_name(), manifest.by_name()
     for name, spec in given.items():
         if name in wanted and spec.shape != wanted[name].shape:

@@ -88,15 +88,18 @@ class Relay(Attendant):
         self.closed = False
 
     def hello(self) -> Message:
-        model = {"config": "", "quantization": None, "max_lora_rank": 0}
+        model: Message = {"config": "", "quantization": None, "max_lora_rank": 0}
+        model |= {"checkpoint_quantization": "", "sleeps": False}
         return {"rank": 0, "gpu": None, "vllm": None, "model": model}
 
     def op_agree(self, session: Receiver, message: Message) -> Message:
         """Weights that no engine would take must not replace the latest good ones."""
         manifest = Manifest.from_json(message["manifest"])
         asking = [background(o.refusals, manifest) for o in (self._subscribers, *self._pullers.values())]
-        # A slow engine holds nobody up for long. If it refuses later, that becomes a notice.
-        done, late = concurrent.futures.wait(asking, min(_CHECK_SECONDS, self._options.timeout / 2))
+        # A slow engine holds nobody up for long, unless a good version is at stake. A late refusal is a notice.
+        at_stake = self._latest is not None and self._latest.terms.manifest != manifest
+        seconds = self._options.timeout / 2
+        done, late = concurrent.futures.wait(asking, seconds if at_stake else min(_CHECK_SECONDS, seconds))
         refusals = [refusal for future in done for refusal in future.result()]
         plan = LoadPlan({s.name: Use(s.box, str(s.dtype), (s.name,)) for s in manifest.specs})
         if refusals and all(refusals) and not late:

@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -35,6 +35,27 @@ def _copy(part: Part, snapshot: Snapshot | None, tick: Callable[[], None]) -> No
         raise failure
 
 
+class Destination(NamedTuple):
+    """What every rank must know of the engines.
+
+    Attributes:
+        config: Their model's configuration.
+        quantization: How their checkpoint is quantized, if it is.
+        waking_on: The GPUs of those that may be asleep, and so need their memory back.
+    """
+
+    config: str = ""
+    quantization: str = ""
+    waking_on: tuple[str, ...] = ()
+
+
+def _free_cached_memory(gpus: tuple[str, ...]) -> None:
+    if gpus and torch.cuda.is_initialized():
+        own = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+        if own in gpus:
+            torch.cuda.empty_cache()
+
+
 @dataclass
 class Memo:
     """The parts of the updater's model, kept from sync to sync while its structure stays the same."""
@@ -52,8 +73,9 @@ class _Parts:
         self._weights, self._model, self._memo = weights, model, memo
         self._parts: dict[str, Part] = {}
 
-    def read(self, config: str) -> None:
-        self.source = Source(self._weights, self._model, config)
+    def read(self, destination: Destination) -> None:
+        _free_cached_memory(destination.waking_on)
+        self.source = Source(self._weights, self._model, destination.config, destination.quantization)
         if self._weights is self._model:  # Anything else must not be kept alive after its sync.
             if (signature := self.source.signature()) != self._memo.signature:
                 self._memo.signature, self._memo.parts = signature, {}
@@ -85,9 +107,9 @@ class Capture(_Parts):
         super().__init__(weights, model, memo)
         self._leader = leader
 
-    def read(self, config: str) -> None:
-        self._leader.tell("read", config=config)
-        super().read(config)
+    def read(self, destination: Destination) -> None:
+        self._leader.tell("read", **destination._asdict())
+        super().read(destination)
         self._leader.replies()
 
     def start_fingerprint(self, name: str) -> Callable[[], str]:
@@ -118,5 +140,10 @@ def assist(weights: nn.Module | dict[str, torch.Tensor], model: Any, memo: Memo,
         supervise(functools.partial(_copy, parts.part(name), None), follower.check, follower.timeout)
 
     follower.follow(
-        {"read": parts.read, "digest": parts.digest, "fingerprint": parts.fingerprint, "copy": copy}
+        {
+            "read": lambda **known: parts.read(Destination(**known)),
+            "digest": parts.digest,
+            "fingerprint": parts.fingerprint,
+            "copy": copy,
+        }
     )

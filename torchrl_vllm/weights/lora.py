@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from ..errors import WeightsError
 from .shards import is_a, shape_of
@@ -27,18 +28,43 @@ class Value(NamedTuple):
         return shape_of(self.inputs[0])
 
 
+def check_peft_methods(model: nn.Module) -> None:
+    """Some methods change no layer, such as a prefix that lives beside the model."""
+    for module in model.modules():
+        configs = vars(module).get("peft_config") or vars(module).get("_peft_config")
+        if not isinstance(configs, dict):
+            continue
+        active = getattr(module, "active_adapter", None) if is_a(module, "PeftModel") else None
+        for name, config in configs.items():
+            method = getattr(config.peft_type, "value", config.peft_type)
+            if method != "LORA" and (not isinstance(active, str) or name == active):
+                advice = (
+                    "vLLM has no place for its virtual tokens"
+                    if config.is_prompt_learning
+                    else "If PEFT can merge it, pass merge_and_unload() of a copy of the model"
+                )
+                where = next((n for n, m in module.named_modules() if is_a(m, "BaseTunerLayer")), "The model")
+                raise WeightsError(f"{where} uses PEFT's {method}, and only LoRA can be synced. {advice}.")
+
+
+def lora_of(name: str, layer: nn.Module) -> Lora:
+    return ParameterLora(name, layer) if is_a(layer, "ParamWrapper") else Lora(name, layer)
+
+
 class Lora:
     """One adapted layer, with the adapters that its forward pass would apply now."""
 
     def __init__(self, name: str, layer: Any) -> None:
         self.name, self._layer = name, layer
         base = layer.get_base_layer()
-        if not is_a(layer, "LoraLayer") or not is_a(base, "Linear", "Conv1D", "Embedding"):
+        self._key: str = getattr(layer, "parameter_name", "weight")
+        known = is_a(layer, "ParamWrapper") or is_a(base, "Linear", "Conv1D", "Embedding")
+        if not is_a(layer, "LoraLayer") or not known:
             raise WeightsError(
-                f"{name} is a PEFT {type(layer).__name__}; only LoRA on linear and embedding layers can be "
+                f"{name} is a PEFT {type(layer).__name__}; only LoRA on linear, embedding and expert layers can be "
                 "synced. Pass merge_and_unload() of a copy of the model."
             )
-        weight = base.weight
+        weight = getattr(base, self._key)
         if not weight.is_floating_point() or hasattr(weight, "quant_state"):
             raise WeightsError(f"{name} is quantized in the trainer, which is not supported.")
         self._embedding = is_a(base, "Embedding")
@@ -52,6 +78,9 @@ class Lora:
                 raise WeightsError(f"{name} uses {variant}, which can be neither merged nor served by vLLM.")
             if len(self.adapters) > 1 and layer.use_dora[adapter]:
                 raise WeightsError(f"{name} combines DoRA with another active adapter. Activate one.")
+
+    def adapts(self, key: str) -> bool:
+        return key in ("weight", "bias")
 
     def _factors(self, adapter: str) -> tuple[torch.Tensor, torch.Tensor]:
         if self._embedding:
@@ -119,3 +148,35 @@ class Lora:
         a, b = self._factors(self.adapters[0])
         scale = self._layer.scaling[self.adapters[0]]
         return {"lora_A": Value.of(a), "lora_B": Value((b,), torch.float32, lambda b: b.float().mul(scale))}
+
+
+class ParameterLora(Lora):
+    """LoRA on a bare parameter: a router's matrix, or the packed matrices of all of a layer's experts."""
+
+    def adapts(self, key: str) -> bool:
+        return key == self._key
+
+    def merged(self, key: str, tensor: torch.Tensor) -> Value:
+        if not self.adapters:
+            return Value.of(tensor)
+        scales = [self._layer.scaling[adapter] for adapter in self.adapters]
+        transposed = len(shape_of(tensor)) == 3 and getattr(
+            self._layer.get_base_layer(), "is_transposed", False
+        )
+
+        def compute(base: torch.Tensor, *factors: torch.Tensor) -> torch.Tensor:
+            weight = base.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            matrices = weight.view(-1, *weight.shape[-2:])
+            for scale, a, b in zip(scales, factors[::2], factors[1::2], strict=True):
+                # PEFT lays A out expert by expert, and B with the experts innermost.
+                down = a.float().unflatten(0, (len(matrices), -1))
+                up = b.float().unflatten(1, (-1, len(matrices))).permute(2, 0, 1)
+                matrices.baddbmm_(*((down.mT, up.mT) if transposed else (up, down)), alpha=scale)
+            return weight
+
+        inputs = (tensor, *(factor for adapter in self.adapters for factor in self._factors(adapter)))
+        return Value(inputs, torch.float32, compute)
+
+    @property
+    def problem(self) -> str | None:
+        return f"{self.name} has LoRA on the parameter {self._key}" if self.adapters else None

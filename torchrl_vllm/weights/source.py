@@ -16,7 +16,8 @@ from ..errors import WeightsError
 from ..wire.layout import Manifest, Spec
 from . import names, shards
 from .fingerprint import Fingerprint
-from .lora import Lora, Value
+from .lora import Lora, Value, check_peft_methods, lora_of
+from .quantize import Quantizer
 from .shards import is_a
 
 
@@ -83,9 +84,15 @@ class Source:
         weights: What :func:`flatten` returned.
         model: The trainer's model, if known. It says what the keys of a dict mean.
         config: The engines' model configuration, which serves for that otherwise.
+        quantization: How the engines' checkpoint is quantized, if it is; see :class:`Quantizer`.
     """
 
-    def __init__(self, weights: nn.Module | dict[str, torch.Tensor], model: Any, config: str) -> None:
+    def __init__(
+        self, weights: nn.Module | dict[str, torch.Tensor], model: Any, config: str, quantization: str = ""
+    ) -> None:
+        self._quantization = quantization
+        if isinstance(owner := weights if isinstance(weights, nn.Module) else model, nn.Module):
+            check_peft_methods(owner)
         self._tensors: dict[str, tuple[torch.Tensor, Lora | None]] = {}
         self._loras: list[Lora] = []
         self._full_modules: list[str] = []
@@ -109,25 +116,31 @@ class Source:
         # Without a process group nothing is sharded, and a pass over all modules is saved.
         for part in module.modules() if torch.distributed.is_initialized() else ():
             shards.settle(part)
-        self._walk(self._model, "", None)
+        self._walk(self._model, "", ())
 
-    def _walk(self, module: Any, prefix: str, lora: Lora | None) -> None:
+    def _walk(self, module: Any, prefix: str, loras: tuple[Lora, ...]) -> None:
         if is_a(module, "BaseTunerLayer") and hasattr(module, "base_layer"):
-            self._loras.append(Lora(prefix[:-1], module))
-            return self._walk(module.get_base_layer(), prefix, self._loras[-1])
+            self._loras.append(lora_of(prefix[:-1], module))  # They nest, one for each adapted parameter.
+            return self._walk(module.base_layer, prefix, (*loras, self._loras[-1]))
         if is_a(module, "AuxiliaryTrainingWrapper"):
             if not is_a(module, "ModulesToSaveWrapper"):
                 raise WeightsError(f"{prefix[:-1]} uses trainable_token_indices, which is not supported.")
             self._full_modules.append(prefix[:-1])
             active = [] if module.disable_adapters else module.active_adapters
             copies = [module.modules_to_save[name] for name in active if name in module.modules_to_save]
-            return self._walk(copies[0] if copies else module.original_module, prefix, None)
+            return self._walk(copies[0] if copies else module.original_module, prefix, ())
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
-                self._tensors[prefix + name] = tensor, lora
+                adapting = [lora for lora in loras if lora.adapts(name)]
+                if len(adapting) > 1:
+                    raise WeightsError(
+                        f"{prefix}{name} has LoRA both as a module and as a parameter. Keep one."
+                    )
+                self._tensors[prefix + name] = tensor, next(iter(adapting), None)
         for name, child in module._modules.items():
             if child is not None and name not in names.VALUE_HEADS:
-                self._walk(child, prefix if name in names.WRAPPERS else f"{prefix}{name}.", lora)
+                wraps = name in names.WRAPPERS
+                self._walk(child, prefix if wraps else f"{prefix}{name}.", loras if wraps else ())
 
     def _read_dict(self, weights: dict[str, torch.Tensor], model: nn.Module | None) -> None:
         known = set(names.strip_prefixes(model.state_dict(), ()).values()) if model is not None else set()
@@ -165,7 +178,7 @@ class Source:
         tensors = [
             (n, id(t), _identity(t), shards.shape_of(t), t.dtype) for n, (t, _) in self._tensors.items()
         ]
-        return [id(self._model), tensors, [lora.signature for lora in self._loras]]
+        return [id(self._model), self._quantization, tensors, [lora.signature for lora in self._loras]]
 
     def check_values(self) -> None:
         for name, (tensor, _) in self._tensors.items():
@@ -210,6 +223,9 @@ class Source:
                     ties.append((name, holder))
                     continue
             items.append(self._item(step, [values[name] for name in step.inputs]))
+        if self._quantization:
+            quantizer = Quantizer(self._quantization)
+            items = [_quantized(item, quantizer) for item in items]
         return Part(items, ties)
 
     def _item(self, step: names.Conversion, values: list[Value]) -> Item:
@@ -240,6 +256,14 @@ class Source:
                     self._item(names.Conversion((spec.name,), (spec,), True), [self._resolved(value)])
                 )
         return Part(items, [])
+
+
+def _quantized(item: Item, quantizer: Quantizer) -> Item:
+    def build(gathered: list[torch.Tensor]) -> list[torch.Tensor]:
+        plain = zip(item.specs, item.build(gathered), strict=True)
+        return [tensor for spec, weight in plain for tensor in quantizer.convert(spec, weight)]
+
+    return Item(item.inputs, tuple(sent for spec in item.specs for sent in quantizer.outputs(spec)), build)
 
 
 def _compute(values: list[Value], gathered: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:

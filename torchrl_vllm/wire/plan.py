@@ -26,12 +26,14 @@ class LoadPlan:
         tied: The tensors that fill a parameter which several layers share.
         problems: Why the manifest cannot be loaded.
         partial: The share filled of each parameter that is padded, or fused and missing a part.
+        indivisible: Whether the loaders derive values from parameters, which must then all be loaded together.
     """
 
     uses: dict[str, Use]
     tied: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     partial: dict[str, float] = field(default_factory=dict)
+    indivisible: bool = False
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> LoadPlan:
@@ -46,6 +48,8 @@ class LoadPlan:
         if changed is None:
             return list(self.uses)
         names = {name for name in changed if name in self.uses}
+        if names and self.indivisible:
+            return list(self.uses)
         while True:
             layers = {layer for name in names for layer in self.uses[name].layers}
             needed = [name for name, use in self.uses.items() if not layers.isdisjoint(use.layers)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -20,12 +21,13 @@ from ..wire.label import ADAPTER_PATH, BROKEN, STALE, Label
 from ..wire.layout import Layout, Manifest
 from ..wire.link import Message
 from ..wire.receiver import Receiver
-from . import compat
+from . import adapters, compat
+from .ballot import Ballot
 from .loader import Loader, Stash
 from .rescue import announce, rescue
 
 
-def agent_of(worker: Any) -> Agent:
+def agent_of(worker: compat.Worker) -> Agent:
     if not hasattr(worker, "_torchrl_vllm_agent"):
         worker._torchrl_vllm_agent = Agent(worker)
     return worker._torchrl_vllm_agent
@@ -38,31 +40,43 @@ class Agent(Attendant):
         loaded: The trainer's snapshot that it holds; None when that is not known for certain.
     """
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: compat.Worker) -> None:
         super().__init__(torch.device(worker.device))
         self.loaded: int | None = None
         self.pristine = True
         self._worker = worker
         self._loader: Loader | None = None
-        self._adapter: compat.MemoryAdapter | None = None
+        self._adapter: adapters.MemoryAdapter | None = None
         self._stash: tuple[Stash, dict[str, torch.Tensor]] | None = None
         self._paused_server: Message | None = None
         self._server: Message | None = None
-        self._sleep = worker.sleep
-        worker.sleep = self._sleep_and_forget
+        self._ballot = Ballot(compat.quantizing_group(worker))
+        self._weights_asleep: bool | None = None  # Unknown at first: it may have slept before we were here.
+        self._sleep, self._wake_up = worker.sleep, worker.wake_up
+        worker.sleep, worker.wake_up = self._sleep_and_forget, self._wake_up_and_note
         compat.prepare(worker)
 
     def call(self, message: Message) -> Message:
         if message["op"] == "describe":  # A handle asks this, with no trainer connected.
-            return {"label": self.label, "sampling": compat.sampling_fields()}
+            return {"label": self.label, "sampling": compat.sampling_fields(), "asleep": self._weights_asleep}
         return super().call(message)
 
     def _sleep_and_forget(self, *args: Any, **kwargs: Any) -> Any:
         self.forget()
+        self._weights_asleep = True
         self.label = str(Label.parse(self.label)._replace(state=STALE))
         if self._server is not None:
             spawn(announce, self._server, self.label, name="announce")
         return self._sleep(*args, **kwargs)
+
+    def _wake_up_and_note(self, tags: list[str] | None = None) -> None:
+        self._wake_up(tags)
+        if tags is None or "weights" in tags:
+            self._weights_asleep = False
+
+    @functools.cached_property
+    def _quantization(self) -> str:
+        return compat.describe_quantization(self._worker)
 
     def forget(self, _: Message | None = None) -> None:
         """Make the next sync load everything."""
@@ -77,7 +91,7 @@ class Agent(Attendant):
             "rank": compat.rank_of(self._worker),
             "gpu": str(torch.cuda.get_device_properties(self._device).uuid) if on_gpu else None,
             "vllm": compat.version(),
-            "model": compat.describe_model(self._worker),
+            "model": {**compat.describe_model(self._worker), "checkpoint_quantization": self._quantization},
         }
 
     def staging_operations(self) -> dict[str, Callable[[Message], Any]]:
@@ -85,8 +99,9 @@ class Agent(Attendant):
 
     def op_agree(self, session: Receiver, message: Message) -> Message:
         loader = Loader(self._worker, Manifest.from_json(message["manifest"]))
+        loader.keep_step = self._ballot.unanimous
         self._loader = loader
-        problem = compat.adapter_problem(self._worker, message["adapter"]) if message["adapter"] else None
+        problem = adapters.adapter_problem(self._worker, message["adapter"]) if message["adapter"] else None
         return {"plan": dataclasses.asdict(loader.plan), "adapter_problem": problem}
 
     def _adopt(self, message: Message) -> bool:
@@ -115,6 +130,12 @@ class Agent(Attendant):
         )
 
     def op_commit(self, session: Receiver, order: Message) -> None:
+        """The engine is paused, with its weights awake and its cache empty."""
+        self._weights_asleep = False
+        with self._ballot.voting(), compat.borrowing_kv_cache(self._worker, is_empty=True):
+            self._commit(session, order)
+
+    def _commit(self, session: Receiver, order: Message) -> None:
         """Whatever can fail without touching the model comes first."""
         label = Label.parse(order["label"])
         broken = str(Label.parse(order["before"])._replace(state=BROKEN))
@@ -127,13 +148,13 @@ class Agent(Attendant):
             adapter, self._stash = self._stash[1], None
         elif order["streaming"]:
             self._load_stream(session, broken)
-        elif order["weights"] != self.loaded:
+        elif not self._ballot.unanimous(order["weights"] == self.loaded):
             self._load_shadow(session, order, broken)
         self.label = broken
         self.loaded = order.get("weights")
         compat.drop_adapters(self._worker)
         if label.adapter and not (self._adapter and self._adapter.refill(adapter)):
-            self._adapter = compat.MemoryAdapter(self._worker, ADAPTER_PATH, adapter)
+            self._adapter = adapters.MemoryAdapter(self._worker, ADAPTER_PATH, adapter)
         if shadow:
             shadow.check()
         self.label = order["label"]
@@ -145,7 +166,7 @@ class Agent(Attendant):
     def _load_shadow(self, session: Receiver, order: Message, broken: str) -> None:
         assert self._loader is not None
         shadow = session.shadow("weights", order["weights"])
-        incremental = order["base"] is not None and order["base"] == self.loaded
+        incremental = self._ballot.unanimous(order["base"] is not None and order["base"] == self.loaded)
         names = self._loader.plan.closure(order["changed"] if incremental else None)
         self._touch(broken)
         self._loader.load(names, ((name, shadow.tensor(name)) for name in names), session.tick)

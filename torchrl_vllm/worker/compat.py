@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
+import importlib
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import nn
+
+from ..wire.layout import Spec
+
+Worker = Any
+"""vLLM's worker. Its class depends on the platform."""
 
 
 def worker_base() -> type:
@@ -63,17 +71,17 @@ def sampling_parameters(sampling: dict[str, Any]) -> Any:
     return SamplingParams(**{**sampling, **restored, "output_kind": RequestOutputKind.FINAL_ONLY})
 
 
-def model_of(worker: Any) -> Any:
+def model_of(worker: Worker) -> Any:
     return worker.model_runner.get_model()
 
 
-def rank_of(worker: Any) -> int:
+def rank_of(worker: Worker) -> int:
     """The worker's rank in its engine, counted across data-parallel replicas."""
     parallel = worker.vllm_config.parallel_config
     return parallel.data_parallel_index * parallel.world_size + worker.rank
 
 
-def current_config(worker: Any) -> contextlib.AbstractContextManager[Any]:
+def current_config(worker: Worker) -> contextlib.AbstractContextManager[Any]:
     from vllm.config import set_current_vllm_config
 
     return set_current_vllm_config(worker.vllm_config)
@@ -92,54 +100,169 @@ def is_embedding(layer: nn.Module) -> bool:
     return isinstance(layer, VocabParallelEmbedding)
 
 
-def ties_embeddings(worker: Any) -> bool:
+def ties_embeddings(worker: Worker) -> bool:
     config = worker.vllm_config.model_config
     return any(getattr(c, "tie_word_embeddings", False) for c in (config.hf_config, config.hf_text_config))
 
 
-@contextlib.contextmanager
-def reloading(worker: Any, layers: nn.Module) -> Iterator[None]:
-    """Put ``layers`` back into checkpoint format for loading, and into kernel format afterwards.
+def _optional(module: str, name: str) -> Any:
+    """What only some versions have; None in the others."""
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError:
+        return None
 
-    The results are copied into the old parameters' memory, so CUDA graphs stay valid. After an exception
-    the layers hold rubbish, but have their parameters back and can be reloaded.
+
+@contextlib.contextmanager
+def loading(worker: Worker) -> Iterator[None]:
+    """Around ``load_weights``. Some models demand a whole checkpoint unless they know of an update."""
+    lifecycle = _optional("vllm.model_executor.model_loader.reload", "lifecycle")
+    with current_config(worker), contextlib.ExitStack() as stack:
+        if lifecycle is not None:
+            stack.enter_context(mock.patch.object(lifecycle, "_weight_update_active", True))
+        yield
+
+
+def borrowing_kv_cache(worker: Worker, is_empty: bool) -> contextlib.AbstractContextManager[None]:
+    """vLLM 0.35 gives the whole GPU to its cache, and lends it back for an update if it holds nothing."""
+    lend = _optional("vllm.v1.worker.extensible_kv_cache", "kv_cache_lent_for_weight_update")
+    if lend is None:
+        return contextlib.nullcontext()
+    return lend(
+        getattr(worker.model_runner, "extensible_kv_cache", None),
+        model_of(worker),
+        reclaimable=is_empty or getattr(worker, "_kv_cache_reclaimable", False),
+        fail_if_short=False,  # Its estimate is for new memory for every layer, and most need none.
+    )
+
+
+class _Layers(nn.Module):
+    """For vLLM's functions that walk a model: these layers, without their children."""
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        super().__init__()
+        self._layers = layers
+
+    def modules(self, remove_duplicate: bool = True) -> Iterator[nn.Module]:
+        return iter(self._layers)
+
+
+@contextlib.contextmanager
+def updating(worker: Worker, attention: list[nn.Module]) -> Iterator[None]:
+    """Around an update. On leaving, everything that the model derives from its weights is made again.
+
+    The ``attention`` layers get tensors of their own, such as scales, which vLLM's reload knows how to take.
     """
-    from vllm.model_executor.model_loader.reload.layerwise import (
-        _place_kernel_tensors,
-        finalize_layerwise_reload,
-        get_layerwise_info,
+    from vllm.model_executor.model_loader.reload import (
+        finalize_layerwise_processing,
         initialize_layerwise_reload,
     )
 
-    with current_config(worker), _repacking_experts(worker, layers):
+    model, config, layers = model_of(worker), worker.vllm_config.model_config, _Layers(attention)
+    with loading(worker):
         try:
             initialize_layerwise_reload(layers)
             yield
-            finalize_layerwise_reload(layers, worker.vllm_config.model_config)
-        except BaseException:
-            for layer in layers.modules():
-                info = get_layerwise_info(layer)
-                if info.kernel_tensors is not None:
-                    _place_kernel_tensors(layer, info)
-                info.reset()
-            raise
+            finalize_layerwise_processing(layers, config)
+        finally:
+            for layer in attention:
+                swap_back(layer)
+    with current_config(worker):
+        if finalize := _optional("vllm.model_executor.model_loader.weight_utils", "finalize_model_weights"):
+            finalize(model)
+            worker.model_runner.on_target_weights_replaced()
+            return
+        for layer in model.modules():
+            if is_attention(layer) and layer not in attention:
+                layer.process_weights_after_loading(config.dtype)
+        if hasattr(model, "process_weights_after_loading"):
+            model.process_weights_after_loading()
 
 
-@contextlib.contextmanager
-def _repacking_experts(worker: Any, layers: nn.Module) -> Iterator[None]:
-    """The CPU's MoE kernel reads packed weights, and vLLM packs them only while a layer has no kernel yet."""
-    methods: list[Any] = [getattr(layer, "quant_method", None) for layer in layers.modules()]
-    kernels = [(m, m.moe_kernel) for m in methods if worker.device.type == "cpu" and hasattr(m, "moe_kernel")]
-    for method, _ in kernels:
+def swap_out(layer: nn.Module) -> None:
+    """Put meta tensors in checkpoint format in place of a layer's own."""
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+    from vllm.model_executor.model_loader.reload.utils import get_layer_params_buffers
+
+    info, recorded = get_layerwise_info(layer), checkpoint_format(layer)
+    info.kernel_tensors = parameters, buffers = get_layer_params_buffers(layer)
+    info.kernel_non_persistent_buffers = set(layer._non_persistent_buffers_set)
+    for name in {*parameters, *buffers, *recorded}:
+        if hasattr(layer, name):
+            delattr(layer, name)
+    for name, tensor in recorded.items():
+        if isinstance(tensor, nn.Parameter):
+            layer.register_parameter(name, tensor)
+        else:
+            layer.register_buffer(name, tensor, persistent=name not in info.kernel_non_persistent_buffers)
+
+
+def swap_in(worker: Worker, layer: nn.Module) -> None:
+    """Make a loaded layer's kernel format, and copy that into the tensors that :func:`swap_out` took away."""
+    from vllm.model_executor.model_loader.reload.layerwise import _layerwise_process, get_layerwise_info
+
+    method: Any = getattr(layer, "quant_method", None)
+    # The CPU's MoE kernel reads packed weights, and vLLM packs them only while a layer has no kernel yet.
+    kernel = getattr(method, "moe_kernel", None) if worker.device.type == "cpu" else None
+    if kernel is not None:
         method.moe_kernel = None
     try:
-        yield
+        _layerwise_process(layer, get_layerwise_info(layer))
     finally:
-        for method, kernel in kernels:
+        if kernel is not None:
             method.moe_kernel = method.moe_kernel or kernel
 
 
-def prepare(worker: Any) -> None:
+def swap_back(layer: nn.Module) -> None:
+    """Give a layer its own tensors again, unless it has them."""
+    from vllm.model_executor.model_loader.reload.layerwise import _place_kernel_tensors, get_layerwise_info
+
+    info = get_layerwise_info(layer)
+    if info.kernel_tensors is not None:
+        _place_kernel_tensors(layer, info)
+    info.reset()
+
+
+def opaque_weights(layer: nn.Module) -> object | None:
+    """What holds a layer's packed weights, where that is no tensor. Repacking replaces it."""
+    packed = vars(layer).get("cpu_linear")
+    return None if packed is nn.functional.linear else packed
+
+
+def quantizing_group(worker: Worker) -> dist.ProcessGroup | None:
+    """The workers that all-reduce when they quantize a layer, as a group on the CPU."""
+    from vllm.distributed import get_ep_group, get_tp_group
+
+    config = worker.vllm_config.model_config
+    if not config.quantization:
+        return None
+    group = get_ep_group() if config.is_moe else get_tp_group()
+    return group.cpu_group if group.world_size > 1 else None
+
+
+def unsupported(worker: Worker) -> list[str]:
+    """Settings under which an engine would be silently wrong after a sync."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+    from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
+
+    problems = []
+    if worker.vllm_config.parallel_config.enable_eplb:
+        problems.append(
+            "balances its experts' load, and vLLM's loaders would put each expert where it was at the start. "
+            "Start it without enable_eplb"
+        )
+    connector = get_kv_transfer_group() if has_kv_transfer_group() else None
+    for kind in map(type, getattr(connector, "_connectors", [connector]) if connector else ()):
+        # NIXL hands a request's blocks to another engine, and keeps none.
+        if kind.reset_cache is KVConnectorBase_V1.reset_cache and not kind.__name__.startswith("Nixl"):
+            problems.append(
+                f"has the KV connector {kind.__name__}, which cannot drop what it has cached under older "
+                "weights. Start it without that connector"
+            )
+    return problems
+
+
+def prepare(worker: Worker) -> None:
     """Step around two faults of vLLM's CPU build that would end the engine."""
     if worker.device.type != "cpu":
         return
@@ -159,7 +282,7 @@ def prepare(worker: Any) -> None:
             )
 
 
-def loads_in_place(worker: Any, layer: nn.Module) -> bool:
+def loads_in_place(worker: Worker, layer: nn.Module) -> bool:
     """Whether a layer's parameters are still as its loaders made them, so that they can fill them again.
 
     That spares the new memory and the second copy of a reload. Only vLLM's plain layers qualify: another
@@ -211,7 +334,7 @@ def checkpoint_format(layer: nn.Module) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def checkpoint_weights(worker: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def checkpoint_weights(worker: Worker) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in the files that the engine started from, if it did start from files."""
     from vllm.model_executor.model_loader import get_model_loader
 
@@ -221,87 +344,33 @@ def checkpoint_weights(worker: Any) -> Iterator[tuple[str, torch.Tensor]]:
         yield from loader.get_all_weights(config.model_config, model_of(worker))
 
 
-def describe_model(worker: Any) -> dict[str, Any]:
+def describe_quantization(worker: Worker) -> str:
+    """For a quantized checkpoint: its configuration, and what it stores for each quantized layer, as JSON."""
+    config = worker.vllm_config.model_config
+    found = [getattr(c, "quantization_config", None) for c in (config.hf_config, config.hf_text_config)]
+    if not any(found):
+        return ""
+    specs = [Spec.of(name, tensor.dtype, tensor.shape) for name, tensor in checkpoint_weights(worker)]
+    marks = ("weight_scale", "weight_scale_inv", "qweight")
+    layers = {spec.name.rpartition(".")[0] for spec in specs if spec.name.endswith(marks)}
+    tensors = [spec.to_json() for spec in sorted(specs) if spec.name.rpartition(".")[0] in layers]
+    return json.dumps({"config": next(filter(None, found)), "tensors": tensors}, sort_keys=True, default=str)
+
+
+def describe_model(worker: Worker) -> dict[str, Any]:
     config = worker.vllm_config.model_config
     lora = worker.vllm_config.lora_config
     return {
         "config": config.hf_config.to_json_string(use_diff=False),
         "dtype": str(config.dtype),
         "quantization": config.quantization,
+        "sleeps": config.enable_sleep_mode,
         "max_length": config.max_model_len,
         "max_lora_rank": lora.max_lora_rank if lora else 0,
     }
 
 
-def adapter_problem(worker: Any, names: list[str]) -> str | None:
-    """Why the engine cannot apply adapter tensors of these names; vLLM would skip them silently."""
-    from vllm.lora.utils import parse_fine_tuned_lora_name
-
-    manager = worker.model_runner.lora_manager._adapter_manager
-    wrapped = {*manager.modules, *(name for parts in manager.packed_modules.values() for name in parts)}
-    for name in names:
-        module = parse_fine_tuned_lora_name(name, _name_mapper(worker))[0]
-        if module not in wrapped and not _on_another_stage(worker, module):
-            return f"it cannot apply LoRA to {module}"
-    return None
-
-
-def _on_another_stage(worker: Any, module: str) -> bool:
-    from vllm.model_executor.models.utils import is_pp_missing_parameter
-
-    return is_pp_missing_parameter(f"{module}.weight", model_of(worker))
-
-
-def _name_mapper(worker: Any) -> Any:
-    mapper = getattr(model_of(worker), "hf_to_vllm_mapper", None)
-    return mapper and mapper.get_rename_mapper()
-
-
-class MemoryAdapter:
-    """Answers every request for the adapter at ``path`` from memory. Its scaling is already folded in.
-
-    vLLM asks for an adapter whenever a request names one that it does not hold, so eviction does no harm.
-    """
-
-    def __init__(self, worker: Any, path: str, tensors: dict[str, torch.Tensor]) -> None:
-        from vllm.lora.lora_model import LoRAModel
-        from vllm.lora.peft_helper import PEFTHelper
-        from vllm.lora.utils import parse_fine_tuned_lora_name
-
-        manager, mapper = worker.model_runner.lora_manager, _name_mapper(worker)
-        rank = max(len(tensor) for name, tensor in tensors.items() if "lora_A" in name)
-        helper = PEFTHelper(r=rank, lora_alpha=rank, target_modules=[])
-        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-        template = LoRAModel.from_lora_tensors(
-            1, copies, helper, device="cpu", dtype=manager.lora_config.lora_dtype, weights_mapper=mapper
-        )
-        self.tensors: dict[str, torch.Tensor] = {}
-        for name in tensors:
-            module, is_a = parse_fine_tuned_lora_name(name, mapper)
-            self.tensors[name] = template.loras[module].lora_a if is_a else template.loras[module].lora_b
-        from_disk: Callable[[Any], Any] = type(manager)._load_adapter.__get__(manager)
-
-        def load(request: Any) -> Any:
-            if request.lora_path != path:
-                return from_disk(request)
-            adapter = template.clone(request.lora_int_id)
-            adapter.loras = {name: copy.copy(weights) for name, weights in adapter.loras.items()}
-            return adapter
-
-        manager._load_adapter = load
-
-    def refill(self, tensors: dict[str, torch.Tensor]) -> bool:
-        """Take new values. False, with nothing changed, if they are of another shape."""
-        if tensors.keys() != self.tensors.keys() or any(
-            t.shape != self.tensors[n].shape for n, t in tensors.items()
-        ):
-            return False
-        for name, tensor in tensors.items():
-            self.tensors[name].copy_(tensor)
-        return True
-
-
-def drop_adapters(worker: Any) -> None:
+def drop_adapters(worker: Worker) -> None:
     if worker.vllm_config.lora_config is not None:
         runner = worker.model_runner
         getattr(runner, "reset_lora_state", runner.lora_manager.remove_all_adapters)()  # The first is 0.32's.

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +19,46 @@ from ..wire.plan import LoadPlan, Use
 from . import compat
 
 _FILLS = (torch.ops.aten.fill_, torch.ops.aten.zero_)
+
+
+@dataclass(frozen=True)
+class Witnesses:
+    """Elements of one parameter that the loaders write, and the tensor that each comes from."""
+
+    offsets: torch.Tensor
+    span: int
+    sources: list[str]
+
+    @staticmethod
+    def fit(tensor: torch.Tensor) -> bool:
+        """Integers have no value that a checkpoint cannot hold. Their scales stand witness for them."""
+        return tensor.is_floating_point() and tensor.itemsize > 1
+
+    @functools.cached_property
+    def first_element(self) -> Witnesses:
+        """For the same parameter in another format."""
+        return Witnesses(self.offsets.new_zeros(1), 1, self.sources[:1])
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a worker must know, beside its plan, to load for real.
+
+    Attributes:
+        feeds: For each tensor, the names to feed it under.
+        mutated: Tensors that a loader writes to.
+        late: Layers that a loader writes to after it has asked for another tensor.
+        replaced: Layers that a loader gives a new parameter, instead of filling the old one.
+        padded: Parameters that the loaders fill only in part.
+        witnesses: By layer and parameter.
+    """
+
+    feeds: dict[str, list[str]]
+    mutated: set[str]
+    late: set[str]
+    replaced: set[str]
+    padded: set[str]
+    witnesses: dict[str, dict[str, Witnesses]]
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -42,7 +84,7 @@ def _box_of(view: torch.Tensor, shape: tuple[int, ...]) -> Box:
     return tuple((start, stop + 1) for start, stop in zip(first, last, strict=True))
 
 
-class _Trace(TorchDispatchMode):
+class _Tracer(TorchDispatchMode):
     """Follows each incoming tensor through the loaders' operations into the parameters that it fills."""
 
     def __init__(self, targets: dict[int, tuple[str, torch.Tensor]]) -> None:
@@ -53,6 +95,13 @@ class _Trace(TorchDispatchMode):
         self.filled: collections.Counter[int] = collections.Counter()
         self.computed: set[str] = set()
         self.mutated: set[str] = set()
+        self.current = ""
+        self.late: set[int] = set()
+        self.written: dict[int, dict[int, str]] = collections.defaultdict(
+            dict
+        )  # Offsets, with their sources.
+        self.reads_parameters = False
+        self._scalars: set[str] = set()
         self._sources: dict[int, tuple[str, tuple[int, ...]]] = {}
         self._origins: dict[int, set[str]] = {}
         self._alive: list[Any] = []  # A freed storage's address could come back as another's.
@@ -72,10 +121,21 @@ class _Trace(TorchDispatchMode):
             kwargs["device"] = torch.device("meta")
         # A copy into real memory is for a loader's scratch space, or for state outside the parameters.
         skipped = copying and args[1].is_meta and not args[0].is_meta
-        result = args[0] if skipped else func(*args, **kwargs)
+        scalar = func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta
+        filling = func.overloadpacket in _FILLS
+        # Real state is left alone, and a meta tensor has no value to give.
+        skipped = skipped or (
+            (copying or filling) and not args[0].is_meta and _storage(args[0]) in self.targets
+        )
+        result = args[0] if skipped else 1 if scalar else func(*args, **kwargs)
         if func.is_view or not inputs:
             return result
-        origins = set().union(*(self._origins.get(_storage(tensor), ()) for tensor in inputs))
+        read = inputs[1:] if copying or filling else inputs
+        origins = set().union(*(self._origins.get(_storage(tensor), ()) for tensor in read))
+        if "_like" not in func.__name__ and "new_" not in func.__name__:
+            self.reads_parameters |= any(self.filled[_storage(t)] for t in read)
+        if scalar or filling:  # A tensor of one value goes in as fill_(tensor.item()).
+            origins, self._scalars = origins | self._scalars, origins if scalar else set()
         for tensor in inputs:
             if _storage(tensor) in self._sources and tensor.numel():
                 name, shape = self._sources[_storage(tensor)]
@@ -85,8 +145,26 @@ class _Trace(TorchDispatchMode):
             self.computed |= origins
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor):
-                self._wrote(tensor, origins, copying or func.overloadpacket in _FILLS)
+                self._wrote(tensor, origins, copying or filling)
         return result
+
+    def adopt_new_parameters(self, model: nn.Module) -> set[str]:
+        """Take parameters that a loader has made or rebound as the targets. Returns their layers."""
+        layers = set()
+        for name, parameter in model.named_parameters():
+            key = _storage(parameter)
+            if key in self.targets or not self._origins.get(key):
+                continue
+            for old in [old for old, (known, _) in self.targets.items() if known == name]:
+                del self.targets[old]
+            self.targets[key], self.filled[key] = (name, parameter), parameter.numel()
+            self.late.add(key)
+            for source in self._origins[key]:
+                self.fills[source].add(key)
+                self.mutated.add(source)  # The parameter may be the very tensor that was fed.
+                self.boxes.pop(source, None)
+            layers.add(name.rpartition(".")[0])
+        return layers
 
     def _wrote(self, tensor: torch.Tensor, origins: set[str], counts: bool) -> None:
         key = _storage(tensor)
@@ -94,6 +172,15 @@ class _Trace(TorchDispatchMode):
             self.filled[key] += tensor.numel() * counts
             for name in origins:
                 self.fills[name].add(key)
+            self._origins.setdefault(key, set()).update(origins)
+            if origins and self.current not in origins:
+                self.late.add(key)
+            if origins and counts and tensor.numel() and tensor.dtype == self.targets[key][1].dtype:
+                first = int(tensor.storage_offset())
+                last = first + sum(
+                    (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+                )
+                self.written[key] |= dict.fromkeys((first, last), min(origins))
         elif key in self._sources:
             self.mutated.add(self._sources[key][0])
         elif origins:
@@ -104,38 +191,45 @@ class _Trace(TorchDispatchMode):
 @contextlib.contextmanager
 def _on_meta(model: nn.Module) -> Iterator[dict[int, tuple[str, torch.Tensor]]]:
     """Swap every tensor of the model for a meta one in checkpoint format, keeping ties."""
-    saved = [(name, m, dict(m._parameters), dict(m._buffers)) for name, m in model.named_modules()]
+    saved = [
+        (name, m, dict(m._parameters), dict(m._buffers), dict(vars(m))) for name, m in model.named_modules()
+    ]
     stand_ins: dict[int, torch.Tensor] = {}
     targets: dict[int, tuple[str, torch.Tensor]] = {}
     try:
-        for prefix, layer, parameters, _ in saved:
+        for prefix, layer, parameters, _, _ in saved:
             for name, tensor in compat.checkpoint_format(layer).items():
                 if parameters.get(name) is not None:
                     tensor = stand_ins.setdefault(id(parameters[name]), tensor)
                 holder: Any = layer._parameters if isinstance(tensor, nn.Parameter) else layer._buffers
                 holder[name] = tensor
-                if isinstance(tensor, nn.Parameter) or name not in layer._non_persistent_buffers_set:
-                    targets.setdefault(_storage(tensor), (f"{prefix}.{name}", tensor))
+                targets.setdefault(_storage(tensor), (f"{prefix}.{name}", tensor))
+        for prefix, _, _, _, attributes in saved:  # Some models keep weights in plain attributes.
+            for name, value in attributes.items():
+                if type(value) is torch.Tensor and value.layout == torch.strided:
+                    targets.setdefault(_storage(value), (f"{prefix}.{name}", value))
         yield targets
     finally:
-        for _, layer, parameters, buffers in saved:
-            for holder, before in ((layer._parameters, parameters), (layer._buffers, buffers)):
+        for _, layer, parameters, buffers, attributes in saved:
+            for holder, before in (
+                (layer._parameters, parameters),
+                (layer._buffers, buffers),
+                (vars(layer), attributes),
+            ):
                 holder.clear()
                 holder.update(before)
 
 
-def shared_parameters(model: nn.Module) -> list[list[str]]:
-    """For each parameter that several layers hold, the names of those layers."""
+def shared_weights(model: nn.Module) -> list[list[str]]:
+    """For each ``weight`` that several layers hold, the names of those layers."""
     holders = collections.defaultdict(list)
     for name, layer in model.named_modules():
-        for parameter in layer._parameters.values():
-            if parameter is not None and parameter.numel():
-                holders[id(parameter)].append(name)
-    return [names for names in holders.values() if len(set(names)) > 1]
+        if (weight := layer._parameters.get("weight")) is not None and weight.numel():
+            holders[id(weight)].append(name)
+    return [names for names in holders.values() if len(names) > 1]
 
 
-def dry_run(worker: Any, manifest: Manifest) -> tuple[LoadPlan, dict[str, list[str]], set[str]]:
-    """The plan; for each tensor, the names to feed it under; and the tensors that a loader writes to."""
+def dry_run(worker: Any, manifest: Manifest) -> tuple[LoadPlan, Trace]:
     specs = manifest.by_name()
     # A tied model's checkpoint has no head, and some loaders fail on one.
     headless = {name: spec for name, spec in specs.items() if not name.endswith("lm_head.weight")}
@@ -146,33 +240,37 @@ def dry_run(worker: Any, manifest: Manifest) -> tuple[LoadPlan, dict[str, list[s
     return _run(worker, specs)
 
 
-def _run(worker: Any, specs: dict[str, Spec]) -> tuple[LoadPlan, dict[str, list[str]], set[str]]:
+def _run(worker: Any, specs: dict[str, Spec]) -> tuple[LoadPlan, Trace]:
     model: Any = compat.model_of(worker)
-    tied_layers = {name for names in shared_parameters(model) for name in names}
-    problems, current = [], ""
-    with torch.no_grad(), compat.current_config(worker), _on_meta(model) as targets:
-        trace = _Trace(targets)
+    tied_layers = {name for names in shared_weights(model) for name in names}
+    problems = compat.unsupported(worker)
+    with torch.no_grad(), compat.loading(worker), _on_meta(model) as targets:
+        trace = _Tracer(targets)
         sources = {name: trace.source(name, spec) for name, spec in specs.items()}
 
         def feed() -> Iterator[tuple[str, torch.Tensor]]:
-            nonlocal current
             for name, tensor in sources.items():
-                current = name
+                trace.current = name
                 yield name, tensor
+            trace.current = ""
 
         try:
             with trace:
                 model.load_weights(feed())
         except Exception as error:
             reason = str(error).split(" The available parameters")[0][:300] or "its shape does not fit"
-            problems.append(f"cannot load {current} of shape {specs[current].shape} ({reason})")
+            what = (
+                f"{trace.current} of shape {specs[trace.current].shape}" if trace.current else "these weights"
+            )
+            problems.append(f"cannot load {what} ({reason})")
+        replaced = trace.adopt_new_parameters(model)
 
     uses: dict[str, Use] = {}
     feeds = collections.defaultdict(list)
     for name, spec in specs.items():
         if not trace.fills[name]:
             continue
-        filled = [targets[key] for key in trace.fills[name]]
+        filled = [targets[key] for key in trace.fills[name] & targets.keys()]
         kept = {tensor.dtype for _, tensor in filled}
         # Quantized formats carry their one-byte floats as integers.
         if not spec.dtype.is_floating_point and all(k.is_floating_point and k.itemsize > 1 for k in kept):
@@ -186,14 +284,18 @@ def _run(worker: Any, specs: dict[str, Spec]) -> tuple[LoadPlan, dict[str, list[
         )
         if first := uses.get(spec.name):
             same = use.dtype if use.dtype == first.dtype else str(spec.dtype)
-            use = Use(enclose(use.box, first.box), same, first.layers + use.layers)
+            use = Use(enclose(use.box, first.box), same, tuple(sorted({*first.layers, *use.layers})))
         uses[spec.name] = use
         feeds[spec.name].append(name)
 
     partial = {}
     for key, (name, tensor) in targets.items():
-        layer = model.get_submodule(name.rpartition(".")[0])
-        if problems or compat.is_attention(layer) or trace.filled[key] >= tensor.numel():
+        prefix, _, leaf = name.rpartition(".")
+        layer = model.get_submodule(prefix)
+        stored = tensor.is_meta and (
+            isinstance(tensor, nn.Parameter) or leaf not in layer._non_persistent_buffers_set
+        )
+        if problems or not stored or compat.is_attention(layer) or trace.filled[key] >= tensor.numel():
             continue
         partial[name] = trace.filled[key] / tensor.numel()
     if compat.ties_embeddings(worker):  # Some models use the embedding itself as their head.
@@ -205,5 +307,18 @@ def _run(worker: Any, specs: dict[str, Spec]) -> tuple[LoadPlan, dict[str, list[
         if isinstance(tensor, nn.Parameter) and not trace.filled[key]
     }
     problems += [f"gets no tensor for its parameter {name}" for name in partial if name in unfilled]
-    mutated = {specs[name].name for name in trace.mutated}
-    return LoadPlan(uses, tied, problems, partial), dict(feeds), mutated
+    witnesses: dict[str, dict[str, Witnesses]] = collections.defaultdict(dict)
+    for key in trace.written.keys() & targets.keys():
+        (name, tensor), written = targets[key], trace.written[key]
+        if tensor.is_meta and Witnesses.fit(tensor):
+            prefix, _, leaf = name.rpartition(".")
+            offsets = torch.tensor(list(written), device=worker.device)
+            witnesses[prefix][leaf] = Witnesses(offsets, max(written) + 1, list(written.values()))
+    return LoadPlan(uses, tied, problems, partial, trace.reads_parameters), Trace(
+        feeds=dict(feeds),
+        mutated={specs[name].name for name in trace.mutated},
+        late={targets[key][0].rpartition(".")[0] for key in trace.late & targets.keys()},
+        replaced=replaced,
+        padded={name for name, share in partial.items() if share},
+        witnesses=dict(witnesses),
+    )

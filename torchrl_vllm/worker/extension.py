@@ -122,7 +122,8 @@ class WorkerExtension:
         try:
             if not problems:
                 agent_of(self).forget()
-                loader.load(loader.plan.uses, tensors)
+                with compat.borrowing_kv_cache(self, is_empty=False):
+                    loader.load(loader.plan.uses, tensors)
         finally:
             collections.deque(tensors, maxlen=0)  # The others wait for us in each broadcast that is left.
             if opened:

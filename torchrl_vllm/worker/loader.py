@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..wire.layout import Manifest
 from . import compat
-from .dry_run import dry_run, shared_parameters
+from .dry_run import dry_run, shared_weights
+from .reload import Reload
 
 
 class Loader:
-    """How one manifest goes into one worker."""
+    """How one manifest goes into one worker.
 
-    def __init__(self, worker: Any, manifest: Manifest) -> None:
+    Attributes:
+        keep_step: Called before each layer is turned into its kernel's format, which may be collective.
+    """
+
+    def __init__(self, worker: compat.Worker, manifest: Manifest) -> None:
         self._worker = worker
         self.manifest = manifest
-        self.plan, self.feeds, self._mutated = dry_run(worker, manifest)
+        self.keep_step: Callable[[], object] = lambda: None
+        self.plan, self._trace = dry_run(worker, manifest)
+        self.feeds = self._trace.feeds
         model = compat.model_of(worker)
         self._modules = dict(model.named_modules())
-        self._shared = shared_parameters(model)
-        self._attention = {name for name, layer in self._modules.items() if compat.is_attention(layer)}
+        self._shared = shared_weights(model)
         self._in_place = {n for n, layer in self._modules.items() if compat.loads_in_place(worker, layer)}
 
     @property
@@ -38,32 +44,46 @@ class Loader:
         tensors: Iterable[tuple[str, torch.Tensor]],
         tick: Callable[[], None] = lambda: None,
     ) -> None:
-        """Load ``tensors``, whose ``names`` make up whole layers. Other layers are left alone."""
+        """Load ``tensors``, whose ``names`` make up whole layers. Other layers are left alone.
+
+        Raises:
+            SyncError: A tensor did not reach the memory that the engine computes with.
+        """
         if not names:
             return
-        model: Any = compat.model_of(self._worker)
-        layers = {layer for name in names for layer in self.plan.uses[name].layers}
+        missing = collections.Counter(layer for name in names for layer in self.plan.uses[name].layers)
         # A tied head shares the embedding's weight, but may keep a packed copy of its own.
-        followers = {name for holders in self._shared if layers.intersection(holders) for name in holders}
-        direct = (layers | followers) & self._in_place
-        if len(names) == len(self.plan.uses) and not direct:
-            scope = model
-        else:
-            reloaded = ((layers | followers) - direct) | self._attention
-            scope = nn.ModuleList(layer for name, layer in self._modules.items() if name in reloaded)
+        followers = {name for holders in self._shared if missing.keys() & holders for name in holders}
+        reload = Reload(
+            self._worker,
+            {name: layer for name, layer in self._modules.items() if name in missing},
+            {name: self._modules[name] for name in followers - missing.keys()},
+            self._in_place - self._trace.replaced,
+            self._trace,
+        )
+
+        def finish(layer: str) -> None:
+            self.keep_step()
+            reload.finish(layer)
+            tick()
 
         def feed() -> Iterator[tuple[str, torch.Tensor]]:
             for name, tensor in tensors:
                 tick()
+                for layer in self.plan.uses[name].layers:
+                    reload.open(layer)
                 for alias in self.feeds[name]:
-                    yield alias, tensor.clone() if name in self._mutated else tensor
-            tick()
+                    yield alias, tensor.clone() if name in self._trace.mutated else tensor
+                # The model has asked for the next tensor, so it is done with this one.
+                for layer in self.plan.uses[name].layers:
+                    missing[layer] -= 1
+                    if not missing[layer] and not self.plan.indivisible and layer not in self._trace.late:
+                        finish(layer)
 
-        with compat.reloading(self._worker, scope):
-            model.load_weights(feed())
-        with compat.current_config(self._worker):
-            for name in direct | (followers - layers):
-                compat.repack(self._modules[name])
+        with reload.running():
+            compat.model_of(self._worker).load_weights(feed())
+            for layer in reload.unfinished:
+                finish(layer)
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
 

@@ -26,6 +26,8 @@ def rescue(server: Message) -> None:
         if server["replicas"] > 1 and server["streaming"]:
             label = label._replace(state=BROKEN)  # Only the first replica answers, and the others may differ.
         client.post("/update_weight_version", timeout, {"new_version": str(label)})
+        if server["woken"] and not label.state:
+            client.post("/wake_up?tags=kv_cache", timeout)
         client.post("/abort_requests" if label.state else "/resume", timeout, {})
     except OSError as error:
         logger.warning("The trainer died during a sync, and the server could not be resumed: %s", error)

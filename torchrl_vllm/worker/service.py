@@ -18,8 +18,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+import torch
+
 from ..errors import EngineDiedError, EngineError
-from ..net import rpc
+from ..net import process, rpc
 from ..net.threads import settle, spawn
 from ..wire.label import ADAPTER_PATH, ASLEEP, BROKEN, STALE, WORKER_METHOD, Label, agreed
 from ..wire.link import Message
@@ -54,7 +56,8 @@ class _Task:
 class EngineService:
     """Only its own thread touches the engine, unless it is idle and the LLM's owner calls ``generate``."""
 
-    def __init__(self, llm: Any, host: str) -> None:
+    def __init__(self, llm: Any, host: str, own_thread: bool = True) -> None:
+        """Without ``own_thread``, the caller's thread must :meth:`run` it."""
         self._engine = llm.llm_engine
         self._label = Label.parse(self._engine.get_weight_version())
         self._failure: str | None = None
@@ -75,7 +78,9 @@ class EngineService:
                 f"vLLM has not loaded our plug-in ({error}). Install torchrl-vllm where it runs, and name "
                 "torchrl_vllm in VLLM_PLUGINS if you set that."
             ) from None
-        self._thread = spawn(self._loop, name="engine")
+        self._asleep: set[str] = set()  # vLLM's tags.
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self._thread = spawn(self.run, threading.Event(), name="engine") if own_thread else None
         methods = ("describe", "status", "generate", "call_workers", "commit", "sleep", "wake_up")
         self._listener = rpc.serve({name: getattr(self, name) for name in methods}, host)
         self.address = str(self._listener.address)
@@ -83,7 +88,8 @@ class EngineService:
     def close(self) -> None:
         self._failure = self._failure or "it was closed"
         self._wake.set()
-        self._thread.join(5)
+        if self._thread is not None:
+            self._thread.join(5)
         self._listener.close()
 
     def describe(self) -> Message:
@@ -94,6 +100,8 @@ class EngineService:
             "tokenizer": config.model_config.tokenizer,
             "sizes": [parallel.tensor_parallel_size, parallel.pipeline_parallel_size, 1],
             "pid": os.getpid(),
+            "seed": config.model_config.seed,
+            "logprobs_mode": config.model_config.logprobs_mode,
             "sampling": compat.sampling_fields(),
         }
 
@@ -112,7 +120,7 @@ class EngineService:
         except OSError:  # The caller has left.
             self._tasks.append(_Task(lambda: self._abort([batch]), drain=False))
             raise
-        return [_completion(output, sample, batch.version) for output in outputs for sample in output.outputs]
+        return [_completion(output, sample, batch) for output in outputs for sample in output.outputs]
 
     def call_workers(self, message: Message) -> list[Message]:
         # Until it has connected, a worker has no link that would tell the trainer of a freeze.
@@ -133,16 +141,22 @@ class EngineService:
         def sleep() -> None:
             self._label = self._label._replace(state=ASLEEP)
             self._engine.sleep(level)
+            self._asleep = {"weights", "kv_cache"} if level else {"scheduling"}
 
         self._run(sleep, drain=True)
 
-    def wake_up(self) -> None:
+    def wake_up(self, tags: list[str] | None = None) -> None:
         def wake_up() -> None:
+            self._wake_parts(self._asleep if tags is None else set(tags))
             if self._label.state == ASLEEP:
-                self._engine.wake_up()
                 self._label = self._label._replace(state=STALE)
 
         self._run(wake_up, drain=False)
+
+    def _wake_parts(self, tags: set[str]) -> None:
+        if tags := tags & self._asleep:
+            self._engine.wake_up(sorted(tags))
+            self._asleep -= tags
 
     def guard(self, generate: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the LLM's own ``generate``, so that its owner's calls never overlap a commit."""
@@ -201,13 +215,18 @@ class EngineService:
                 rpc.pulse()
         return future.result()
 
-    def _loop(self) -> None:
+    def run(self, stop: threading.Event) -> None:
+        """Step the engine until it dies or is closed, or until ``stop`` is set."""
         try:
-            while not self._failure:
-                self._wake.wait(1)
+            if self._gpu is not None:
+                torch.cuda.set_device(self._gpu)  # Each thread has its own.
+            while not (self._failure or stop.is_set()):
+                self._wake.wait(0.1)
                 self._wake.clear()
                 with self._engine_lock:
-                    while (self._tasks or self._waiting or self._running) and not self._failure:
+                    while (self._tasks or self._waiting or self._running) and not (
+                        self._failure or stop.is_set()
+                    ):
                         self._turn_began = time.monotonic()
                         self._turn()
                         self._turn_began = 0.0
@@ -287,15 +306,17 @@ class EngineService:
         if in_flight == "abort":
             self._abort(list(set(self._running.values())))
         if before.state == ASLEEP:
-            self._engine.wake_up()
             before = before._replace(state=STALE)
         try:
             with self._paused():
-                replies = self._call_workers({**order, "before": str(before)})
-                label = agreed(before, [reply["label"] for reply in replies])
-                if not self._engine.reset_prefix_cache(reset_running_requests=True):
+                # The cache stays asleep, or is emptied first, so that the load has its memory to work in.
+                self._wake_parts({"weights"})
+                if not self._engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
                     raise EngineError("it could not drop its prefix cache")
                 self._engine.reset_encoder_cache()
+                replies = self._call_workers({**order, "before": str(before)})
+                label = agreed(before, [reply["label"] for reply in replies])
+                self._wake_parts(self._asleep)
                 self._engine.set_weight_version(str(label))
                 self._label = label
         except BaseException:
@@ -329,9 +350,12 @@ class _Aborted:
         self.outputs = [self] * n
 
 
-def _completion(output: Any, sample: Any, admitted: int) -> Message:
+def _completion(output: Any, sample: Any, batch: _Batch) -> Message:
     def chosen(tokens: Any, logprobs: Any) -> list[float]:
         return [top[token].logprob for token, top in zip(tokens, logprobs, strict=True) if top]
+
+    def tables(logprobs: Any) -> list[list[tuple[int, float]]]:
+        return [[(token, entry.logprob) for token, entry in top.items()] for top in logprobs or () if top]
 
     spans = sample.weight_versions or []
     versions = [Label.parse(span.version).version for span in spans for _ in range(span.start, span.end)]
@@ -340,11 +364,17 @@ def _completion(output: Any, sample: Any, admitted: int) -> Message:
         "text": sample.text,
         "token_ids": list(sample.token_ids),
         "logprobs": chosen(sample.token_ids, sample.logprobs) if sample.logprobs else [],
-        "version": versions[0] if versions else admitted,
+        "version": versions[0] if versions else batch.version,
         "token_versions": versions,
         "finish_reason": sample.finish_reason,
         "prompt_token_ids": prompt,
         "prompt_logprobs": chosen(prompt, output.prompt_logprobs) if output.prompt_logprobs else None,
+        "top_logprobs": tables(sample.logprobs)
+        if batch.sampling.get("logprobs") or batch.sampling.get("logprob_token_ids")
+        else None,
+        "top_prompt_logprobs": tables(output.prompt_logprobs)
+        if batch.sampling.get("prompt_logprobs")
+        else None,
     }
 
 
@@ -354,7 +384,9 @@ def run_engine(host: str, options: dict[str, Any]) -> Iterator[str]:
     from vllm import LLM
 
     llm = LLM(**options)
-    service = EngineService(llm, host)
+    service = EngineService(llm, host, own_thread=False)
+    # The thread that warmed the engine up has its device, streams, library handles and compiled code.
+    process.run_once_ready(service.run)
     try:
         yield service.address
     finally:

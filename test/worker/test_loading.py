@@ -1,0 +1,124 @@
+"""Inside a worker: every tensor lands or the sync says so, and vLLM's own steps come in its own order."""
+
+import psutil
+import pytest
+from helpers import OVERLAY, gap, own_llm, perturb
+
+from torchrl_vllm import EngineError, SyncError, WeightsError
+from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
+
+pytestmark = pytest.mark.newest
+
+
+@pytest.fixture(scope="module")
+def spied(tied):
+    with own_llm(tied) as started:
+        yield started
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("1.self_attn.k_proj.weight", "k_proj.weight did not reach"),
+        ("model.norm.weight", "model.norm.weight did not reach"),
+        ("repack", "down_proj got new weights, but its kernel still has the old"),
+    ],
+)
+def test_a_write_that_is_lost_is_an_error(spied, model, how, message):
+    llm, engine = spied
+    with Updater(engine, model) as updater:
+        updater.push_weights()
+        llm.collective_rpc("sabotage", args=(how,))
+        with pytest.raises(SyncError, match=message):
+            updater.push_weights(perturb(model))
+        with pytest.raises(EngineError, match="out of service"):
+            engine.generate(["a"])
+        llm.collective_rpc("sabotage", args=("nothing",))
+        updater.push_weights()
+        assert gap(engine, model) < 1e-4
+
+
+def test_hooks_and_memory_in_vllms_order(spied, model):
+    llm, engine = spied
+    with Updater(engine, model) as updater:
+        updater.push_weights()
+        llm.collective_rpc("watch")
+        update = ["load", "model's hook"]
+        if OVERLAY:
+            update = [
+                "lend, reclaimable=True",
+                "updating=True",
+                "load",
+                "parent's hook",
+                "model's hook",
+                "draft",
+                "return",
+            ]
+        perturb(model.model.norm)
+        updater.push_weights()
+        assert llm.collective_rpc("seen") == [update]
+        llm.sleep(level=2)
+        updater.push_weights(perturb(model))
+        assert llm.collective_rpc("seen") == [["wake weights", *update, "wake kv_cache"]]
+        llm.sleep(level=2)
+        llm.wake_up(tags=["weights"])
+        assert llm.collective_rpc("seen") == [["wake weights"]]
+        updater.push_weights(perturb(model))
+        assert llm.collective_rpc("seen") == [[*update, "wake kv_cache"]]
+        assert gap(engine, model) < 1e-4
+
+
+def test_the_cache_is_emptied_before_the_load_and_in_connectors_too(spied, model, monkeypatch):
+    llm, engine = spied
+    calls, core = [], llm.llm_engine
+    with Updater(engine, model) as updater:
+        updater.push_weights()
+        for name in ("reset_prefix_cache", "collective_rpc"):
+            real = getattr(core, name)
+            monkeypatch.setattr(
+                core, name, lambda *a, f=real, **k: calls.append(k.get("reset_connector")) or f(*a, **k)
+            )
+        updater.push_weights(perturb(model))
+    assert calls == [True, None]
+
+
+def test_expert_load_balancing_is_refused(spied, model):
+    llm, engine = spied
+    llm.collective_rpc("set_eplb", args=(True,))  # The CPU build would not start with it.
+    try:
+        with Updater(engine, model) as updater, pytest.raises(WeightsError, match="without enable_eplb"):
+            updater.push_weights()
+    finally:
+        llm.collective_rpc("set_eplb", args=(False,))
+
+
+@pytest.mark.parametrize("wake", [True, False])
+def test_a_server_serves_nobody_between_waking_and_its_new_weights(http_engine, model, wake, monkeypatch):
+    client, paused = http_engine._backend._client, []
+    post = client.post
+
+    def watching(path, *arguments):
+        reply = post(path, *arguments)
+        label = client.get("/weight_info", 30)["weight_version"]
+        paused.append(client.get("/is_sleeping", 30)["is_sleeping"] or label == str(version + 1))
+        return reply
+
+    with Updater(http_engine, model) as updater:
+        version = updater.push_weights().version
+        http_engine.sleep(level=2)
+        with monkeypatch.context() as patch:
+            patch.setattr(client, "post", watching)
+            if wake:
+                http_engine.wake_up()
+            updater.push_weights(perturb(model))
+    assert len(paused) > 5 and all(paused)
+    assert gap(http_engine, model) < 1e-4
+
+
+def test_a_local_engine_steps_on_the_thread_that_started_it(engines):
+    def main_thread_seconds():
+        return next(t.user_time for t in psutil.Process(engines[0].pid).threads() if t.id == engines[0].pid)
+
+    before, total = main_thread_seconds(), psutil.Process(engines[0].pid).cpu_times().user
+    engines[0].generate([[5]] * 8, max_tokens=100, ignore_eos=True)
+    assert main_thread_seconds() - before > (psutil.Process(engines[0].pid).cpu_times().user - total) / 2
