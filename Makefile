@@ -23,7 +23,7 @@ test-slow: install
 
 # A GPU install has the newest vLLM already.
 test-newest: $(if $(filter cpu,$(HARDWARE)),.venv/newest,install)
-	PYTHONPATH=$(CURDIR)/.venv/newest $(PYTEST) -m newest $(ARGS)
+	USE_HUB_KERNELS=NO PYTHONPATH=$(CURDIR)/.venv/newest $(PYTEST) -m newest $(ARGS)
 
 test-browser: install
 	$(BIN)/pytest -q -m browser test/sweep

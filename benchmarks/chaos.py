@@ -1,9 +1,11 @@
 """A seeded campaign of faults in every phase and transport, with real engines generating throughout.
 
     python benchmarks/chaos.py --faults 200 --kills 6 --soak 500
+    python benchmarks/chaos.py --hosts --faults 100 --kills 4 --rank-kills 6
 
 It fails on a hang, on a completion that does not come from the weights that it is labelled with, and on a
-survivor that did not finish the sync.
+survivor that did not finish the sync. With --hosts, three engines on hosts of their own relay to each other, and
+then ranks of a sharded trainer are killed.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import collections
 import contextlib
 import copy
 import faulthandler
+import itertools
 import json
 import logging
 import random
@@ -22,7 +25,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import faults
+import hosts
+
+if __name__ == "__main__" and "--hosts" in sys.argv:
+    hosts.enter()
+
 import psutil
+import roles
 import torch
 
 from torchrl_vllm import EngineError, LocalEngine, vLLMRemoteWeightUpdater
@@ -32,10 +41,11 @@ from helpers import SMALL, completion_gap, gap, load, perturb, save_tiny
 
 TIMEOUT = 3.0
 MODES = {
-    "shm": {"transport": "shm"},
+    "auto": {},
     "gloo": {"transport": "gloo"},
     "delta": {"transport": "gloo"},
     "streaming": {"transport": "gloo", "staging": "none"},
+    "pulled stream": {"transport": "tcp", "staging": "none"},
 }
 ACTIONS = {"raise": 8, "cut": 8, "freeze": 2, "hang": 1}
 
@@ -113,7 +123,30 @@ class Campaign:
                 self.heal(updater)
         return fired
 
-    def run(self, count, kills):
+    def kill_a_rank(self, cluster, path):
+        """One of two FSDP2 ranks dies before the seal, or while it serves. Engines end on one whole version."""
+        ranks, (victim, phase) = (
+            cluster.trainer(2),
+            self.rng.choice([*itertools.product((0, 1), ("capture", "serve"))]),
+        )
+        hosts.everywhere(ranks, "build", path, "fsdp2")
+        hosts.everywhere(ranks, "connect", self.engines, timeout=self.timeout, bucket_bytes=20_000)
+        old, model = hosts.everywhere(ranks, "push")[0]["version"], load(path)
+        self.versions[old] = copy.deepcopy(model)
+        roles.change(model)
+        hosts.everywhere(ranks, "change")
+        ranks[victim].call("plant", self.folder).result()
+        faults.arm(self.folder, ranks[victim].process.pid, phase, "kill")
+        began, pushes = time.monotonic(), [rank.call("push") for rank in ranks]
+        outcome = pushes[1 - victim].result(40 * self.timeout)
+        assert "error" in outcome and pushes[victim].exception(10), outcome
+        self.costs["kill a rank"] = max(self.costs["kill a rank"], time.monotonic() - began)
+        self.injected[f"rank {victim} {phase} kill"] += 1
+        ranks[1 - victim].close()
+        for engine in self.engines:
+            assert engine.version == old and gap(engine, self.versions[old]) < 1e-4
+
+    def run(self, count, kills, then=lambda: None):
         with vLLMRemoteWeightUpdater(self.engines, self.model) as updater:
             self.push(updater, sparse=False)
         lethal = set(self.rng.sample(range(count), kills))
@@ -123,6 +156,7 @@ class Campaign:
                 for number in range(count):
                     while not self.inject(list(MODES)[number % len(MODES)], number in lethal):
                         pass
+                then()
             finally:
                 self.stop.set()
         for client in clients:
@@ -158,7 +192,7 @@ def soak(engine, model, syncs):
         }
 
     growth = {}
-    for mode in ("shm", "gloo", "streaming"):
+    for mode in ("auto", "gloo", "streaming"):
         with vLLMRemoteWeightUpdater(engine, model, **MODES[mode]) as updater:
             for number in range(20 + syncs):
                 if number == 20:
@@ -172,6 +206,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for flag, default in (("--faults", 200), ("--kills", 6), ("--soak", 500), ("--seed", 0)):
         parser.add_argument(flag, type=int, default=default)
+    parser.add_argument("--hosts", action="store_true")
+    parser.add_argument("--rank-kills", type=int, default=6)
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.getLogger("torchrl_vllm").setLevel(logging.ERROR)
@@ -182,13 +218,25 @@ if __name__ == "__main__":
     ):
         path = save_tiny(Path(folder) / "model", tie_word_embeddings=True)
 
-        def start(size):
-            return stack.enter_context(
-                LocalEngine(path, size, dtype="float32", **SMALL, **faults.options(folder))
-            )
+        cluster = stack.enter_context(hosts.Cluster()) if options.hosts else None
 
-        campaign = Campaign(starter.map(start, (1, 2)), path, folder, start, options.seed)
-        outcome = campaign.run(options.faults, options.kills)
+        def start(size):
+            if cluster is None:
+                return stack.enter_context(
+                    LocalEngine(path, size, dtype="float32", **SMALL, **faults.options(folder))
+                )
+            engine, pid = cluster.host().call("engine", path, size, **faults.options(folder)).result()
+            engine.pid = pid
+            return engine
+
+        def kill_ranks():
+            for _ in range(options.rank_kills if cluster else 0):
+                campaign.kill_a_rank(cluster, path)
+
+        fleet = starter.map(start, (1, 2, 1) if cluster else (1, 2))
+        campaign = Campaign(fleet, path, folder, start, options.seed)
+        outcome = campaign.run(options.faults, options.kills, kill_ranks)
         print(json.dumps(outcome), flush=True)
-        print(json.dumps(soak(campaign.engines[0], campaign.model, options.soak)))
+        if cluster is None:
+            print(json.dumps(soak(campaign.engines[0], campaign.model, options.soak)))
     raise SystemExit(outcome["wrong"] > 0)

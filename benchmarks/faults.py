@@ -5,9 +5,12 @@ which fires the next time that worker passes through the phase.
 """
 
 import contextlib
+import functools
+import gc
 import os
 import signal
 import time
+import typing
 from pathlib import Path
 
 import psutil
@@ -49,65 +52,60 @@ def thaw(folder, pid):
         os.kill(pid, signal.SIGCONT)
 
 
-def _install(folder):
-    from torchrl_vllm.wire import receiver, stream
-    from torchrl_vllm.worker import compat, loader
+def install(folder):
+    """Have this process, a worker or a rank, look for a planted fault at each of the package's fault points."""
+    from torchrl_vllm.wire import fault_points
 
     (folder / f"worker-{os.getpid()}").touch()
-    sessions = []
+    for point in typing.get_args(fault_points.Point):
+        fault_points.planted[point] = functools.partial(_fire, folder, point)
 
-    def planted(phase):
-        with contextlib.suppress(FileNotFoundError):
-            return (folder / f"{os.getpid()}-{phase}").read_text()
 
-    def fire(phase, bucket=None):
-        action = planted(phase)
-        if action is None or disarm(folder, os.getpid(), phase):
-            return bucket
-        if action == "raise":
-            raise RuntimeError("an injected fault")
-        if action == "flip":
-            bucket = bucket.clone()
-            bucket[len(bucket) // 2] ^= 4
-        elif action == "cut":
-            sessions[-1].link.close()
-        elif action == "hang":
-            marker = folder / f"hanging-{os.getpid()}"
-            marker.touch()
-            while marker.exists():
-                time.sleep(0.05)
-        else:
-            # To this thread: a signal to the process lets it run on until the main thread is scheduled.
-            signal.raise_signal({"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[action])
-        return bucket
+def _planted(folder, phase):
+    with contextlib.suppress(FileNotFoundError):
+        return (folder / f"{os.getpid()}-{phase}").read_text()
 
-    start, verify, drop = receiver.Receiver.start, stream.verify, compat.drop_adapters
-    dry_run, load, repack = loader.dry_run, loader.Loader.load, compat.repack
 
-    def load_with_faults(self, names, tensors, *tick):
-        def halfway():
-            for index, item in enumerate(tensors):
-                if index == len(names) // 2:
-                    fire("load")
-                if "layers.1.mlp.down_proj" not in item[0] or planted("always") != "stale_layer":
-                    yield item
+def _fire(folder, phase, data):
+    from torchrl_vllm.wire.link import Link
 
-        load(self, names, halfway(), *tick)
+    action = _planted(folder, phase)
+    if action is None or (action == "flip" and not data) or disarm(folder, os.getpid(), phase):
+        return
+    if action == "raise":
+        raise RuntimeError("an injected fault")
+    if action == "flip":
+        data[0] ^= 4
+    elif action == "cut":
+        for link in (found for found in gc.get_objects() if type(found) is Link):
+            link.close(ConnectionError("an injected fault"))
+    elif action == "hang":
+        marker = folder / f"hanging-{os.getpid()}"
+        marker.touch()
+        while marker.exists():
+            time.sleep(0.05)
+    else:
+        # To this thread: a signal to the process lets it run on until the main thread is scheduled.
+        signal.raise_signal({"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[action])
 
-    def start_and_remember(self, hello):
-        sessions[:] = [self]
-        start(self, hello)
 
-    share = receiver.Receiver._share
-    receiver.Receiver._share = lambda self, task: (
-        (planted("receive") != "flip" and fire("receive")) or share(self, task)
-    )
-    receiver.Receiver.start = start_and_remember
-    stream.verify = lambda bucket, header: verify(fire("receive", bucket), header)
-    loader.dry_run = lambda *arguments: fire("agree") or dry_run(*arguments)
-    loader.Loader.load = load_with_faults
-    compat.drop_adapters = lambda worker: fire("finish") or drop(worker)
-    compat.repack = lambda layer: planted("always") == "stale_head" or repack(layer)
+def _install_silent_faults(folder):
+    """Loads that go wrong without an error, for `torchrl-vllm check` to find."""
+    from torchrl_vllm.worker import compat, loader
+
+    load, repack = loader.Loader.load, compat.repack
+
+    def load_but_for_one(self, names, tensors, *tick):
+        stale = _planted(folder, "always") == "stale_layer"
+        load(
+            self,
+            names,
+            (item for item in tensors if not (stale and "layers.1.mlp.down_proj" in item[0])),
+            *tick,
+        )
+
+    loader.Loader.load = load_but_for_one
+    compat.repack = lambda layer: _planted(folder, "always") == "stale_head" or repack(layer)
 
 
 class Hooks:
@@ -115,4 +113,5 @@ class Hooks:
 
 
 if VARIABLE in os.environ:
-    _install(Path(os.environ[VARIABLE]))
+    install(Path(os.environ[VARIABLE]))
+    _install_silent_faults(Path(os.environ[VARIABLE]))

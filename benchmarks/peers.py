@@ -13,7 +13,7 @@ from torchrl_vllm.net import rpc
 from torchrl_vllm.net.frames import parse_dtype
 from torchrl_vllm.net.process import Child
 from torchrl_vllm.net.threads import background
-from torchrl_vllm.wire.transport import Rendezvous
+from torchrl_vllm.wire.transports.collective import Rendezvous
 from torchrl_vllm.worker import compat
 
 
@@ -27,9 +27,14 @@ class Peers:
 
     @contextlib.contextmanager
     def _reloaded(self):
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader import reload
+
         model = compat.model_of(self)
-        with torch.no_grad(), compat.reloading(self, model):
+        with torch.no_grad(), set_current_vllm_config(self.vllm_config):
+            reload.initialize_layerwise_reload(model)
             yield model
+            reload.finalize_layerwise_reload(model, self.vllm_config.model_config)
         compat.repack(model.lm_head)
 
     def peer_join(self, ticket):
@@ -88,8 +93,8 @@ class BenchEngine(Engine):
         super().__init__(HostedBackend(address, 600), "the benchmark's engine")
         self._release, self._extra, self.pid = child.close, rpc.Client(extra), child.pid
         self._rendezvous = Rendezvous("127.0.0.1", "gloo", 2, 300)
-        joining = self._call("peer_join", self._rendezvous.ticket)
-        self._sender = _group(self._rendezvous.ticket, 0)
+        joining = self._call("peer_join", vars(self._rendezvous.ticket))
+        self._sender = _group(vars(self._rendezvous.ticket), 0)
         joining.result()
 
     def _call(self, name, *arguments):

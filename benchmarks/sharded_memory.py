@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/sharded_memory.py
 
-It counts the process's own (anonymous) memory. Rank 0's snapshots, which are this host's shadow, are shared
+It counts the process's own (anonymous) memory. Its snapshots are shared
 memory and are reported apart. A parameter server receives the weights, so that the large model fits.
 """
 

@@ -9,8 +9,11 @@ import time
 
 import torch
 
-from torchrl_vllm.wire import checksum, stream
+from torchrl_vllm.wire import checksum
+from torchrl_vllm.wire.chunks import Portion, whole_claim
 from torchrl_vllm.wire.layout import Layout, Spec
+from torchrl_vllm.wire.protocol import Want
+from torchrl_vllm.wire.segment import Segment
 from torchrl_vllm.wire.snapshot import Snapshot
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -28,7 +31,7 @@ def seconds(function):
 
 
 def fill(snapshot, tensors):
-    snapshot = Snapshot(snapshot.layout, snapshot.segment)
+    snapshot = Snapshot(1, snapshot.portion, snapshot)
     with snapshot.writing():
         for name, tensor in tensors.items():
             snapshot.write(name, tensor)
@@ -39,15 +42,17 @@ if __name__ == "__main__":
     whole = torch.randn(128 << 20, device=DEVICE).bfloat16()
     tensors = {str(index): part for index, part in enumerate(whole.chunk(64))}
     layout = Layout(Spec.of(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
-    old, spare = fill(Snapshot(layout), tensors), Snapshot(layout)
+    portion = Portion(layout, whole_claim(layout.specs), 1 << 20)
+    old, new, spare = (Snapshot(1, portion, Segment.create(layout.nbytes)) for _ in range(3))
+    old = fill(old, tensors)
     whole[torch.randint(len(whole), (len(whole) // 100,))] += 1
-    new, host = fill(Snapshot(layout), tensors), torch.zeros(whole.shape, dtype=whole.dtype)
+    new, host = fill(new, tensors), torch.zeros(whole.shape, dtype=whole.dtype)
     copy = seconds(lambda: host.copy_(whole))
     parts = {
         "snapshot": lambda: fill(spare, tensors),
         "checksum": lambda: checksum.checksum(whole),
         "portable_checksum": lambda: checksum.checksum(whole, portable=True),
-        "delta": lambda: list(stream.encode(new, layout, old)),
+        "delta": lambda: list(new.outgoing(Want(1, 1, list(range(layout.nbytes >> 20))), old)),
     }
     ratios = {f"{name}_over_copy": round(seconds(part) / copy, 2) for name, part in parts.items()}
     print(json.dumps({"device": DEVICE, "copy_to_host_seconds": round(copy, 4), **ratios}))

@@ -173,7 +173,7 @@ def run_python(*arguments, timeout=500, env=None, check=True, prefix=(), **optio
     return done
 
 
-def torchrun(*arguments, **options):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+def torchrun(*arguments, ranks=2, **options):
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     with reserved_port() as port:
         return run_python(*launcher, f"--master-port={port}", *arguments, **options)

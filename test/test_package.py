@@ -41,11 +41,11 @@ API = {
         "buffer_kwargs",
         "close dumps extend flush loads sample serve serve_rpc stats",
     ),
-    "SyncReport": ("version seconds stall_seconds bytes_sent failed", ""),
+    "SyncReport": ("version seconds stall_seconds bytes_sent failed bytes_relayed phases", ""),
     "vLLMPolicy": ("engines generate_kwargs return_token_versions timeout kwargs", "get_new_version"),
     "vLLMRemoteWeightUpdater": (
         "engines model master_address master_port transport staging delta lora in_flight min_engines first_version "
-        "bucket_bytes timeout",
+        "bucket_bytes timeout bind_address port_range",
         "add_engine as_scheme close engines last_report push_weights remove_engine verify",
     ),
     **dict.fromkeys(["ConfigError", "EngineError", "ReplayError", "SyncError", "WeightsError"], ("", "")),

@@ -14,6 +14,7 @@ from . import Engine, HTTPEngine, LocalEngine, SyncError, vLLMRemoteWeightUpdate
 from .errors import ConfigError, loading_model
 from .sync import verify
 from .sync.session import Session
+from .wire.protocol import Commit, KeepStash
 
 _NOISE = 0.1  # Of each tensor's own spread: enough to show in any dtype, and little enough to stay tame.
 _ROUNDS = 3
@@ -65,13 +66,14 @@ def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[N
     """The workers keep a host copy of what they hold, which need not be any checkpoint's weights."""
     label, probes = session.label, verify.probes(session)
     before = torch.tensor(session.engine.score(probes))
-    session.call("stash")
+    session.take_turn(KeepStash())
     try:
         yield
     finally:
         updater._connect()
         [session] = updater._fleet.sessions
-        _, errors = session.commit({"label": str(label), "restore": True, "streaming": False}, "wait")
+        _, answers = session.commit([Commit(str(label), restore=True)] * session.size, "wait")
+        errors = [answer.error[1] for answer in answers if answer.error]
         after = None if errors else torch.tensor(session.engine.score(probes))
         if after is None or (after - before).abs().mean() > verify.tolerance_for(session, updater.model):
             raise SyncError(f"The engine did not get its own weights back ({errors}). Restart or sync it.")
@@ -84,9 +86,9 @@ def check(engine: Engine, model: Any, transport: str = "auto") -> bool:
     with vLLMRemoteWeightUpdater([engine], model, transport=transport) as updater:
         updater._connect()
         [session] = updater._fleet.sessions
-        kind = json.loads(session.model["config"])["architectures"][0]
-        where = "GPU" if session.peers[0].gpu else "CPU"
-        print(f"{engine!r}: {kind}, {session.model['dtype']}, vLLM {session.vllm_version} on {where}")
+        kind = json.loads(session.model.config)["architectures"][0]
+        where = "GPU" if session.workers[0].machine.gpu else "CPU"
+        print(f"{engine!r}: {kind}, {session.model.dtype}, vLLM {session.vllm_version} on {where}")
         print(f"The trainer is on {next(model.parameters()).device}.")
         reports = []
         with _restoring(updater, session):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import traceback
 from collections.abc import Iterator
 
 
@@ -39,10 +40,15 @@ class ResendError(SyncError):
     """What arrived is corrupt, or builds on weights that the receiver lacks. Sending it whole helps."""
 
 
+class NoRoomError(SyncError):
+    """A host has too little memory for a snapshot or a shadow."""
+
+
 # Subclasses stand before their bases: an error travels as the first of these that it is an instance of.
 _PORTABLE: tuple[type[Exception], ...] = (
     TransportError,
     ResendError,
+    NoRoomError,
     SyncError,
     EngineDiedError,
     EngineError,
@@ -64,6 +70,14 @@ def to_message(error: BaseException) -> list[str]:
         if isinstance(error, kind):
             return [kind.__name__, str(error.args[0]) if len(error.args) == 1 else str(error)]
     return ["RuntimeError", f"{type(error).__name__}: {error}"]
+
+
+def with_traceback(error: BaseException) -> list[str]:
+    """As :func:`to_message`. An error that is not one of ours also says where it was raised."""
+    name, text = to_message(error)
+    if not isinstance(error, SyncError | EngineError | WeightsError):
+        text += "\n" + "".join(traceback.format_exception(error)).rstrip()
+    return [name, text]
 
 
 def from_message(message: list[str]) -> Exception:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from typing import Any, Self
 
@@ -12,39 +13,25 @@ from .engines.hosted import HostedBackend
 from .errors import SyncError
 from .net.channel import LOOPBACK
 from .net.process import Child
-from .net.ray import node_address, start_ray, stop_actor
+from .net.ray import RayChild, node_address, start_ray
 from .net.rpc import Client
-from .sync.report import Options
+from .sync.options import Options
 from .updater import vLLMRemoteWeightUpdater
 from .wire.label import PARAMETER_SERVER_ACTOR
-from .wire.layout import BUCKET_BYTES
 
 logger = logging.getLogger("torchrl_vllm")
 
 _STARTUP_SECONDS = 300.0
 
 
-def _start(host: str, options: Options) -> tuple[Child, str]:
-    child = Child("torchrl_vllm.sync.relay:run_relay", {"host": host, "options": options})
-    return child, child.ready(_STARTUP_SECONDS)
-
-
-class _ServerActor:
-    def start(self, options: Options) -> str:
-        self._child, self._address = _start(node_address(), options)
-        return self._address
-
-    def address(self) -> str:
-        return self._address
-
-    def stop(self) -> None:
-        self._child.close()
+def _launch(host: str | None, options: Options) -> Child:
+    return Child("torchrl_vllm.sync.server:run_server", {"host": host or node_address(), "options": options})
 
 
 class ParameterServer:
     """Holds the latest weights in a process of its own, so that publishing never waits for an engine.
 
-    Subscribed engines receive each version by collective; one that is slow skips to the latest. Others pull
+    Subscribed engines receive each version, and pass it on; one that is slow skips to the latest. Others pull
     when they choose. Weights never enter Ray's object store. A pickled server can pull and subscribe from
     anywhere, a collector's worker for instance.
 
@@ -52,7 +39,7 @@ class ParameterServer:
         engines: Engines to subscribe.
         namespace: Run as a Ray actor in this namespace, where ``WorkerExtension`` finds it by name.
         host: The address to listen on, when not under Ray.
-        transport: From the server to the engines: ``"auto"``, ``"shm"`` or ``"gloo"``.
+        transport: From the server to the engines: ``"auto"``, ``"shm"`` or ``"tcp"``.
         in_flight: As for the updater.
         timeout: Seconds without progress after which an engine or the server is given up.
 
@@ -75,22 +62,19 @@ class ParameterServer:
         in_flight: str = "wait",
         timeout: float = 120.0,
     ) -> None:
-        options = Options(None, None, transport, "host", "auto", "merge", in_flight, 0, BUCKET_BYTES, timeout)
+        options = Options(
+            transport=transport, staging="host", in_flight=in_flight, min_engines=0, timeout=timeout
+        )
         with contextlib.ExitStack() as stack:
+            child: Child | RayChild
             if namespace is None:
-                child, address = _start(host, options)
-                stack.callback(child.close)
+                child = _launch(host, options)
             else:
                 start_ray()
-                import ray
-
-                actor = (
-                    ray.remote(_ServerActor)
-                    .options(name=PARAMETER_SERVER_ACTOR, namespace=namespace, num_cpus=0)
-                    .remote()
-                )
-                stack.callback(stop_actor, actor)
-                address = ray.get(actor.start.remote(options), timeout=_STARTUP_SECONDS)
+                launch = functools.partial(_launch, None, options)
+                child = RayChild(launch, name=PARAMETER_SERVER_ACTOR, namespace=namespace, num_cpus=0)
+            stack.callback(child.close)
+            address = child.ready(_STARTUP_SECONDS)
             self.__setstate__((address, timeout))
             for engine in as_engines(engines):
                 self.subscribe(engine)

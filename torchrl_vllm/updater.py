@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -17,17 +19,29 @@ from torch import nn
 from .collectors.updater_base import CollectorUpdater
 from .engines.attached import as_engine, as_engines
 from .engines.base import Engine
-from .errors import EngineError, SyncError, WeightsError
-from .net.threads import background
+from .errors import EngineError, NoRoomError, SyncError, WeightsError
+from .net.threads import background, settle
 from .sync import agreement, verify
-from .sync.delivery import Release
+from .sync.agreement import Contract
+from .sync.call import Call, Partitions
 from .sync.fleet import Fleet
+from .sync.listeners import Listeners
+from .sync.options import Options
 from .sync.publisher import Publisher
-from .sync.report import Options, SyncReport, report_from_json, report_to_json
-from .weights import ranks
-from .weights.capture import Capture, Destination, Memo, assist
+from .sync.report import SyncReport, report_from_json, report_to_json
+from .sync.team import Team
+from .sync.versions import Snapshots, Version
+from .weights import meeting, ranks
+from .weights.capture import Capture, SourceCache
+from .weights.member import Member
+from .weights.ranks import Weights
 from .weights.source import flatten
+from .wire.chunks import Partition
+from .wire.device_segment import DeviceSegment
 from .wire.layout import BUCKET_BYTES
+from .wire.owner import Owner
+from .wire.protocol import Json, Probe, ReadModel, Sharing, Slot
+from .wire.segment import Segment
 
 if TYPE_CHECKING:
     from torchrl.weight_update import WeightSyncScheme
@@ -48,18 +62,22 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         master_address: The address of this machine that workers connect to. By default, the one that
             leads to each engine, which is loopback for a local one.
         master_port: The port for that. By default, a free one.
-        transport: ``"shm"``, ``"gloo"`` or ``"nccl"``. ``"auto"`` takes shared memory on this host, and
-            otherwise NCCL between GPUs or gloo. ``"ipc"`` keeps the snapshots on the GPU, for engines that share it.
+        bind_address: The address to listen on, if ``master_address`` is not this machine's own, as behind NAT.
+        port_range: The first and the last port on which ranks and engine hosts may serve weights. By default, any.
+        transport: With ``"auto"``, engines map the memory of ranks on their own host, and pull the rest from the
+            ranks and from each other. ``"shm"`` insists on the first and ``"tcp"`` on the second. ``"nccl"``
+            broadcasts to paused engines; so does ``"gloo"`` with ``staging="none"``, and otherwise it is ``"tcp"``.
+            ``"ipc"`` keeps the snapshots on the GPU, for engines that share it.
         staging: ``"host"`` fills a shadow copy while the engine generates. ``"none"`` pauses the engine and
-            streams into it. ``"auto"`` streams over NCCL only.
+            streams into it. ``"auto"`` streams over NCCL, and to a host that has no room for a shadow.
         delta: Send only the values that changed, where a shadow allows it. ``False`` sends and loads
-            everything each time; ``True`` also makes NCCL use a shadow.
+            everything each time; ``True`` insists on a shadow.
         lora: ``"merge"``, ``"adapter"``, or ``"auto"`` for an adapter if every engine can apply it.
         in_flight: What a commit does with running requests: ``"wait"`` for them, ``"abort"`` them, or
             ``"keep"`` them going under the new weights.
         min_engines: A sync raises if fewer engines than this commit it.
         first_version: The lowest version to publish, for a resumed run. Versions also stay above the engines'.
-        bucket_bytes: The size of one transfer.
+        bucket_bytes: The size of one broadcast. Chunks that are pulled have at most 1 MiB.
         timeout: Seconds without progress after which an engine or a trainer rank is given up.
 
     Example:
@@ -84,22 +102,40 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         first_version: int = 1,
         bucket_bytes: int = BUCKET_BYTES,
         timeout: float = 120.0,
+        bind_address: str | None = None,
+        port_range: tuple[int, int] | None = None,
     ) -> None:
-        self._options = Options(
-            *(master_address, master_port, transport, staging, delta, lora),
-            *(in_flight, min_engines, bucket_bytes, timeout),
+        options = self._options = Options(
+            master_address=master_address,
+            master_port=master_port,
+            bind_address=bind_address,
+            port_range=port_range,
+            transport=transport,
+            staging=staging,
+            delta=delta,
+            lora=lora,
+            in_flight=in_flight,
+            min_engines=min_engines,
+            bucket_bytes=bucket_bytes,
+            timeout=timeout,
         )
+        if transport == "nccl" and not options.broadcasts:
+            logger.warning('NCCL beside a generating engine can deadlock, so staging="host" pulls over TCP.')
         super().__init__(discover=engines is None, address=master_address)
         self.model = model
-        self._fleet = Fleet(as_engines([] if engines is None else engines), self._options)
-        self._publisher = Publisher(self._fleet, self._options)
+        owner = Owner(timeout, DeviceSegment if transport == "ipc" else Segment)
+        listeners = Listeners(options, owner)
+        self._fleet = Fleet(as_engines([] if engines is None else engines), options, listeners)
+        self._team, self._member = Team(owner, listeners, options), Member(timeout)
+        self._publisher = Publisher(self._fleet, options)
         self._publisher.skip_past(first_version - 1)
-        self._terms: agreement.Terms | None = None
-        self._destination = Destination()
-        self._memo = Memo()
-        self._bulletin = ranks.Bulletin(timeout)
+        self._contract: Contract | None = None
+        self._destination = ReadModel()
+        self._cache, self._partitions = SourceCache(), Partitions()
+        self._outcomes: list[Future[Json]] = []
         self._lock = threading.RLock()
-        self._close = weakref.finalize(self, _close, self._publisher, os.getpid())
+        self._close = weakref.finalize(self, _close, self._publisher, self._member, owner, os.getpid())
+        _updaters.add(self)
 
     @property
     def engines(self) -> list[Engine]:
@@ -135,18 +171,18 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         with self._using():
             trainer = ranks.ranks_of(weights)
             if not trainer and self._is_bystander():
-                outcome = self._bulletin.subscribe()
-                future = background(lambda: report_from_json(outcome()))
+                posted = meeting.next_outcome(self._options.timeout)
+                future = background(lambda: report_from_json(posted()))
             elif ranks.is_follower(trainer):
-                follower = ranks.Follower(self._options.timeout)
-                assist(weights, self.model, self._memo, follower)
-                future = background(lambda: report_from_json(follower.outcome()))
+                outcome = self._follow(weights, trainer)
+                future = background(lambda: report_from_json(outcome.result()))
             else:
-                leader = ranks.Leader(trainer, self._options.timeout, None if trainer else self._bulletin)
-                with leader.leading():
-                    future = self._lead(Capture(weights, self.model, self._memo, leader), wait, started)
-                leader.tell("release")
-                future = background(_relay, future, leader) if leader.has_audience else future
+                outcome = Future()
+                if not trainer:
+                    meeting.post(outcome, self._options.timeout)
+                with self._leading(weights, trainer, outcome) as call:
+                    future = _after_telling(outcome, self._sync(call, wait, started))
+                self._outcomes = [*(earlier for earlier in self._outcomes if not earlier.done()), outcome]
         if not wait:
             future.add_done_callback(self._finish_background_push)
             return future
@@ -160,48 +196,82 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         else:
             self._call_post_hooks()
 
-    def _lead(self, capture: Capture, wait: bool, started: float) -> Future[SyncReport]:
-        terms, connected = self._agree(capture, wait)
-        publisher = self._publisher
-        release = self._prepare(capture, terms, started)
-        if release.weights.complete:
-            return publisher.submit(release, connected)
-        # Stage, verify and commit run on the publisher's thread. For a blocking push they start at once and
-        # follow the copy bucket by bucket; otherwise the copy has the processor to itself.
-        future = publisher.submit(release, connected) if wait else None
+    def _sync(self, call: Call, wait: bool, started: float) -> Future[SyncReport]:
+        """Agree and capture here. The publisher's thread stages, seals and commits: see ``sync/delivery.py``."""
+        contract, connected = self._agree(call, wait)
+        agreed = time.monotonic()
+        version, unfilled = self._prepare(call, contract)
+        version.started, version.phases["agree"] = started, agreed - started
+        # In a blocking push hosts pull each chunk as soon as it is copied. Otherwise the copy goes first.
+        delivery = self._publisher.submit(version, connected, blocking=True) if wait else None
         try:
-            capture.copy(terms.part, release.weights)
+            if unfilled:
+                call.copy(contract.part, version.weights)
         except BaseException as error:
-            release.weights.fail(error)
-            if future is not None:
-                publisher.drain()
+            version.captured.set_exception(error)
+            if delivery is not None:
+                self._publisher.drain()
             raise
-        return future or publisher.submit(release, connected)
+        version.note("capture", agreed)
+        version.captured.set_result(None)
+        return delivery or self._publisher.submit(version, connected, blocking=False)
 
-    def _agree(self, capture: Capture, wait: bool) -> tuple[agreement.Terms, bool]:
-        """The terms, and whether the engines were contacted for them. A background push avoids that."""
-        if not wait and self._terms is not None:
-            capture.read(self._destination)
-            if self._terms.cover(capture):
-                return self._terms, False
+    def _agree(self, call: Call, wait: bool) -> tuple[Contract, bool]:
+        """The contract, and whether the engines were contacted for it. A background push avoids that."""
+        if not wait and self._contract is not None:
+            call.all(self._destination)
+            if self._contract.covers(call.capture):
+                return self._contract, False
         self._publisher.drain()
         self._connect()
-        capture.read(self._destination)
-        self._terms = agreement.agree(self._fleet, capture, self._options, self._terms)
-        return self._terms, True
+        call.all(self._destination)
+        self._contract = agreement.agree(self._fleet, call.capture, self._options, self._contract)
+        return self._contract, True
 
-    def _prepare(self, capture: Capture, terms: agreement.Terms, started: float) -> Release:
-        """A release whose weights are yet to be copied, unless an adapter goes and the base has not changed."""
-        publisher, current = self._publisher, self._publisher.current
+    def _prepare(self, call: Call, contract: Contract) -> tuple[Version, bool]:
+        """A version, and whether its weights are yet to be copied: under an adapter, they may not have changed."""
+        size, current = self._options.chunk_bytes, self._publisher.current
+        partition = call.divide("weights", contract.part, contract.layout, contract.sharing, size)
         adapter = fingerprint = None
-        if terms.adapter is not None:
-            checksums = capture.start_fingerprint("base")
-            capture.copy("adapter", adapter := publisher.snapshot("adapter", terms.adapter))
-            fingerprint = checksums()
-            if current and (current.fingerprint, current.terms.layout) == (fingerprint, terms.layout):
-                return Release(terms, current.weights, adapter, fingerprint, started=started)
-        return Release(
-            terms, publisher.snapshot("weights", terms.layout), adapter, fingerprint, started=started
+        if contract.adapter is not None:
+            to_first = call.divide("adapter", "adapter", contract.adapter, Sharing(), size)
+            adapter = self._allocate(call, "adapter", "adapter", to_first)
+            fingerprint = call.copy("adapter", adapter, fingerprint="base")
+            held = current and (current.fingerprint, current.weights.partition, current.weights.ranks)
+            if current and held == (fingerprint, partition, call.ranks):
+                return Version(contract, current.weights, adapter, fingerprint), False
+        return Version(
+            contract, self._allocate(call, "weights", contract.part, partition), adapter, fingerprint
+        ), True
+
+    def _allocate(self, call: Call, slot: Slot, part: str, partition: Partition) -> Snapshots:
+        try:
+            return call.allocate(slot, part, partition, self._publisher.in_use())
+        except NoRoomError:
+            self._publisher.drain()  # A delivery that ends frees some memory.
+        return call.allocate(slot, part, partition, self._publisher.in_use())
+
+    @contextlib.contextmanager
+    def _leading(self, weights: Weights, trainer: list[int], outcome: Future[Json]) -> Iterator[Call]:
+        """Wait for the other ranks. An exception inside reaches them all."""
+        owner = self._team.owner
+        try:
+            owner.device = ranks.device_of(weights, self._options.needs_gpu)
+            capture = Capture(weights, self.model, trainer, self._cache, owner)
+            yield (
+                call := Call(
+                    self._team.meet(trainer, outcome), capture, self._partitions, self._options.timeout
+                )
+            )
+        except BaseException as error:
+            outcome.set_exception(error)
+            raise
+        call.dismiss()
+
+    def _follow(self, weights: Weights, trainer: list[int]) -> Future[Json]:
+        device = ranks.device_of(weights, self._options.needs_gpu)
+        return self._member.follow(
+            device, functools.partial(Capture, weights, self.model, trainer, self._cache)
         )
 
     def _connect(self) -> None:
@@ -240,7 +310,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
                     self._fleet.remove(engine)
                 raise
             if self._publisher.current is None:
-                self._terms = None
+                self._contract = None
 
     def _republish(self, engine: Engine) -> None:
         if self.model is None or ranks.ranks_of(flatten(self.model)):
@@ -278,29 +348,19 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         module = self.model if model is None else model
         if not isinstance(module, nn.Module):
             raise TypeError("verify() runs the trainer's model: pass it as model=.")
-        timeout = self._options.timeout
         with self._using():
             trainer = ranks.ranks_of(module)
             if not trainer and self._is_bystander():
                 return {}
             if ranks.is_follower(trainer):
-                follower = ranks.Follower(timeout)
-                follower.follow({"probe": lambda ids: _probe(module, ids, follower.check, timeout).tolist()})
-                return follower.outcome()
-            leader = ranks.Leader(trainer, timeout)
-            with leader.leading():
+                return self._follow(module, trainer).result()
+            outcome: Future[Json] = Future()
+            with self._leading(module, trainer, outcome) as call:
                 self._publisher.drain()
                 self._connect()
                 ids = verify.probes(self._fleet.sessions[0])
-                leader.tell("probe", ids=ids)
-                expected = (
-                    verify.trainer_logprobs(module, ids)
-                    if leader.alone
-                    else _probe(module, ids, leader.check, timeout)
-                )
-                leader.replies()
-                gaps = verify.compare(self._fleet, module, ids, expected, tolerance)
-            leader.finish({repr(engine): gap for engine, gap in gaps.items()})
+                gaps = verify.compare(self._fleet, module, ids, call.all(Probe(ids))[0], tolerance)
+            outcome.set_result({repr(engine): gap for engine, gap in gaps.items()})
             return gaps
 
     def as_scheme(self) -> WeightSyncScheme:
@@ -312,9 +372,14 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
     def close(self) -> None:
         """Finish background pushes and release the engines. They go on serving."""
         with self._lock:
-            self._publisher.drain()
+            self._drain()
             self._close()
         self._stop_callbacks()
+
+    def _drain(self) -> None:
+        self._publisher.drain()
+        self._member.drain()
+        concurrent.futures.wait(self._outcomes)
 
     def __enter__(self) -> Self:
         return self
@@ -332,17 +397,35 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             yield
 
 
-def _probe(model: nn.Module, ids: list[list[int]], check: Any, timeout: float) -> Any:
-    return ranks.supervise(lambda tick: verify.trainer_logprobs(model, ids), check, timeout)
-
-
-def _relay(future: Future[SyncReport], leader: ranks.Leader) -> SyncReport:
+def _after_telling(outcome: Future[Json], delivery: Future[SyncReport]) -> Future[SyncReport]:
     """The other ranks hear the outcome before this one can act on it, by exiting for instance."""
-    error = future.exception()
-    leader.finish(None if error else report_to_json(future.result()), error)
-    return future.result()
+    told: Future[SyncReport] = Future()
+    told.set_running_or_notify_cancel()
+
+    def tell(_: object) -> None:
+        settle(outcome, lambda: report_to_json(delivery.result()))
+        settle(told, delivery.result)
+
+    # On a thread of its own: the caller's callbacks may push again.
+    delivery.add_done_callback(lambda done: background(tell, done))
+    return told
 
 
-def _close(publisher: Publisher, owner: int) -> None:
-    if os.getpid() == owner:
+def _close(publisher: Publisher, member: Member, owner: Owner, process: int) -> None:
+    if os.getpid() == process:
+        owner.close()
         publisher.close()
+        member.close()
+
+
+_updaters: weakref.WeakSet[vLLMRemoteWeightUpdater] = weakref.WeakSet()
+
+
+def _finish_pushes() -> None:
+    for updater in list(_updaters):
+        updater._drain()
+
+
+# A program may end without close(). By the time of atexit, thread pools no longer take work.
+threading._register_atexit(_finish_pushes)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_updaters.clear)

@@ -162,7 +162,7 @@ def test_data_parallel_server(serve, tied, model):
         for options in ({}, {"transport": "gloo", "staging": "none"}):
             with Updater(engine, model, **options) as updater:
                 version = updater.push_weights(perturb(model)).version
-                assert [peer.rank for peer in updater._fleet.sessions[0].peers] == [0, 1]
+                assert [peer.rank for peer in updater._fleet.sessions[0].workers] == [0, 1]
             for completion in engine.generate([[5, 6, 7]] * 16, max_tokens=8, ignore_eos=True):
                 assert completion.version == version
                 assert completion_gap(completion, model) < 1e-4

@@ -19,12 +19,12 @@ from helpers import ROOT, completion_gap, gap, is_gone, logprobs, perturb, run_p
 
 from torchrl_vllm import EngineError, SyncError, vLLMPolicy
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
-from torchrl_vllm.wire.transport import Group
 
 MODES = {
     "shm": {"transport": "shm"},
     "gloo": {"transport": "gloo", "bucket_bytes": 200_000},
     "streaming": {"transport": "gloo", "staging": "none", "bucket_bytes": 200_000},
+    "pulled stream": {"transport": "tcp", "staging": "none", "bucket_bytes": 200_000},
 }
 modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 
@@ -56,6 +56,8 @@ def test_one_tp_worker_fails(engines, model, fault_folder, mode, phase, action):
         versions[report.version] = copy.deepcopy(model)
         assert list(report.failed) == [victim]
         assert "engine 1" in str(report.failed[victim])
+        if action == "raise":
+            assert "in _fire" in str(report.failed[victim])  # The worker's own traceback.
         assert survivor.version == report.version
         assert gap(survivor, model) < 1e-4
         assert_whole_or_nothing(victim, versions)
@@ -83,25 +85,16 @@ def test_a_hosts_receiver_fails_before_commit(engines, model, fault_folder, mode
         assert gap(victim, model) < 1e-4
 
 
-@pytest.mark.parametrize("mode", ["gloo", "streaming"])
+@pytest.mark.parametrize("mode", ["gloo", "streaming", "pulled stream"])
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_flipped_bit_is_caught_and_sent_again(engines, model, mode, sparse, monkeypatch):
-    broadcast, flipped = Group.broadcast, []
-
-    def corrupt(group, data):
-        if not flipped:
-            flipped.append(data := data.clone())
-            data[1] ^= 64
-        broadcast(group, data)
-
+def test_a_flipped_bit_is_caught_and_sent_again(engines, model, fault_folder, mode, sparse):
     with Updater(engines, model, **MODES[mode]) as updater:
         updater.push_weights()
-        monkeypatch.setattr(Group, "broadcast", corrupt)
+        faults.arm(fault_folder, engines[0].pid, "receive", "flip")
         for parameter in model.parameters():
             parameter.data.view(-1)[:: 100 if sparse else 1] += 0.01
         report = updater.push_weights()
-        assert flipped and report.failed == {}
-        assert report.bytes_sent > sum(parameter.nbytes for parameter in model.parameters())
+        assert faults.disarm(fault_folder, engines[0].pid, "receive") and report.failed == {}
         assert all(gap(engine, model) < 1e-4 for engine in engines)
 
 
@@ -259,11 +252,11 @@ def test_engines_outlive_a_killed_trainer_but_its_own_do_not(engines, http_engin
 
 
 def test_stray_connections_change_nothing(engines, model):
-    with Updater(engines[0], model, transport="gloo") as updater:
+    with Updater(engines[0], model, **MODES["streaming"]) as updater:
         pickle.dumps(updater)
         updater.push_weights()
-        [listener] = updater._fleet._listeners.values()
-        store = updater._fleet.sessions[0].peers[0].groups["weights"].rendezvous.ticket["port"]
+        [listener] = updater._fleet.listeners._open.values()
+        store = updater._fleet.group[1].ticket.port
         ports = [
             listener.address.port,
             updater._callbacks.address.port,

@@ -14,6 +14,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from torchrl_vllm import SyncError, vLLMRemoteWeightUpdater
 from torchrl_vllm.weights import shards
+from torchrl_vllm.wire import fault_points
 
 engines, path = pickle.loads(bytes.fromhex(sys.argv[1]))
 dist.init_process_group("gloo")
@@ -140,6 +141,13 @@ with vLLMRemoteWeightUpdater(engines, model, timeout=8) as updater:
         dist.barrier()
     push_changed("recovered", updater, model)
     if rank == 1:
-        shards.Gatherer.__call__ = lambda self, tensors: (_ for _ in ()).throw(SyncError("out of memory"))
+        fault_points.planted["capture"] = lambda _: (_ for _ in ()).throw(SyncError("out of memory"))
     say(case="rank-1-fails", error=failure_of(updater.push_weights))
-os._exit(0)  # Rank 0 is left inside the collective that rank 1 never joined.
+    fault_points.planted.clear()
+    push_changed("after-failure", updater, model)
+    before = [engine.version for engine in engines or ()]
+    if rank == 1:
+        fault_points.planted["capture"] = lambda _: os._exit(0)
+    error = failure_of(updater.push_weights)
+    say(case="rank-1-dies", error=error, unchanged=before == [engine.version for engine in engines])
+os._exit(0)

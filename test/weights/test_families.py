@@ -98,7 +98,7 @@ def test_a_vision_language_model(start_engines, tmp_path):
         check_syncs(engine, model)
         with Updater(engine, model) as updater:
             updater.push_weights()
-            assert any("vision_model" in name for name in updater._fleet.sessions[0].peers[0].plan.uses)
+            assert any("vision_model" in name for name in updater._fleet.sessions[0].workers[0].plan.uses)
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl", "qwen3_moe"])
@@ -139,7 +139,7 @@ def test_a_float32_trainer_feeds_a_bfloat16_engine(start_engines, tmp_path):
             updater.verify(perturb(model, 0.05))
         updater.push_weights()
         assert updater.verify()[engine] < 0.05
-        wide = {s.name for s in updater._terms.layout.specs if s.dtype == torch.float32}
+        wide = {s.name for s in updater._contract.layout.specs if s.dtype == torch.float32}
         assert "model.layers.1.mlp.gate.e_score_correction_bias" in wide
         assert "model.embed_tokens.weight" not in wide
 

@@ -25,7 +25,7 @@ def test_engines_match_the_trainer(results, layout, lora):
     assert (first["version"], first["verified"]) == (second["version"], 2)
 
 
-@pytest.mark.parametrize("case", ["plain", "state_dict", "recovered"])
+@pytest.mark.parametrize("case", ["plain", "state_dict", "recovered", "after-failure"])
 def test_the_engines_get_the_weights_and_every_rank_the_report(results, case):
     assert len(results[case, 0]["gaps"]) == 2 and max(results[case, 0]["gaps"]) < 1e-4
     assert results[case, 0]["version"] == results[case, 1]["version"] > 0
@@ -44,3 +44,8 @@ def test_a_rank_that_never_calls_is_named(results):
 def test_a_rank_that_fails_fails_all(results):
     assert "Rank 1 of the trainer failed: out of memory" in results["rank-1-fails", 0]["error"]
     assert "out of memory" in results["rank-1-fails", 1]["error"]
+
+
+def test_a_rank_that_dies_before_the_seal_changes_no_engine(results):
+    assert "Rank 1 of the trainer failed: it closed its connection" in results["rank-1-dies", 0]["error"]
+    assert results["rank-1-dies", 0]["unchanged"]

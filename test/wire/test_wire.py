@@ -1,5 +1,7 @@
 """The wire on its own. It needs only torch and pytest: ``pytest --noconftest test/wire``."""
 
+import contextlib
+import itertools
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from torchrl_vllm.errors import ResendError, SyncError, TransportError
-from torchrl_vllm.wire import checksum, delta, segment, stream
+from torchrl_vllm.errors import NoRoomError, ResendError, TransportError
+from torchrl_vllm.wire import checksum, delta, fault_points, memory, segment, stream
+from torchrl_vllm.wire.chunks import Partition, Portion
+from torchrl_vllm.wire.fetch import Fetch
 from torchrl_vllm.wire.layout import Layout, Spec
-from torchrl_vllm.wire.snapshot import Snapshot
-from torchrl_vllm.wire.transport import Group, Rendezvous
+from torchrl_vllm.wire.node import Node
+from torchrl_vllm.wire.owner import Owner
+from torchrl_vllm.wire.protocol import Listen, Read, Seal, Stage, Stream
+from torchrl_vllm.wire.shadow import Shadow
+from torchrl_vllm.wire.transports import Reader, open_transport
+from torchrl_vllm.wire.transports.collective import Group, Rendezvous
+
+CHUNK = 1024
+LISTEN = Listen("token", "127.0.0.1", "127.0.0.1", None)
 
 
 def gpus(count):
@@ -31,56 +42,163 @@ def random_tensors(seed):
     return {name: tensor.transpose(0, -1) if tensor.ndim else tensor for name, tensor in made.items()}
 
 
-def snapshot_of(tensors, device="cpu"):
-    snapshot = Snapshot(Layout((Spec.of(name, t.dtype, t.shape) for name, t in tensors.items()), 1024))
-    with snapshot.writing():
-        for name, tensor in tensors.items():
-            snapshot.write(name, tensor.to(device))
-    return snapshot
+class Trainer:
+    """Three owners, among whom each tensor is cut at random."""
+
+    def __init__(self, tensors, seed, stack):
+        rng, self.stack = random.Random(seed), stack
+        self.layout = Layout(Spec.of(name, t.dtype, t.shape) for name, t in tensors.items())
+        rows = [[], [], []]
+        for index, spec in enumerate(self.layout.specs):
+            edges = [0, *sorted(rng.choices(range(spec.numel + 1), k=2)), spec.numel]
+            for own, (first, stop) in zip(rng.sample(rows, 3), itertools.pairwise(edges), strict=True):
+                own += [(index, first, stop - first)] * (stop > first)
+        self.claims = [torch.tensor(own).view(-1, 3) for own in rows]
+        self.partition = Partition.of(self.layout, self.claims, CHUNK)
+        self.owners = [stack.enter_context(contextlib.closing(Owner(5))) for _ in rows]
+        self.addresses = [owner.listen(LISTEN) for owner in self.owners]
+
+    def capture(self, number, tensors, device="cpu"):
+        for owner, claims, first in zip(self.owners, self.claims, self.partition.first_chunk, strict=False):
+            snapshot = owner.allocate(
+                "weights", number, Portion(self.layout, claims, CHUNK, first), [number - 1]
+            )
+            with snapshot.writing():
+                for name, held in snapshot.portion.held.items():
+                    snapshot.write(
+                        name, tensors[name].to(device).reshape(-1)[held.first : held.first + held.elements]
+                    )
+
+    def host(self):
+        return self.stack.enter_context(contextlib.closing(Host(self)))
 
 
-def boxed(layout, seed):
-    rng = random.Random(seed)
-    sides = lambda size: tuple(sorted(rng.sample(range(size + 1), 2))) if size else (0, 0)  # noqa: E731
-    return Layout((spec._replace(box=tuple(map(sides, spec.shape))) for spec in layout.specs), 1024)
+class Host(Node):
+    def __init__(self, trainer):
+        super().__init__(torch.device("cpu"), 5)
+        self.trainer, self.shadow = trainer, Shadow(trainer.partition)
+        self.address = self.listen(LISTEN)
+
+    def outgoing(self, want):
+        return self.shadow.outgoing(want) if want.id == self.shadow.id else None
+
+    def fetch(self, number, relays=(), peers=(), owners=None):
+        owners = [[address] for address in owners or self.trainer.addresses]
+        chunks, reads = (
+            torch.arange(len(self.trainer.partition)),
+            [Read([0, 1, 2], [h.address for h in relays])],
+        )
+        order = Stage(0, "weights", number, number - 1, chunks, reads, owners, [h.address for h in peers], 2)
+        return Fetch(order, self.shadow, 2, lambda: None).run()
+
+    def has(self, tensors):
+        return all(
+            self.trainer.layout.tensor(self.shadow.segment.data, n).equal(t) for n, t in tensors.items()
+        )
 
 
-def feed(buckets):
-    """A stream's two ends, joined without a transport."""
-    buckets = list(buckets)
-    headers, payloads = iter([h for h, _ in buckets]), iter([p for _, p in buckets if len(p)])
-    return lambda: next(headers), lambda target: target.copy_(next(payloads))
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as made:
+        yield made
+    fault_points.planted.clear()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(15))
-def test_streamed_boxes_arrive_exactly(seed, device):
-    tensors = random_tensors(seed)
-    snapshot = snapshot_of(tensors, device)
-    for layout in (snapshot.layout, boxed(snapshot.layout, seed)):
-        buffers = torch.empty(2, 1024, dtype=torch.uint8, device=device)
-        received = dict(
-            stream.receive_tensors(layout, *feed(stream.encode(snapshot, layout, portable=True)), buffers)
-        )
-        assert received.keys() == tensors.keys()
-        assert all(received[s.name][s.slices].cpu().equal(tensors[s.name][s.slices]) for s in layout.specs)
+def test_streamed_boxes_arrive_exactly(seed, device, stack):
+    tensors, rng = random_tensors(seed), random.Random(seed)
+    trainer = Trainer(tensors, seed, stack)
+    trainer.capture(1, tensors, device)
+    sides = lambda size: tuple(sorted(rng.sample(range(size + 1), 2))) if size else (0, 0)  # noqa: E731
+    boxes = {name: tuple(map(sides, tensor.shape)) for name, tensor in tensors.items()}
+    partition = trainer.partition
+    chunks = partition.covering(trainer.layout.bytes_around(*item) for item in boxes.items()).tolist()
+    reader = Reader(partition, 5, lambda: None)
+    order = Stream(0, list(boxes), chunks, trainer.addresses)
+    arriving = stream.checked_chunks(1, order, partition, lambda address: open_transport(address, reader))
+    received = dict(stream.tensors(partition, boxes, arriving, torch.device(device)))
+    assert received.keys() == tensors.keys()
+    for name, box in boxes.items():
+        found, expected = received[name], tensors[name]
+        assert found.shape == expected.shape
+        for dim, (start, stop) in enumerate(box):
+            found, expected = (
+                found.narrow(dim, start, stop - start),
+                expected.narrow(dim, start, stop - start),
+            )
+        assert type(found) is torch.Tensor and found.cpu().equal(expected)  # Never made at its full shape.
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_a_shadow_follows_deltas_bit_for_bit(seed):
+def test_a_chain_of_shadows_follows_deltas_bit_for_bit(seed, stack):
     old = random_tensors(seed)
     shares = random.Random(seed).choices([0, 0.01, 0.1, 1], k=len(old))
     new = {
         n: torch.where(torch.rand(t.shape) < s, t == 0, t).to(t.dtype)
         for (n, t), s in zip(old.items(), shares, strict=True)
     }
-    before, after = snapshot_of(old), snapshot_of(new)
-    assert after.changes(before) == [name for name in old if not old[name].equal(new[name])]
-    for layout in (after.layout, boxed(after.layout, seed)):
-        shadow = torch.zeros(layout.nbytes, dtype=torch.uint8)
-        stream.receive_into(shadow, layout, *feed(stream.encode(before, layout)))
-        stream.receive_into(shadow, layout, *feed(stream.encode(after, layout, before)))
-        assert all(layout.tensor(shadow, s.name)[s.slices].equal(new[s.name][s.slices]) for s in layout.specs)
+    trainer = Trainer(old, seed, stack)
+    first, second, late = trainer.host(), trainer.host(), trainer.host()
+    for number, tensors in ((1, old), (2, new)):
+        trainer.capture(number, tensors)
+        with ThreadPoolExecutor() as pool:
+            behind, ahead = pool.submit(second.fetch, number, [first]), pool.submit(first.fetch, number)
+        assert first.has(tensors) and second.has(tensors)
+        assert (behind.result().from_owners, behind.result().from_relays) == (0, ahead.result().from_owners)
+    assert late.fetch(2, [second]).from_relays == trainer.layout.nbytes and late.has(new)
+    changed = {name for owner in trainer.owners for name in owner.handle(Seal(2, 1, []))}
+    assert changed == {name for name in old if not old[name].equal(new[name])}
+
+
+def test_snapshots_on_the_same_host_are_read_from_memory(stack):
+    trainer = Trainer(tensors := random_tensors(0), 0, stack)
+    trainer.capture(1, tensors)
+    host = trainer.host()
+    host.fetch(1, owners=[f"shm://{owner.snapshot(1).segment.address}" for owner in trainer.owners])
+    assert host.has(tensors)
+    assert (other := trainer.host()).fetch(1, [host]).from_owners == 0 and other.has(tensors)
+
+
+def test_a_dead_relay_is_passed_over_and_a_dead_owner_made_up_for(stack):
+    trainer = Trainer(tensors := random_tensors(1), 1, stack)
+    trainer.capture(1, tensors)
+    dead, first, second, alone = (trainer.host() for _ in range(4))
+    dead.close()
+    assert first.fetch(1, [dead]).silent == [dead.address] and first.has(tensors)
+    trainer.owners[1].close()
+    assert second.fetch(1, peers=[first]).from_relays == trainer.partition.owned_bytes[1] and second.has(
+        tensors
+    )
+    with pytest.raises(TransportError, match="rank 1 of the trainer"):
+        alone.fetch(1)
+    assert alone.shadow.segment.stamp == segment.DIRTY
+
+
+def test_a_corrupt_chunk_and_a_wrong_base_cost_only_that_chunk(stack):
+    trainer = Trainer(old := {"w": torch.ones(5000)}, 0, stack)
+    trainer.capture(1, old)
+    host, flips = trainer.host(), [4]
+
+    def flip(data):
+        data[0] ^= flips.pop() if flips else 0
+
+    fault_points.planted["receive"] = flip
+    assert trainer.layout.nbytes < host.fetch(1).from_owners <= trainer.layout.nbytes + CHUNK and host.has(
+        old
+    )
+    fault_points.planted.clear()
+    host.shadow.segment.data[7] ^= 1
+    trainer.capture(2, new := {"w": old["w"].index_fill(0, torch.tensor([4000]), 2)})
+    assert host.fetch(2).from_owners < 2 * CHUNK and host.has(new)
+
+
+@pytest.mark.parametrize("claims", [[[0, 0, 5]], [[0, 0, 6], [0, 5, 5]]], ids=["a gap", "an overlap"])
+def test_every_byte_needs_exactly_one_owner(claims):
+    with pytest.raises(ValueError, match="some of w has no owner, or two"):
+        Partition.of(
+            Layout([Spec.of("w", torch.float32, [10])]), [torch.tensor([row]) for row in claims], CHUNK
+        )
 
 
 def test_one_percent_of_bfloat16_costs_two_percent_and_keeps_the_sign_of_zero():
@@ -89,16 +207,8 @@ def test_one_percent_of_bfloat16_costs_two_percent_and_keeps_the_sign_of_zero():
     new[::100] = -0.0
     count, payload = delta.encode(new.view(torch.uint8), old.view(torch.uint8), 2)
     assert (count, len(payload)) == (3000, 12_020)
-    delta.apply(old.view(torch.uint8), payload, 2, count)
+    delta.apply(old.view(torch.uint8), [[0, old.nbytes]], payload, 2, count)
     assert old.view(torch.int16).equal(new.view(torch.int16))
-
-
-def test_a_delta_on_the_wrong_base_is_caught():
-    base, new, other = (
-        snapshot_of({"w": torch.ones(5000).index_fill(0, torch.tensor([i]), 2)}) for i in range(3)
-    )
-    with pytest.raises(ResendError):
-        stream.receive_into(other.segment.data, new.layout, *feed(stream.encode(new, new.layout, base)))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -120,9 +230,37 @@ def test_a_segment_is_checked_for_room_and_identity(monkeypatch):
     assert segment.Segment.open(made.address).data.tolist() == [7] * 100
     with pytest.raises(ResendError, match="gone"):
         segment.Segment.open(made.address + "x")
-    monkeypatch.setattr(segment, "available_memory", lambda: 10**9)
-    with pytest.raises(SyncError, match=r"needs 2\.0 GB"):
+    monkeypatch.setattr(memory, "available_memory", lambda: 10**9)
+    with pytest.raises(NoRoomError, match=r"needs 2\.0 GB"):
         segment.Segment.create(2 * 10**9)
+
+
+@pytest.mark.parametrize(
+    ("groups", "folder", "limit", "used"),
+    [
+        ("0::/slurm/job_1/step_0", "slurm/job_1", "memory.max", "anon 300\nshmem 100\nfile 500"),
+        (
+            "4:memory:/slurm/job_1/step_0\n3:cpu:/",
+            "memory/slurm/job_1",
+            "memory.limit_in_bytes",
+            "total_rss 400",
+        ),
+        ("4:memory:/docker/abc", "memory", "memory.limit_in_bytes", "total_rss 400"),
+    ],
+    ids=["Slurm under v2", "Slurm under v1", "a container under v1"],
+)
+def test_room_is_what_the_tightest_cgroup_leaves(tmp_path, groups, folder, limit, used):
+    files = {"proc/meminfo": "MemAvailable: 9000000 kB", "proc/self/cgroup": groups}
+    files |= {f"sys/fs/cgroup/{folder}/{limit}": "1000", f"sys/fs/cgroup/{folder}/memory.stat": used}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory.available_memory(tmp_path) == 600
+
+
+def test_slurms_limit_counts_without_a_cgroup(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "64")
+    assert memory.available_memory() < 64 << 20
 
 
 @pytest.fixture(params=BACKENDS)
@@ -141,16 +279,18 @@ def groups(request):
 
 
 def test_a_broadcast_reaches_every_member(groups):
-    data = [torch.full((1000,), rank + 5, dtype=torch.uint8) for rank in range(3)]
+    data = [torch.full((1000,), group.rank + 5, dtype=torch.uint8, device=group.device) for group in groups]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(Group.broadcast, groups, data))
-    assert [tensor.unique().tolist() for tensor in data] == [[5]] * 3
+        list(pool.map(Group.broadcast, groups, data, [1] * 3))
+    assert [tensor.unique().tolist() for tensor in data] == [[6]] * 3
     assert not torch.distributed.is_initialized()
 
 
 def test_abort_releases_a_member_that_waits(groups):
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(groups[1].broadcast, torch.zeros(10, dtype=torch.uint8))
+        waiting = pool.submit(
+            groups[1].broadcast, torch.zeros(10, dtype=torch.uint8, device=groups[1].device), 0
+        )
         threading.Event().wait(0.2)
         groups[1].abort()
         assert isinstance(waiting.exception(60), TransportError)

@@ -12,7 +12,7 @@ import torch
 from ..errors import EngineDiedError, EngineError
 from ..net.rpc import SilenceError
 from ..wire.label import Label
-from ..wire.link import Message
+from ..wire.protocol import Json, Server, Turn
 from .sampling import check_prompts, check_sampling
 
 
@@ -46,9 +46,9 @@ class Completion:
     top_prompt_logprobs: list[dict[int, float]] | None = None
 
 
-def _from_reply(reply: Message) -> Completion:
+def _from_reply(reply: Json) -> Completion:
     """JSON has no numbers for keys, so tables come as pairs."""
-    tables = {
+    tables: Json = {
         key: list(map(dict, reply[key])) for key in ("top_logprobs", "top_prompt_logprobs") if reply.get(key)
     }
     return Completion(**reply | tables)
@@ -64,7 +64,10 @@ class Status(NamedTuple):
 class Workers(Protocol):
     """The updater's own line to an engine's workers, for backends whose replies do not cover them all."""
 
-    def watch_pause(self, server: Message | None) -> None:
+    @property
+    def replicas(self) -> int: ...
+
+    def watch_pause(self, server: Server | None) -> None:
         """Have a worker resume ``server`` if the trainer dies; None once that is no longer needed."""
 
     def labels(self) -> list[str | None]:
@@ -80,18 +83,18 @@ class Backend(Protocol):
     host: str
     timeout: float
 
-    def describe(self) -> Message:
+    def describe(self) -> Json:
         """``model``, ``tokenizer``, and ``sizes``: tensor-, pipeline- and data-parallel."""
 
     def status(self, timeout: float) -> Status: ...
 
-    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Message]: ...
+    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Json]: ...
 
-    def call_workers(self, message: Message, timeout: float) -> list[Message]:
+    def call_workers(self, message: Json, timeout: float) -> list[Json]:
         """Run an operation on every worker's main thread."""
 
-    def commit(self, order: Message, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
-        """Pause, pass the order to the workers, resume. Returns the new label and the seconds paused."""
+    def commit(self, turn: Turn, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
+        """Pause, give the workers their turn, resume. Returns the new label and the seconds paused."""
 
     def sleep(self, level: int) -> None: ...
 
@@ -112,7 +115,7 @@ class Engine:
         data_parallel_size: Likewise.
     """
 
-    def __init__(self, backend: Backend, name: str, info: Message | None = None) -> None:
+    def __init__(self, backend: Backend, name: str, info: Json | None = None) -> None:
         self._backend, self._name = backend, name
         self._closed = False
         self._release: Callable[[], object] = lambda: None

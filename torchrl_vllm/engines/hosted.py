@@ -6,7 +6,7 @@ from typing import Any
 
 from ..net.rpc import Client
 from ..wire.label import Label
-from ..wire.link import Message
+from ..wire.protocol import Json, Turn, encode
 from .base import Status, Workers
 
 
@@ -16,21 +16,21 @@ class HostedBackend:
         self._client = Client(address)
         self.host = self._client.address.host
 
-    def describe(self) -> Message:
+    def describe(self) -> Json:
         return self._client.call("describe", self.timeout)
 
     def status(self, timeout: float) -> Status:
         reply = self._client.call("status", timeout)
         return Status(Label.parse(reply["label"]), reply["load"], reply["stuck"])
 
-    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Message]:
+    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Json]:
         return self._client.call("generate", self.timeout, prompts=prompts, sampling=sampling)
 
-    def call_workers(self, message: Message, timeout: float) -> list[Message]:
+    def call_workers(self, message: Json, timeout: float) -> list[Json]:
         return self._client.call("call_workers", timeout, message=message)
 
-    def commit(self, order: Message, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
-        reply = self._client.call("commit", timeout, order=order, in_flight=in_flight)
+    def commit(self, turn: Turn, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
+        reply = self._client.call("commit", timeout, order=encode(turn), in_flight=in_flight)
         return Label.parse(reply["label"]), reply["stall"]
 
     def sleep(self, level: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import json
 import os
 import shlex
@@ -27,7 +28,7 @@ from ..wire.label import (
     Label,
     agreed,
 )
-from ..wire.link import Message
+from ..wire.protocol import Describe, Json, Server, Turn, encode
 from .base import Engine, Status, Workers
 
 _GENERATE = "/inference/v1/generate"
@@ -43,7 +44,7 @@ class HTTPBackend:
         self.host = self._client.host
         self._requests: list[int] = []
 
-    def describe(self) -> Message:
+    def describe(self) -> Json:
         try:
             served = self._client.get("/v1/models", self.timeout)["data"][0]
         except HTTPStatusError as error:
@@ -62,7 +63,7 @@ class HTTPBackend:
         with self._needing(
             "torchrl-vllm installed beside it (and in VLLM_PLUGINS, if set)", restart, 500, 501
         ):
-            sampling = self.call_workers({"op": "describe"}, self.timeout)[0]["sampling"]
+            sampling = self.call_workers(encode(Describe()), self.timeout)[0].get("sampling")
         adapters = "/v1/load_lora_adapter" in self._client.get("/openapi.json", self.timeout)["paths"]
         adapter_problem = None
         if not adapters:
@@ -138,7 +139,7 @@ class HTTPBackend:
                 self.interrupt()
                 raise
 
-    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Message]:
+    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Json]:
         self._requests.append(len(prompts))
         pool = ThreadPoolExecutor(min(len(prompts), _PARALLEL_REQUESTS), "torchrl-vllm-http")
         try:
@@ -161,7 +162,7 @@ class HTTPBackend:
             raise EngineError(f"it is out of service ({label.state}) until a sync gives it weights")
         return label
 
-    def _generate(self, prompt: Any, sampling: dict[str, Any], label: Label) -> list[Message]:
+    def _generate(self, prompt: Any, sampling: dict[str, Any], label: Label) -> list[Json]:
         if isinstance(prompt, str):
             prompt = self._client.post("/tokenize", self.timeout, {"prompt": prompt})["tokens"]
         # In text mode, a server names the alternatives by their text, which is ambiguous.
@@ -201,11 +202,11 @@ class HTTPBackend:
                     ]
             label = self._serving()
 
-    def call_workers(self, message: Message, timeout: float | None) -> list[Message]:
+    def call_workers(self, message: Json, timeout: float | None) -> list[Json]:
         body = {"method": WORKER_METHOD, "args": [json.dumps(message)]}
         return self._client.post("/collective_rpc", timeout, body)["results"]
 
-    def commit(self, order: Message, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
+    def commit(self, turn: Turn, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
         before = self._label(timeout)
         if before.state == UPDATING:
             before = before._replace(state=BROKEN)
@@ -213,18 +214,21 @@ class HTTPBackend:
         resting = self._client.get("/is_sleeping", timeout)["is_sleeping"]
         if resting and self._wake_weights(before, timeout):
             before = before._replace(state=STALE)
-        if Label.parse(order["label"]).adapter != before.adapter and in_flight == "keep":
+        if Label.parse(turn.label).adapter != before.adapter and in_flight == "keep":
             in_flight = "wait"  # A running request cannot gain or lose an adapter.
-        server = {"url": self.address, "api_key": self.api_key, "timeout": timeout}
         workers.watch_pause(
-            {**server, "before": str(before), "streaming": order["streaming"], "woken": resting}
+            Server(
+                self.address, self.api_key, timeout, str(before), turn.streaming, resting, workers.replicas
+            )
         )
         began = time.monotonic()
         pausing = background(self._client.post, f"/pause?mode={in_flight}&clear_cache=true", None)
         self._watch([pausing], timeout)
         pausing.result()
         self._relabel(before._replace(state=UPDATING), timeout)
-        self.call_workers({**order, "before": str(before)}, None)  # The workers' links bound this.
+        self.call_workers(
+            encode(dataclasses.replace(turn, before=str(before))), None
+        )  # The workers' links bound this.
         label = agreed(before, workers.labels())
         if label.adapter and not label.state and (label.version != before.version or before.state):
             body = {"lora_name": label.adapter_name, "lora_path": ADAPTER_PATH, "load_inplace": True}
@@ -252,7 +256,7 @@ class HTTPBackend:
 
     def _wake_weights(self, label: Label, timeout: float) -> bool:
         """Returns whether they were asleep. The cache stays so: a server that is wholly awake resumes by itself."""
-        if self.call_workers({"op": "describe"}, timeout)[0]["asleep"] is False:
+        if self.call_workers(encode(Describe()), timeout)[0]["asleep"] is False:
             return False
         self._relabel(label._replace(state=STALE), timeout)
         self._client.post("/wake_up?tags=weights", timeout)
@@ -262,13 +266,11 @@ class HTTPBackend:
         self._client.interrupt()
 
 
-def _wants_alternatives(sampling: Message) -> bool:
+def _wants_alternatives(sampling: Json) -> bool:
     return bool(sampling.get("logprobs") or sampling.get("logprob_token_ids"))
 
 
-def _completion(
-    prompt: list[int], sampling: Message, reply: Message, choice: Message, label: Label
-) -> Message:
+def _completion(prompt: list[int], sampling: Json, reply: Json, choice: Json, label: Label) -> Json:
     spans = choice["weight_versions"] or ()
     versions = [Label.parse(s["version"]).version for s in spans for _ in range(s["start"], s["end"])]
     scored = reply.get("prompt_logprobs")

@@ -16,6 +16,7 @@ import torch
 from ..errors import EngineError, require
 from ..net.channel import LOOPBACK
 from ..net.process import Child, ChildError
+from ..net.ray import RayChild
 from . import placement
 from .base import Engine
 from .hosted import HostedBackend
@@ -54,6 +55,47 @@ def _short_context(model: str) -> int:
         return -1
 
 
+def check_options(options: Mapping[str, object]) -> None:
+    if options.get("data_parallel_size", 1) != 1:
+        raise ValueError(
+            "A LocalEngine is one replica. Start several, or use vllm serve --data-parallel-size "
+            "with an HTTPEngine."
+        )
+
+
+def launch(
+    model: str,
+    env: Mapping[str, str] | None,
+    host: str,
+    options: dict[str, Any],
+    gpus_for: contextlib.ExitStack | None,
+) -> Child:
+    """Start vLLM's process. Its GPUs are chosen here and held until ``gpus_for`` ends, unless that is None."""
+    require("vllm", "vllm")
+    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="torchrl_vllm"):
+        raise EngineError("vLLM cannot find our plug-in. Install the package: pip install -e .")
+    check_options(options)
+    ranks = options["tensor_parallel_size"] * options.get("pipeline_parallel_size", 1)
+    defaults, variables = engine_defaults(model, ranks, options.get("enforce_eager", True))
+    variables |= dict.fromkeys(_LAUNCHER_VARIABLES, "False")
+    variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
+    defaults["seed"] = secrets.randbelow(2**31)  # vLLM's is 0, which makes all engines draw alike.
+    if torch.cuda.is_available() and gpus_for is not None:
+        gpus, shared = gpus_for.enter_context(placement.placed(ranks, variables.get("CUDA_VISIBLE_DEVICES")))
+        variables.setdefault("CUDA_VISIBLE_DEVICES", ",".join(gpus))
+        if shared:
+            defaults["gpu_memory_utilization"] = placement.SHARED_BUDGET
+    arguments = {"host": host, "options": {**defaults, **options, "model": model}}
+    return Child("torchrl_vllm.worker.service:run_engine", arguments, variables, keep_log=True)
+
+
+def await_address(child: Child | RayChild, model: object, timeout: float) -> str:
+    try:
+        return child.ready(timeout)
+    except ChildError as error:
+        raise EngineError(f"vLLM could not start on {model}: {error}") from None
+
+
 class LocalEngine(Engine):
     """Real vLLM in a process of its own, which ends with this one.
 
@@ -73,8 +115,6 @@ class LocalEngine(Engine):
         pid: The engine's process id.
     """
 
-    _placed_by_ray = False
-
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -86,35 +126,10 @@ class LocalEngine(Engine):
         startup_timeout: float = 1800.0,
         **options: Any,
     ) -> None:
-        require("vllm", "vllm")
-        if not importlib.metadata.entry_points(group="vllm.general_plugins", name="torchrl_vllm"):
-            raise EngineError("vLLM cannot find our plug-in. Install the package: pip install -e .")
-        if options.get("data_parallel_size", 1) != 1:
-            raise ValueError(
-                "A LocalEngine is one replica. Start several, or use vllm serve --data-parallel-size "
-                "with an HTTPEngine."
-            )
-        model = os.fspath(model)
-        ranks = tensor_parallel_size * options.get("pipeline_parallel_size", 1)
-        defaults, variables = engine_defaults(model, ranks, options.get("enforce_eager", True))
-        variables |= dict.fromkeys(_LAUNCHER_VARIABLES, "False")
-        variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
-        defaults["seed"] = secrets.randbelow(2**31)  # vLLM's is 0, which makes all engines draw alike.
         with contextlib.ExitStack() as stack:
-            if torch.cuda.is_available() and not self._placed_by_ray:
-                gpus, shared = stack.enter_context(
-                    placement.placed(ranks, variables.get("CUDA_VISIBLE_DEVICES"))
-                )
-                variables.setdefault("CUDA_VISIBLE_DEVICES", ",".join(gpus))
-                if shared:
-                    defaults["gpu_memory_utilization"] = placement.SHARED_BUDGET
-            options = {**defaults, **options, "model": model, "tensor_parallel_size": tensor_parallel_size}
-            arguments = {"host": host, "options": options}
-            child = Child("torchrl_vllm.worker.service:run_engine", arguments, variables, keep_log=True)
-            try:
-                address = child.ready(startup_timeout)
-            except ChildError as error:
-                raise EngineError(f"vLLM could not start on {model}: {error}") from None
+            options["tensor_parallel_size"] = tensor_parallel_size
+            child = launch(os.fspath(model), env, host, options, stack)
+            address = await_address(child, model, startup_timeout)
             stack.callback(child.close)
             self.pid: int = child.pid
             self._child = child

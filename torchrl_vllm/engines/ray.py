@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -10,18 +11,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import EngineError
-from ..net.ray import ask_actor, node_address, start_ray, stop_actor
-from . import placement
+from ..net.process import Child
+from ..net.ray import RayChild, node_address, start_ray
+from . import local, placement
 from .base import Engine
 from .hosted import HostedBackend
-from .local import LocalEngine
 
 _placing = threading.Lock()
 _PLACEHOLDER_SECONDS = 60.0
-
-
-class _PlacedEngine(LocalEngine):
-    _placed_by_ray = True
 
 
 class _Placeholder:
@@ -84,18 +81,8 @@ def _reserve(bundle: dict[str, float], timeout: float, stack: contextlib.ExitSta
     return group, shared
 
 
-class _EngineActor:
-    """Holds the engine's resources. The engine runs in its child, and so ends with it."""
-
-    def start(self, model: str, options: dict[str, Any]) -> tuple[str, int]:
-        self._engine = _PlacedEngine(model, host=node_address(), **options)
-        return self._engine._backend.address, self._engine.pid
-
-    def post_mortem(self) -> str:
-        return self._engine._post_mortem()
-
-    def stop(self) -> None:
-        self._engine.close()
+def _launch(model: str, options: dict[str, Any]) -> Child:
+    return local.launch(model, options.pop("env", None), node_address(), options, None)
 
 
 class RayEngine(Engine):
@@ -146,17 +133,14 @@ class RayEngine(Engine):
                 if shared:
                     options.setdefault("gpu_memory_utilization", placement.SHARED_BUDGET)
                 strategy = PlacementGroupSchedulingStrategy(group)
-            actor = (
-                ray.remote(_EngineActor)
-                .options(num_cpus=bundle["CPU"], num_gpus=bundle["GPU"], scheduling_strategy=strategy)
-                .remote()
+            launch = functools.partial(
+                _launch, model, {**options, "tensor_parallel_size": tensor_parallel_size}
             )
-            stack.callback(stop_actor, actor)
-            options |= {"tensor_parallel_size": tensor_parallel_size, "startup_timeout": startup_timeout}
-            try:
-                served, self.pid = ray.get(actor.start.remote(model, options), timeout=startup_timeout + 60)
-            except ray.exceptions.RayError as error:
-                raise EngineError(str(getattr(error, "cause", error))) from None
+            child = RayChild(
+                launch, num_cpus=bundle["CPU"], num_gpus=bundle["GPU"], scheduling_strategy=strategy
+            )
+            stack.callback(child.close)
+            served = local.await_address(child, model, startup_timeout)
+            self.pid: int = child.pid
             super().__init__(HostedBackend(served, timeout), f"RayEngine at {served.rpartition('@')[2]}")
-            self._post_mortem = lambda: ask_actor(actor, "post_mortem", 5)
-            self._release = stack.pop_all().close
+            self._release, self._post_mortem = stack.pop_all().close, child.post_mortem

@@ -8,7 +8,7 @@ import ipaddress
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -67,8 +67,13 @@ def local_address_toward(host: str) -> str:
         return probe.getsockname()[0]
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """A listening socket on one address."""
+def bind(host: str, port: int | Sequence[int]) -> socket.socket:
+    """A listening socket on one address, and on the first of the ports that is free."""
+    if not isinstance(port, int):
+        for candidate in port[:-1]:
+            with contextlib.suppress(OSError):
+                return bind(host, candidate)
+        port = port[-1]
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=1024)
@@ -190,7 +195,7 @@ class Listener:
         self,
         serve: Callable[[Channel], None],
         host: str = LOOPBACK,
-        port: int = 0,
+        port: int | Sequence[int] = 0,
         token: str | None = None,
         limit: int = MAX_MESSAGE_BYTES,
     ) -> None:

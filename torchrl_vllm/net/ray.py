@@ -10,6 +10,7 @@ import shutil
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -57,34 +58,52 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
     return True
 
 
+Launch = Callable[[], Child]
+
+
 class _ChildActor:
-    def start(self, target: str, arguments: dict[str, Any], timeout: float) -> tuple[Any, int]:
-        self._child = Child(target, arguments)
-        return self._child.ready(timeout), self._child.pid
+    """Holds the child's resources. The child ends with it."""
+
+    def start(self, launch: Launch, timeout: float) -> tuple[Any, int]:
+        self._child = launch()
+        self._value = self._child.ready(timeout)
+        return self._value, self._child.pid
+
+    def address(self) -> str:
+        """For those who find the actor by its name."""
+        return self._value
 
     def state(self) -> tuple[int | None, str]:
         return self._child.exit_code, "" if self._child.alive else self._child.log_tail()
+
+    def post_mortem(self) -> str:
+        return self._child.post_mortem()
 
     def stop(self) -> None:
         self._child.close()
 
 
 class RayChild:
-    """A :class:`Child` on whichever node Ray chooses."""
+    """A :class:`Child` on whichever node Ray chooses.
 
-    def __init__(self, target: str, arguments: dict[str, Any]) -> None:
+    Args:
+        launch: Starts it, on that node.
+        **placement: Ray's options for the actor.
+    """
+
+    def __init__(self, launch: Launch, **placement: object) -> None:
         import ray
 
-        self._actor = ray.remote(_ChildActor).options(num_cpus=1).remote()
-        self._request = target, arguments
+        self._actor = ray.remote(_ChildActor).options(**{"num_cpus": 1, **placement}).remote()
+        self._launch = launch
 
     def ready(self, timeout: float) -> Any:
         import ray
 
         try:
-            value, self.pid = ray.get(self._actor.start.remote(*self._request, timeout), timeout=timeout + 30)
+            value, self.pid = ray.get(self._actor.start.remote(self._launch, timeout), timeout=timeout + 60)
         except ray.exceptions.RayError as error:
-            raise ChildError(str(error)) from None
+            raise ChildError(str(getattr(error, "cause", error))) from None
         return value
 
     def _state(self) -> tuple[int | None, str]:
@@ -106,28 +125,21 @@ class RayChild:
     def log_tail(self) -> str:
         return self._state()[1]
 
+    def post_mortem(self) -> str:
+        import ray
+
+        try:
+            return ray.get(self._actor.post_mortem.remote(), timeout=5) if ray.is_initialized() else ""
+        except ray.exceptions.RayError as error:
+            return f"Its Ray actor does not answer: {str(error).splitlines()[0]}"
+
     def close(self) -> None:
-        stop_actor(self._actor)
+        import ray
 
-
-def ask_actor(actor: Any, method: str, timeout: float) -> str:
-    """The text that a method returns, or why the actor cannot say."""
-    import ray
-
-    try:
-        return ray.get(getattr(actor, method).remote(), timeout=timeout) if ray.is_initialized() else ""
-    except ray.exceptions.RayError as error:
-        return f"Its Ray actor does not answer: {str(error).splitlines()[0]}"
-
-
-def stop_actor(actor: Any) -> None:
-    """Let an actor's ``stop`` method clean up, then end it."""
-    import ray
-
-    if ray.is_initialized():
-        with contextlib.suppress(ray.exceptions.RayError):
-            ray.get(actor.stop.remote(), timeout=30)
-        ray.kill(actor)
+        if ray.is_initialized():
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(self._actor.stop.remote(), timeout=30)
+            ray.kill(self._actor)
 
 
 def _check_reachable(address: str) -> None:

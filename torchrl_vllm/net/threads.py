@@ -26,6 +26,11 @@ def settle(future: Future[T], function: Callable[..., T], *args: Any) -> None:
         future.set_result(result)
 
 
+def forward(source: Future[T], target: Future[T]) -> None:
+    """Give ``target`` the outcome of ``source``, once there is one."""
+    source.add_done_callback(lambda done: settle(target, done.result))
+
+
 def background(function: Callable[..., T], *args: Any) -> Future[T]:
     """Run ``function`` on a thread of its own."""
     future: Future[T] = Future()

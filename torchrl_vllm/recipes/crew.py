@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import tempfile
@@ -103,13 +104,11 @@ class Crew:
         self._stack.callback(self._node.close)
         return self._node.ready(_STARTUP_SECONDS)
 
-    def _collector(self, index: int) -> Any:
+    def _collector(self, index: int) -> Child | RayChild:
         arguments = {"config": self._config, "engines": self.engines, "address": self.address}
-        kind: Any = RayChild if self._config.ray_address else Child
-        child = kind(
-            "torchrl_vllm.recipes.rollouts:run_collector",
-            {**arguments, "first_batch": self.step, "index": index},
-        )
+        arguments |= {"first_batch": self.step, "index": index}
+        launch = functools.partial(Child, "torchrl_vllm.recipes.rollouts:run_collector", arguments)
+        child = RayChild(launch) if self._config.ray_address else launch()
         self._stack.callback(child.close)
         return child
 

@@ -5,40 +5,42 @@ from __future__ import annotations
 import functools
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from ..errors import EngineError, WeightsError
 from ..net.frames import parse_dtype
 from ..weights import names
-from ..weights.capture import Capture, Destination
+from ..weights.capture import Capture
 from ..weights.source import Source
 from ..wire.layout import Layout, Manifest, Spec, enclose
 from ..wire.plan import LoadPlan
+from ..wire.protocol import Agree, ReadModel, Sharing
 from .fleet import Fleet
-from .report import Options
+from .options import Options
 from .session import Session
 
 logger = logging.getLogger("torchrl_vllm")
 
 
 @dataclass(frozen=True)
-class Terms:
+class Contract:
     """What travels.
 
     Attributes:
         part: ``merged``, or ``base`` when LoRA goes as an adapter.
         layout: The weights, each in the narrowest dtype that loses nothing for any engine.
+        sharing: How the ranks divide them.
     """
 
     part: str
     manifest: Manifest
     layout: Layout
     adapter: Layout | None
+    sharing: Sharing = Sharing()  # noqa: RUF009 - frozen
 
-    def cover(self, capture: Capture) -> bool:
-        """Whether they hold for these weights too."""
+    def covers(self, capture: Capture) -> bool:
+        """Whether it holds for these weights too."""
         if self.adapter is not None and (
             capture.source.adapter_problem or capture.part("adapter").manifest.specs != self.adapter.specs
         ):
@@ -46,19 +48,20 @@ class Terms:
         return capture.part(self.part).manifest == self.manifest
 
 
-def destination(fleet: Fleet) -> Destination:
+def destination(fleet: Fleet) -> ReadModel:
+    """What every rank must know of the engines to read its model."""
     first, *others = sessions = fleet.sessions
-    quantization = first.model["checkpoint_quantization"]
-    if odd := next((s for s in others if s.model["checkpoint_quantization"] != quantization), None):
+    quantization = first.model.checkpoint_quantization
+    if odd := next((s for s in others if s.model.checkpoint_quantization != quantization), None):
         raise WeightsError(
             f"{fleet.name(odd.engine)} and {fleet.name(first.engine)} were started from checkpoints that are "
             "quantized differently. Give each kind an updater of its own. No engine was changed."
         )
-    gpus = (peer.gpu for session in sessions if session.model["sleeps"] for peer in session.peers)
-    return Destination(first.model["config"], quantization, tuple(filter(None, gpus)))
+    gpus = (worker.machine.gpu for session in sessions if session.model.sleeps for worker in session.workers)
+    return ReadModel(first.model.config, quantization, list(filter(None, gpus)))
 
 
-def agree(fleet: Fleet, capture: Capture, options: Options, previous: Terms | None) -> Terms:
+def agree(fleet: Fleet, capture: Capture, options: Options, previous: Contract | None) -> Contract:
     """Choose between adapter and merge, and check the result against every engine."""
     adapter = None
     if options.lora == "adapter" and not capture.source.has_lora:
@@ -66,7 +69,7 @@ def agree(fleet: Fleet, capture: Capture, options: Options, previous: Terms | No
     if options.lora != "merge" and capture.source.has_lora:
         problem = capture.source.adapter_problem
         if problem is None:
-            adapter = _layout(capture.part("adapter").manifest.specs, options, previous and previous.adapter)
+            adapter = _layout(capture.part("adapter").manifest.specs, previous.adapter if previous else None)
             problem = adapter_problem(fleet, capture.part("base").manifest, adapter)
         if problem is not None:
             if options.lora == "adapter":
@@ -77,15 +80,19 @@ def agree(fleet: Fleet, capture: Capture, options: Options, previous: Terms | No
     part = "merged" if adapter is None else "base"
     manifest = capture.part(part).manifest
     check(fleet, fleet.sessions, manifest, adapter)
-    wanted = [session.agreed.dtypes for session in fleet.sessions]
+    wanted = [session.agreed.dtypes for session in fleet.sessions if session.agreed]
     specs = [
         spec._replace(dtype=_narrowest(spec, [d.get(spec.name) for d in wanted])) for spec in manifest.specs
     ]
-    return Terms(part, manifest, _layout(tuple(specs), options, previous and previous.layout), adapter)
+    layout = _layout(tuple(specs), previous.layout if previous else None)
+    # Replicas have links to add, but on one host the first rank's snapshot serves without any copy.
+    remote = any(not worker.shares_memory for session in fleet.sessions for worker in session.workers)
+    sharing = Sharing(options.transport != "ipc", remote, sorted(map(list, fleet.must_equal)))
+    return Contract(part, manifest, layout, adapter, sharing)
 
 
-def _layout(specs: tuple[Spec, ...], options: Options, previous: Any) -> Layout:
-    return previous if previous and previous.specs == specs else Layout(specs, options.bucket_bytes)
+def _layout(specs: tuple[Spec, ...], previous: Layout | None) -> Layout:
+    return previous if previous and previous.specs == specs else Layout(specs)
 
 
 def _narrowest(spec: Spec, wanted: list[torch.dtype | None]) -> torch.dtype:
@@ -94,21 +101,22 @@ def _narrowest(spec: Spec, wanted: list[torch.dtype | None]) -> torch.dtype:
     return only if only and only.is_floating_point and only.itemsize < spec.dtype.itemsize else spec.dtype
 
 
-def suits(session: Session, terms: Terms) -> bool:
-    """Whether a snapshot made under these terms, perhaps for other engines, loses nothing for this one."""
-    if terms.adapter is not None and (_cannot_hold(session, terms.adapter) or session.adapter_problem):
+def suits(session: Session, contract: Contract) -> bool:
+    """Whether a snapshot made under this contract, perhaps for other engines, loses nothing for this one."""
+    if contract.adapter is not None and (_cannot_hold(session, contract.adapter) or session.adapter_problem):
         return False
+    assert session.agreed is not None
     return all(
         sent.dtype in (spec.dtype, session.agreed.dtypes.get(spec.name, sent.dtype))
-        for spec, sent in zip(terms.manifest.specs, terms.layout.specs, strict=True)
+        for spec, sent in zip(contract.manifest.specs, contract.layout.specs, strict=True)
     )
 
 
-def admit(fleet: Fleet, sessions: list[Session], terms: Terms) -> None:
-    """Check engines that were not there when the terms were agreed."""
-    check(fleet, sessions, terms.manifest, terms.adapter)
+def admit(fleet: Fleet, sessions: list[Session], contract: Contract) -> None:
+    """Check engines that were not there when the contract was agreed."""
+    check(fleet, sessions, contract.manifest, contract.adapter)
     for session in sessions:
-        if session in fleet.sessions and not suits(session, terms):
+        if session in fleet.sessions and not suits(session, contract):
             fleet.fail(
                 session, EngineError("it needs the weights in another form, which a blocking push gives")
             )
@@ -125,7 +133,7 @@ def adapter_problem(fleet: Fleet, manifest: Manifest, adapter: Layout) -> str | 
 
 def _cannot_hold(session: Session, adapter: Layout) -> str | None:
     rank = max(spec.shape[0] for spec in adapter.specs if "lora_A" in spec.name)
-    limit = session.model["max_lora_rank"]
+    limit = session.model.max_lora_rank
     if not limit:
         return "it was started without enable_lora=True (--enable-lora)"
     if rank > limit:
@@ -149,7 +157,7 @@ def check(fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: La
 
     def current(session: Session) -> bool:
         return (
-            bool(session.agreed)
+            session.agreed is not None
             and session.agreed.manifest == manifest
             and adapter in (None, session.agreed.adapter)
         )
@@ -157,18 +165,18 @@ def check(fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: La
     def dry_run(session: Session) -> None:
         session.agreed = None
         adapter_names = (
-            [spec.name for spec in adapter.specs] if adapter and session.model["max_lora_rank"] else []
+            [spec.name for spec in adapter.specs] if adapter and session.model.max_lora_rank else []
         )
-        replies = session.call("agree", manifest=manifest.to_json(), adapter=adapter_names)
-        for peer, reply in zip(session.peers, replies, strict=True):
-            peer.plan = LoadPlan.from_json(reply["plan"])
-        session.adapter_problem = next((r["adapter_problem"] for r in replies if r["adapter_problem"]), None)
+        replies = session.take_turn(Agree(manifest.to_json(), adapter_names))
+        for worker, reply in zip(session.workers, replies, strict=True):
+            worker.plan = LoadPlan.from_json(reply.plan)
+        session.adapter_problem = next((r.adapter_problem for r in replies if r.adapter_problem), None)
 
     for session in fleet.each([session for session in sessions if not current(session)], dry_run):
-        plans = [peer.plan for peer in session.peers]
+        plans = [worker.plan for worker in session.workers]
         if problem := _problem(session, manifest, plans):
-            if session.model["quantization"]:
-                problem += f" The engine is quantized with {session.model['quantization']}."
+            if session.model.quantization:
+                problem += f" The engine is quantized with {session.model.quantization}."
             raise WeightsError(f"{fleet.name(session.engine)} {problem} No engine was changed.")
         dtypes = {name: parse_dtype(use.dtype) for plan in plans for name, use in plan.uses.items()}
         session.agreed = Agreed(manifest, adapter, dtypes, _ignored_heads(manifest, plans))
@@ -210,10 +218,10 @@ def _problem(session: Session, manifest: Manifest, plans: list[LoadPlan]) -> str
     partial = [name for plan in plans for name in plan.partial]
     if not problems and not partial:
         return None
-    reference = names.reference_model(session.model["config"])
+    reference = names.reference_model(session.model.config)
     if reference is None:
         problems += [f"would fill only a part of its parameter {name}" for name in partial]
-    elif difference := _difference(manifest, reference, session.model["checkpoint_quantization"]):
+    elif difference := _difference(manifest, reference, session.model.checkpoint_quantization):
         return difference
     # With every tensor in order, a parameter that is filled in part is merely padded.
     return f"{problems[0]}." if problems else None

@@ -1,210 +1,263 @@
-"""Brings one release to a set of engines, attempt after attempt, until each has it or has failed."""
+"""Steps three to five: stage, seal and commit one version, until each engine has it or has failed."""
 
 from __future__ import annotations
 
 import collections
 import concurrent.futures
 import itertools
+import logging
 import time
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
-from ..errors import EngineError, ResendError, TransportError, WeightsError
+from .. import errors
+from ..errors import EngineError, NoRoomError, ResendError, TransportError
 from ..net.threads import background
-from ..wire.checksum import checksum
 from ..wire.label import Label
-from ..wire.snapshot import Snapshot
-from .agreement import Terms
+from ..wire.protocol import Adopt, Checksums, Commit, Stream
+from . import staging, team
+from .broadcast import Collective
 from .fleet import Fleet
-from .report import Options
-from .routes import Routes, route
-from .session import Session
-from .transfer import Transfer
+from .options import Options
+from .session import Session, WorkerLink
+from .staging import Staging
+from .versions import Snapshots, Version
+
+logger = logging.getLogger("torchrl_vllm")
 
 _RESENDS = 3
-
-
-@dataclass(eq=False)
-class Release:
-    """The weights of one version. Its snapshots may still be filling when delivery starts."""
-
-    terms: Terms
-    weights: Snapshot
-    adapter: Snapshot | None
-    fingerprint: str | None
-    """Of the base weights, when LoRA goes as an adapter."""
-    version: int = 0
-    started: float = field(default_factory=time.monotonic)
-
-    def inspect(self, base: Snapshot | None, must_equal: set[tuple[str, str]]) -> list[str] | None:
-        """Wait for the snapshots and refuse bad values. Returns what differs from ``base``, if there is one."""
-        for snapshot in filter(None, (self.weights, self.adapter)):
-            snapshot.wait_complete()
-        changed = None if base is None else [] if base is self.weights else self.weights.changes(base)
-        for head, embedding in must_equal:
-            tied = self.weights.tensor(embedding)
-            if not self.weights.tensor(head).to(tied.dtype).equal(tied):
-                raise WeightsError(
-                    f"An engine ties {head} to {embedding}, but the trainer's differ. Start the engine from a "
-                    "checkpoint with tie_word_embeddings=False, or tie the trainer's. No engine was changed."
-                )
-        return changed
+_attempts = itertools.count(1)
 
 
 class Delivery:
-    """Stage, verify and commit. A failed attempt drops whoever is at fault and regroups the rest.
+    """A failed attempt drops whoever is at fault, and the rest go on from what they have.
+
+    Args:
+        fleet: Whose engines they are.
+        version: What to deliver.
+        previous: The base for deltas.
+        options: The updater's.
+        blocking: Whether every rank waits for it, as a collective needs.
 
     Attributes:
-        ordered: Whether any engine was told to commit, so that the version number is spent.
+        ordered: Whether any engine was told to commit, so that the version's number is spent.
     """
 
-    def __init__(self, fleet: Fleet, release: Release, previous: Release | None, options: Options) -> None:
-        self._fleet, self._release, self._options = fleet, release, options
+    def __init__(
+        self,
+        fleet: Fleet,
+        version: Version,
+        previous: Version | None,
+        options: Options,
+        blocking: bool = False,
+    ) -> None:
+        self._fleet, self._version, self._options = fleet, version, options
+        self._may_broadcast = blocking and options.broadcasts
         base = previous.weights if previous else None
-        same_weights = base is release.weights
-        comparable = base is not None and base.layout == release.weights.layout and options.delta is not False
-        self._base = base if same_weights or comparable else None
-        self._changed: Future[list[str] | None] = background(release.inspect, self._base, fleet.must_equal)
-        self._resends: collections.Counter[Session] = collections.Counter()
-        self._isolated: set[Session] = set()
+        comparable = base and base.partition is version.weights.partition and options.delta is not False
+        self._base = base if comparable or base is version.weights else None
+        self._sealed = background(version.seal, self._base, fleet.must_equal)
+        self._failures: collections.Counter[Session] = collections.Counter()
+        self._without_room: set[Session] = set()
         self._down_since: dict[Session, float] = {}
-        self._mapped: set[str] = set()
+        self._sent: list[int] = []
+        self._mapped: dict[Snapshots, int] = {}
         self.committed: list[Session] = []
         self.ordered = False
         self.stall_seconds = 0.0
-        self.bytes_sent = 0
+        self.bytes_relayed = 0
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(self._sent) + sum(self._mapped.values())
 
     def run(self, sessions: list[Session]) -> None:
-        if self._release.adapter is not None:
-            self._adopt([s for s in sessions if s.label == Label() and s.peers[0].loaded is None])
+        self._fleet.each([s for s in sessions if self._options.transport != "auto"], self._check_transport)
+        if self._version.adapter is not None:
+            self._adopt([s for s in sessions if s.label == Label() and s.workers[0].loaded is None])
         while pending := [s for s in sessions if s not in self.committed and s in self._fleet.sessions]:
             self._judge(self._attempt(pending))
-        self._changed.result()
+            self._may_broadcast = False
+        self._sealed.result()
+
+    def _check_transport(self, session: Session) -> None:
+        options, ranks, workers = self._options, self._version.weights.ranks, session.workers
+        near = all(any(staging.beside(worker, rank, options) for rank in ranks) for worker in workers)
+        if options.transport == "shm" and not near:
+            raise EngineError('it cannot map this process\'s memory, as transport="shm" needs. Use "auto"')
+        if options.transport == "ipc" and not (
+            near and all(w.machine.gpu == ranks[0].machine.gpu for w in workers)
+        ):
+            raise EngineError('it is not on the trainer\'s GPU, as transport="ipc" needs. Use "auto"')
+        taken = {None, *(rank.machine.gpu for rank in ranks)}
+        if options.transport == "nccl" and any(worker.machine.gpu in taken for worker in workers):
+            raise EngineError(
+                'NCCL needs each worker on a GPU other than the trainer\'s. Use transport="auto"'
+            )
+        ours, theirs = (_release(node.machine.torch) for node in (ranks[0], workers[0]))
+        if self._may_broadcast and ours != theirs:
+            self._may_broadcast = False
+            logger.warning(
+                "The trainer has torch %s and %s has %s, so the weights are pulled and not broadcast. Upgrade "
+                "torch where the %s runs.",
+                *(ranks[0].machine.torch, self._fleet.name(session.engine), workers[0].machine.torch),
+                "trainer" if ours < theirs else "engine",
+            )
 
     def _adopt(self, sessions: list[Session]) -> None:
         """Engines whose checkpoint is the trainer's base model need not be sent it."""
         if not sessions:
             return
-        self._changed.result()
-        weights = self._release.weights
-        sums = {spec.name: checksum(weights.raw(spec.name)) for spec in weights.layout.specs}
+        self._sealed.result()
+        weights = self._version.weights
+        sums = [row for rows in team.ask_all(weights.ranks, Checksums(weights.id)) for row in rows]
 
         def adopt(session: Session) -> None:
-            task = {"id": weights.id, "layout": weights.layout.to_json(), "checksums": sums}
-            answers = session.wait([peer.ask("adopt", **task) for peer in session.peers])
-            for peer, adopted in zip(session.peers, answers, strict=True):
-                peer.loaded = weights.id if adopted else None
+            for worker in session.workers:
+                worker.learn("weights", weights.partition, fetches=False)
+            for worker, adopted in zip(session.workers, session.ask(Adopt(weights.id, sums)), strict=True):
+                worker.loaded = weights.id if adopted else None
 
         self._fleet.each(sessions, adopt)
 
-    def _plan(self, sessions: list[Session]) -> list[Transfer]:
-        release, routes = self._release, Routes(self._isolated)
-        if any(peer.gpu for session in sessions for peer in session.peers):
-            release.weights.wait(min(1, release.weights.layout.nbytes))  # Only now is its device known.
-        staged, adapters = {}, {}
-        for session in sessions:
-            try:
-                backend, streaming = route(session, self._options, release.weights.gpu)
-            except EngineError as error:
-                self._fleet.fail(session, error)
-                continue
-            # A second NCCL communicator beside a generating engine's own can deadlock.
-            adapters[session] = "gloo" if backend == "nccl" else backend
-            if all(peer.loaded == release.weights.id for peer in session.peers):
-                continue
-            if streaming:
-                routes.stream(session, backend, release.weights, self._delta_base, self._changed.result())
-            else:
-                staged[session] = backend
-        others = [
-            session for session in self._fleet.sessions if session not in sessions and not session.error
-        ]
-        routes.stage("weights", release.weights, self._delta_base, staged, others)
-        if release.adapter is not None:
-            routes.stage("adapter", release.adapter, None, adapters, others)
-        return routes.transfers
-
-    @property
-    def _delta_base(self) -> Snapshot | None:
-        return None if self._base is self._release.weights else self._base
+    def _streams(self, session: Session) -> bool:
+        """Whether the engine pauses for the transfer itself. A snapshot that it maps is the only copy anyway."""
+        if all(staging.maps_directly(w, self._version.weights, self._options) for w in session.workers):
+            return False
+        return self._may_broadcast or self._options.staging == "none" or session in self._without_room
 
     def _attempt(self, sessions: list[Session]) -> dict[Session, BaseException]:
         """Each engine commits as soon as it is ready, whatever the others do."""
-        transfers = self._plan(sessions)
-        sending = [background(transfer.run) for transfer in transfers]
-        commits = {s: background(self._commit, s, transfers) for s in sessions if s in self._fleet.sessions}
-        concurrent.futures.wait([*sending, *commits.values()])
-        for transfer in transfers:
-            transfer.ready.clear()  # Their callbacks form a cycle, which would hold the snapshot.
-        changed = self._changed.result()
-        for transfer in transfers:
-            self.bytes_sent += transfer.bytes_sent
-            if transfer.backend == "shm" and transfer.part not in self._mapped:
-                self._mapped.add(transfer.part)
-                names = changed if transfer.base and changed is not None else transfer.layout.spans
-                self.bytes_sent += sum(transfer.layout.spans[name].spec.nbytes for name in names)
+        attempt, began, version = next(_attempts), time.monotonic(), self._version
+        behind = [session for session in sessions if not session.holds(version.weights.id)]
+        streamed = [session for session in behind if self._streams(session)]
+        staged = [session for session in behind if session not in streamed]
+        weights = Staging(attempt, version.weights, self._base, staged, self._fleet, self._options)
+        stagings = {weights: staged}
+        if version.adapter is not None:
+            stagings[Staging(attempt, version.adapter, None, sessions, self._fleet, self._options)] = sessions
+        collective = None
+        try:
+            changed = self._sealed.result()
+            streams = self._plan_streams(attempt, streamed, changed)
+            if streams and self._may_broadcast:
+                collective = Collective(attempt, version.weights, streamed, self._fleet, self._options)
+                sending = background(collective.run, next(iter(streams.values())).chunks)
+
+            def deliver(session: Session) -> None:
+                for own in (each for each, takers in stagings.items() if session in takers):
+                    own.share(session)
+                if collective is not None and session in streamed:
+                    session.wait([collective.joined])
+                version.note("stage", began)
+                self._commit(session, changed, streams, collective.abort if collective else lambda: None)
+
+            commits = {session: background(deliver, session) for session in sessions}
+            if collective is not None:
+                for session in streamed:
+                    commits[session].add_done_callback(collective.abort_if_failed)
+            concurrent.futures.wait(commits.values())
+            if collective is not None:
+                self._sent.append(sending.result())
+        finally:
+            for received in (fill for each in stagings for fill in each.finish()):
+                self._sent.append(received.from_owners)
+                self.bytes_relayed += received.from_relays
         return {session: error for session, commit in commits.items() if (error := commit.exception())}
 
-    def _commit(self, session: Session, transfers: list[Transfer]) -> None:
-        release = self._release
-        own = [t for t in transfers if any(peer in t.ready for peer in session.peers)]
-        streams = [transfer for transfer in own if transfer.streaming]
-        try:
-            ready = [t.ready[peer] for t in own for peer in session.peers if peer in t.ready]
-            for future, transfer in itertools.product(ready, streams):
-                future.add_done_callback(transfer.abort_if_failed)
-            concurrent.futures.wait(ready)
-            _raise_most_telling([future.exception() for future in ready])
-            label = Label(release.version, release.adapter is not None)
-            order = {
-                "label": str(label),
-                "weights": release.weights.id,
-                "adapter": release.adapter and release.adapter.id,
-                "base": self._base and self._base.id,
-                "changed": self._changed.result(),
-                "streaming": bool(streams),
-            }
-            self.ordered = True
-            began = time.monotonic()
-            # One rank's error must release the others, or the engine's call would never return.
-            watchers = [transfer.abort_if_failed for transfer in streams]
-            stall, errors = session.commit(order, self._options.in_flight, watchers)
-            if session.label.state:
-                self._down_since.setdefault(session, began)
-            for peer in session.peers:
-                peer.loaded = None if errors else release.weights.id
-            _raise_most_telling(errors)
-            if session.label != label:
-                raise EngineError(f"it serves {session.label} after committing {label}")
-        except BaseException:
-            for transfer in streams:
-                transfer.abort()
-            raise
+    def _plan_streams(
+        self, attempt: int, sessions: list[Session], changed: list[str] | None
+    ) -> dict[WorkerLink, Stream]:
+        """Each worker pulls its own slices of the layers that changed. A broadcast has everybody's."""
+        weights, boxes = self._version.weights, {}
+        for session in sessions:
+            for worker in session.workers:
+                worker.learn("weights", weights.partition, fetches=True)
+                names = worker.plan.with_whole_layers(changed if self._has_base(session) else None)
+                boxes[worker] = {name: worker.plan.uses[name].box for name in names}
+        if self._may_broadcast:
+            together = staging.boxes_of(use for own in boxes.values() for use in own.items())
+            chunks = staging.chunks_for(weights.partition, together).tolist()
+            return {worker: Stream(attempt, list(own), chunks, None) for worker, own in boxes.items()}
+        return {
+            worker: Stream(
+                attempt,
+                list(own),
+                staging.chunks_for(weights.partition, own).tolist(),
+                [
+                    ways[0] if ways else ""
+                    for ways in staging.sources(worker, weights, self._fleet, self._options)
+                ],
+            )
+            for worker, own in boxes.items()
+        }
+
+    def _has_base(self, session: Session) -> bool:
+        return self._base is not None and session.holds(self._base.id)
+
+    def _commit(
+        self,
+        session: Session,
+        changed: list[str] | None,
+        streams: dict[WorkerLink, Stream],
+        on_failure: Callable[[], None],
+    ) -> None:
+        version, began = self._version, time.monotonic()
+        label = Label(version.number, version.adapter is not None)
+        base = self._base.id if self._base and self._has_base(session) and changed is not None else None
+        adapter = version.adapter.id if version.adapter else None
+        changed = changed if base else None
+        self._count_mapped(session, changed)
+        orders = [
+            Commit(str(label), version.weights.id, adapter, base, changed, streams.get(w))
+            for w in session.workers
+        ]
+        self.ordered = True
+        stall, answers = session.commit(orders, self._options.in_flight, on_failure)
+        self._sent += [answer.pulled for answer in answers]
+        if session.label.state:
+            self._down_since.setdefault(session, began)
+        failures = [errors.from_message(answer.error) for answer in answers if answer.error]
+        for worker in session.workers:
+            worker.loaded = None if failures else version.weights.id
+        if failures:  # A worker's own error says more than the broken transfers that follow from it.
+            raise min(failures, key=lambda e: (isinstance(e, TransportError), isinstance(e, ResendError)))
+        if session.label != label:
+            raise EngineError(f"it serves {session.label} after committing {label}")
+        version.note("commit", began)
         self.stall_seconds = max(self.stall_seconds, stall + began - self._down_since.get(session, began))
         self.committed.append(session)
 
-    def _judge(self, errors: dict[Session, BaseException]) -> None:
-        """Drop the engines at fault. One failure breaks a broadcast for all, so the rest try again."""
-        bystanders = [s for s, error in errors.items() if isinstance(error, TransportError) and not s.error]
-        for session, error in errors.items():
-            if session in bystanders:
-                # Nobody is to blame yet: give each a broadcast of its own, where the next failure is its own.
-                if len(bystanders) < len(errors):
+    def _count_mapped(self, session: Session, changed: list[str] | None) -> None:
+        for snapshots, names in ((self._version.weights, changed), (self._version.adapter, None)):
+            worker = session.workers[0]
+            if (
+                snapshots
+                and staging.maps_directly(worker, snapshots, self._options)
+                and worker.loaded != snapshots.id
+            ):
+                spans = snapshots.partition.layout.spans
+                size = sum(spans[name].spec.nbytes for name in (spans if names is None else names))
+                self._mapped[snapshots] = max(size, self._mapped.get(snapshots, 0))
+
+    def _judge(self, failures: dict[Session, BaseException]) -> None:
+        """Drop the engines at fault. A broken transfer may be another's fault, and is tried again."""
+        culprits = [s for s, error in failures.items() if s.error or not isinstance(error, TransportError)]
+        may_stream = self._options.staging == "auto" and self._options.delta is not True
+        for session, error in failures.items():
+            if session.error is None:
+                if isinstance(error, NoRoomError) and may_stream and session not in self._without_room:
+                    logger.warning("%s pauses for the transfer. %s", self._fleet.name(session.engine), error)
+                    self._without_room.add(session)
                     continue
-                if session not in self._isolated:
-                    self._isolated.add(session)
+                if isinstance(error, TransportError) and (culprits or not self._failures[session]):
+                    self._failures[session] += not culprits
                     continue
-            elif isinstance(error, ResendError) and not session.error and self._resends[session] < _RESENDS:
-                self._resends[session] += 1
-                self._fleet.each([session], Session.distrust)
-                continue
+                if isinstance(error, ResendError) and self._failures[session] < _RESENDS:
+                    self._failures[session] += 1
+                    self._fleet.each([session], Session.force_full_reload)
+                    continue
             self._fleet.fail(session, error)
 
 
-def _raise_most_telling(errors: list[BaseException] | list[BaseException | None]) -> None:
-    """A worker's own error says more than the broken transfers that follow from it."""
-    found = [error for error in errors if error is not None]
-    if found:
-        raise min(
-            found, key=lambda error: (isinstance(error, TransportError), isinstance(error, ResendError))
-        )
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])

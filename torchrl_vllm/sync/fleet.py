@@ -1,4 +1,4 @@
-"""The engines of one updater, and the listener that their workers connect to."""
+"""The engines of one updater."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ import secrets
 import socket
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from ..engines.base import Engine
 from ..errors import EngineError, SyncError, WeightsError
-from ..net.channel import Channel, Listener, local_address_toward
+from ..net.channel import Channel, local_address_toward
 from ..net.threads import background
-from ..wire.link import Link
+from ..wire.protocol import VERSION, Connect, T, WorkerHello
 from ..wire.segment import Segment, host_id
-from .report import Options
+from ..wire.transports.collective import Rendezvous
+from .listeners import Listeners
+from .options import Options
+from .remote import Remote
 from .session import Session
 
 TESTED_VLLM = ((0, 32), (0, 35))
@@ -25,13 +27,14 @@ _PROBE_SECONDS = 3.0
 class Fleet:
     """An engine either has a live session, or an entry in ``failed`` until the next attempt to connect."""
 
-    def __init__(self, engines: Iterable[Engine], options: Options) -> None:
-        self.engines = list(engines)
+    def __init__(self, engines: Iterable[Engine], options: Options, listeners: Listeners) -> None:
+        self.engines, self.listeners = list(engines), listeners
+        self.group: tuple[list[Remote], Rendezvous] | None = None  # The last collective's.
         self.failed: dict[Engine, Exception] = {}
         self._options = options
         self._name = f"updater {secrets.token_hex(3)} of process {os.getpid()} on {socket.gethostname()}"
         self._sessions: dict[Engine, Session] = {}
-        self._listeners: dict[str, Listener] = {}
+        listeners.handlers[WorkerHello] = self._serve
         self._probe = Segment.create(1)
 
     @property
@@ -58,13 +61,13 @@ class Fleet:
             self._sessions[engine] = Session(engine, self._options.timeout)
             self.failed.pop(engine, None)
         hosts = self.each([self._sessions[engine] for engine in lacking], self._host_toward)
-        addresses = {session.engine: self._listen_on(host) for session, host in hosts.items()}
+        addresses = {session.engine: self.listeners.on(host) for session, host in hosts.items()}
         self.each(
             list(hosts),
             lambda session: self._open(session, addresses[session.engine], session.engine in suspects),
         )
 
-    def each(self, sessions: list[Session], function: Callable[[Session], Any]) -> dict[Session, Any]:
+    def each(self, sessions: list[Session], function: Callable[[Session], T]) -> dict[Session, T]:
         """Run ``function`` for all sessions at once. One that raises has failed, and has no result."""
         results = {}
         for session, future in [(session, background(function, session)) for session in sessions]:
@@ -100,16 +103,10 @@ class Fleet:
         except OSError as error:
             raise EngineError(f"its host {name} cannot be found ({error})") from None
 
-    def _listen_on(self, host: str) -> str:
-        if host not in self._listeners:
-            self._listeners[host] = Listener(self._serve, host, self._options.master_port or 0)
-        return str(self._listeners[host].address)
-
-    def _serve(self, channel: Channel) -> None:
-        hello = channel.receive()
+    def _serve(self, channel: Channel, hello: WorkerHello) -> None:
         for session in list(self._sessions.values()):
-            if session.key == hello["key"]:
-                session.serve(Link(channel, self._options.timeout), hello)
+            if session.key == hello.key:
+                session.serve(channel, hello)
 
     def _open(self, session: Session, address: str, suspect: bool) -> None:
         timeout = self._options.timeout
@@ -117,8 +114,9 @@ class Fleet:
         status = session.engine._status(min(timeout, _PROBE_SECONDS) if suspect else timeout)
         if suspect and status.stuck > timeout / 2:
             raise EngineError(f"it has been stuck for {status.stuck:.0f} s")
-        invitation = {"address": address, "trainer": self._name, "timeout": timeout}
-        session.open({**invitation, "probe": self._probe.address, "host": host_id()})
+        session.open(
+            Connect(address, session.key, self._name, timeout, self._probe.address, host_id(), VERSION)
+        )
         session.label = session.engine._status(timeout).label
         release = tuple(int(part) for part in (session.vllm_version or "").split(".")[:2] if part.isdigit())
         if session.vllm_version and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
@@ -137,7 +135,6 @@ class Fleet:
     def close(self) -> None:
         for engine in list(self.engines):
             self.remove(engine)
-        for listener in self._listeners.values():
-            listener.close()
-        self._listeners.clear()
+        self.group = None
+        self.listeners.close()
         vars(self).pop("_probe", None)

@@ -1,13 +1,13 @@
-"""What a sync returns, and the options that it runs under."""
+"""What a sync returns."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+from ..wire.protocol import Json
 
-from ..errors import check_choice
+PHASES = ("agree", "capture", "stage", "seal", "commit")
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,13 @@ class SyncReport:
         version: The version that the engines now serve: 1, 2, and so on.
         seconds: From the call until the last engine resumed.
         stall_seconds: The longest time for which an engine took up no new request.
-        bytes_sent: Payload bytes, counted once for each broadcast. Over shared memory, the bytes that changed.
+        bytes_sent: Payload bytes that left the trainer's ranks, resends included. A broadcast counts once, and
+            a snapshot that engines map counts with the tensors that changed.
         failed: The error of each engine that did not take this version. On trainer ranks other than the
             first, the keys are the engines' names.
+        bytes_relayed: Payload bytes that engine hosts passed on to each other.
+        phases: The seconds of ``agree``, ``capture``, ``stage``, ``seal`` and ``commit``, each for the slowest
+            who took part. They overlap, so their sum may exceed ``seconds``.
     """
 
     version: int
@@ -28,46 +32,21 @@ class SyncReport:
     stall_seconds: float
     bytes_sent: int
     failed: dict[Any, Exception] = field(default_factory=dict)
+    bytes_relayed: int = 0
+    phases: dict[str, float] = field(default_factory=dict)
 
 
-def report_to_json(report: SyncReport) -> dict[str, Any]:
+def report_to_json(report: SyncReport) -> Json:
     return {**vars(report), "failed": {str(engine): str(error) for engine, error in report.failed.items()}}
 
 
-def report_from_json(value: dict[str, Any]) -> SyncReport:
+def report_from_json(value: Json) -> SyncReport:
     return SyncReport(**{**value, "failed": {name: RuntimeError(e) for name, e in value["failed"].items()}})
 
 
-@dataclass(frozen=True)
-class Options:
-    """The updater's keywords; its docstring explains them."""
-
-    master_address: str | None
-    master_port: int | None
-    transport: str
-    staging: str
-    delta: str | bool
-    lora: str
-    in_flight: str
-    min_engines: int
-    bucket_bytes: int
-    timeout: float
-
-    def __post_init__(self) -> None:
-        check_choice("transport", self.transport, ("auto", "gloo", "nccl", "shm", "ipc"))
-        check_choice("staging", self.staging, ("auto", "host", "none"))
-        check_choice("delta", self.delta, ("auto", True, False))
-        check_choice("lora", self.lora, ("auto", "merge", "adapter"))
-        check_choice("in_flight", self.in_flight, ("wait", "abort", "keep"))
-        if self.timeout <= 0 or self.min_engines < 0 or self.bucket_bytes < 1024:
-            raise ValueError(
-                "timeout must be positive, min_engines at least 0, and bucket_bytes at least 1024."
-            )
-        if self.delta is True and (
-            self.staging == "none" or (self.transport, self.staging) == ("nccl", "auto")
-        ):
-            raise ValueError('delta=True needs a shadow copy to apply deltas to. Use staging="host".')
-        if self.transport in ("nccl", "ipc") and not torch.cuda.is_available():
-            raise ValueError(
-                f'transport="{self.transport}" needs a GPU, and this process has none. Use "auto".'
-            )
+def summary(report: SyncReport) -> str:
+    phases = ", ".join(f"{name} {seconds:.3f}" for name, seconds in report.phases.items())
+    return (
+        f"Version {report.version} took {report.seconds:.3f} s ({phases}) and paused an engine for "
+        f"{report.stall_seconds:.3f} s; {report.bytes_sent:,} bytes sent, {report.bytes_relayed:,} relayed."
+    )

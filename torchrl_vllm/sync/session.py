@@ -3,128 +3,135 @@
 from __future__ import annotations
 
 import concurrent.futures
-import itertools
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from .. import errors
 from ..engines.base import Engine
-from ..errors import EngineDiedError, EngineError, ResendError
+from ..errors import EngineDiedError, EngineError, ResendError, TransportError
+from ..net.channel import Channel
 from ..net.threads import background
+from ..wire.chunks import Partition
 from ..wire.label import Label
-from ..wire.layout import Layout
-from ..wire.link import DIED, Link, Message
+from ..wire.link import DIED, Link
 from ..wire.plan import LoadPlan
-from ..wire.transport import Group, Rendezvous
+from ..wire.protocol import (
+    VERSION,
+    Commit,
+    Committed,
+    Connect,
+    Forget,
+    Learn,
+    ModelInfo,
+    Request,
+    Server,
+    Slot,
+    T,
+    Turn,
+    Watch,
+    WorkerHello,
+    WorkerState,
+    encode,
+    upgrade_advice,
+)
+from .remote import Remote
+
+if TYPE_CHECKING:
+    from .agreement import Agreed
 
 
-class Staged(NamedTuple):
-    id: int
-    layout: Layout
-    address: str
+class WorkerLink(Remote):
+    """One worker, and what the trainer believes it to hold. The worker checks each belief before it acts.
 
-
-class Team(NamedTuple):
-    """A group that the trainer has formed with these workers, kept from sync to sync."""
-
-    group: Group
-    rendezvous: Rendezvous
-    members: tuple[tuple[str, int], ...]
-
-
-class Peer:
-    """One worker, and what the trainer believes it to hold. The worker checks each belief before it acts."""
+    Attributes:
+        loaded: The snapshot in its model.
+        staged: The snapshot in each of its own shadows.
+        unreachable: Whether another host has failed to read from it.
+        paused: Set before a broadcast. Resolves to the future that lets the worker go on.
+    """
 
     plan: LoadPlan
 
-    def __init__(self, session: Session, link: Link, hello: Message) -> None:
+    def __init__(self, session: Session, link: Link, hello: WorkerHello) -> None:
+        super().__init__(hello.machine, link.ask)
         self.session, self.link = session, link
-        self.rank: int = hello["rank"]
-        self.host: str = hello["host"]
-        self.gpu: str | None = hello["gpu"]
-        self.shares_memory: bool = hello["shares_memory"]
+        self.rank, self.shares_memory = hello.rank, hello.shares_memory
         self.loaded: int | None = None
-        self.staged: dict[str, Staged] = {}
-        self.groups: dict[str, Team] = {}
-        self._expected: dict[str, Future[Any]] = {}
+        self.staged: dict[Slot, int] = {}
+        self.unreachable = False
+        self.paused: Future[Future[None]] = Future()
+        self._learned: dict[Slot, tuple[Partition, bool]] = {}
 
-    def expect(self, tag: str) -> Future[Any]:
-        """The worker's message with this tag. It fails if the session ends first."""
-        future: Future[Any] = Future()
-        self._expected[tag] = future
-        if self.session.error is not None:
-            self.fail(self.session.error)
-        return future
+    def learn(self, slot: Slot, partition: Partition, fetches: bool) -> None:
+        """Tell it what it needs to know of a partition, unless it does."""
+        known, whole = self._learned.get(slot, (None, False))
+        if known is not partition or (fetches and not whole):
+            self._learned[slot] = partition, fetches
+            self.staged.pop(slot, None)
+            ranges = partition.ranges if fetches else None
+            self.ask(Learn(slot, partition.layout.to_json(), ranges, partition.chunk_bytes))
 
-    def forget(self, tag: str) -> None:
-        self._expected.pop(tag, None)
-
-    def ask(self, op: str, **arguments: Any) -> Future[Any]:
-        """Have the worker's staging thread do something; the engine goes on generating."""
-        tag = secrets.token_hex(8)
-        future = self.expect(tag)
-        self.link.send({"op": op, "tag": tag, **arguments})
-        return future
-
-    def handle(self, message: Message) -> None:
-        if (future := self._expected.pop(message["tag"], None)) is None:
-            return
-        if "error" in message:
-            future.set_exception(errors.from_message(message["error"]))
+    def handle(self, request: Request[Any], answer: Future[Any]) -> None:
+        if self.paused.done():
+            answer.set_exception(TransportError("the broadcast was given up"))
         else:
-            future.set_result(message["result"])
-
-    def fail(self, error: Exception) -> None:
-        for tag in list(self._expected):
-            if (future := self._expected.pop(tag, None)) is not None:
-                future.set_exception(error)
+            self.paused.set_result(answer)
 
 
 class Session:
-    """Ends, for good, as soon as one worker is lost. ``error`` then says why."""
+    """Ends, for good, as soon as one worker is lost. ``error`` then says why.
 
-    model: Message
+    Attributes:
+        address: Where its workers reach the first rank.
+    """
+
+    model: ModelInfo
     label: Label
+    address: str
 
     def __init__(self, engine: Engine, timeout: float) -> None:
         self.engine, self.backend, self.timeout = engine, engine._backend, timeout
         self.key = secrets.token_hex(16)
         self.size = engine.tensor_parallel_size * engine.pipeline_parallel_size * engine.data_parallel_size
-        self.peers: list[Peer] = []
+        self.workers: list[WorkerLink] = []
         self.error: Exception | None = None
-        self.agreed: Any = None
+        self.agreed: Agreed | None = None
         self.adapter_problem: str | None = None
         self.vllm_version = ""
         self._complete: Future[None] = Future()
-        self._ended: Future[None] = Future()
+        self._ended: Future[Any] = Future()
         self._lock = threading.Lock()
 
-    def serve(self, link: Link, hello: Message) -> None:
+    def serve(self, channel: Channel, hello: WorkerHello) -> None:
         """Run one worker's link, on the listener's thread for it."""
-        peer = Peer(self, link, hello)
-        with self._lock:
-            if self.error is not None or any(other.rank == peer.rank for other in self.peers):
-                return
-            self.peers = sorted([*self.peers, peer], key=lambda p: p.rank)
-            self.model, self.vllm_version = hello["model"], hello["vllm"]
-            if len(self.peers) == self.size:
-                self._complete.set_result(None)
-        reason = link.run(peer.handle)
-        kind = EngineDiedError if reason == DIED else EngineError
-        self.end(kind(f"worker {peer.rank} {reason}"), unreachable=True)
 
-    def open(self, invitation: Message) -> None:
+        def lost_as(reason: str) -> Exception:
+            return (EngineDiedError if reason == DIED else EngineError)(f"worker {hello.rank} {reason}")
+
+        worker = WorkerLink(self, Link(channel, self.timeout, lost_as), hello)
+        with self._lock:
+            if self.error is not None or any(other.rank == worker.rank for other in self.workers):
+                return
+            self.workers = sorted([*self.workers, worker], key=lambda other: other.rank)
+            self.model, self.vllm_version = hello.model, hello.vllm
+            if len(self.workers) == self.size:
+                self._complete.set_result(None)
+        worker.link.lost.add_done_callback(lambda lost: self.end(lost.result(), unreachable=True))
+        worker.link.run(worker.handle)
+
+    def open(self, invitation: Connect) -> None:
         """Have every worker connect back."""
-        deadline = time.monotonic() + self.timeout
-        message = {**invitation, "op": "connect", "key": self.key}
+        self.address, deadline = invitation.address, time.monotonic() + self.timeout
         while True:
             # The call fails after the timeout without progress. An engine that is busy may take longer.
-            [replies] = self.wait([background(self.backend.call_workers, message, self.timeout)])
-            refusals = [errors.from_message(reply["error"]) for reply in replies if "error" in reply]
+            states = self._call_workers(invitation)
+            if other := next((state for state in states if state.protocol != VERSION), None):
+                raise EngineError(upgrade_advice(VERSION, other.protocol))
+            refusals = [errors.from_message(state.error) for state in states if state.error]
             if not refusals:
                 break
             if not isinstance(refusals[0], ResendError) or time.monotonic() > deadline:
@@ -132,7 +139,11 @@ class Session:
             time.sleep(0.2)
         self.wait([self._complete], self.timeout)
 
-    def wait(self, futures: Iterable[Future[Any]], timeout: float | None = None) -> list[Any]:
+    def _call_workers(self, call: Connect | Turn) -> list[WorkerState]:
+        [replies] = self.wait([background(self.backend.call_workers, encode(call), self.timeout)])
+        return [WorkerState(r.get("label"), r.get("error"), r.get("protocol", 1)) for r in replies]
+
+    def wait(self, futures: Iterable[Future[T]], timeout: float | None = None) -> list[T]:
         """Their results, or the first error among them or of the session. The links bound the wait."""
         futures = list(futures)
         for future in futures:
@@ -144,43 +155,52 @@ class Session:
             future.result()
         return [future.result() for future in futures]
 
-    def call(self, op: str, **arguments: Any) -> list[Any]:
+    def ask(self, request: Request[T]) -> list[T]:
+        """Have each worker's staging thread do something; the engine goes on generating."""
+        return self.wait([worker.ask(request) for worker in self.workers])
+
+    def take_turn(self, request: Request[T]) -> list[T]:
         """Have each worker's main thread do something, between two steps of the engine."""
-        tag = secrets.token_hex(8)
-        replies = [peer.expect(tag) for peer in self.peers]
-        message = {"op": op, "key": self.key, "tag": tag, **arguments}
-        self.wait([background(self.backend.call_workers, message, self.timeout)])
+        replies = [worker.ask(request) for worker in self.workers]
+        self._call_workers(Turn(self.key))
         return self.wait(replies, self.timeout)
 
     def commit(
-        self, order: Message, in_flight: str, watchers: Iterable[Callable[[Future[Any]], None]] = ()
-    ) -> tuple[float, list[BaseException]]:
-        """Returns the seconds paused and the workers' errors, and leaves the outcome in ``label``."""
-        tag = secrets.token_hex(8)
-        replies = [peer.expect(tag) for peer in self.peers]
-        for reply, watcher in itertools.product(replies, watchers):
-            reply.add_done_callback(watcher)
-        self._labels = [peer.expect(f"{tag}/label") for peer in self.peers]
-        order = {**order, "op": "commit", "key": self.key, "tag": tag}
-        [(self.label, stall)] = self.wait(
-            [background(self.backend.commit, order, in_flight, self, self.timeout)]
-        )
-        self.wait(self._labels, self.timeout)
-        return stall, [error for reply in replies if (error := reply.exception(self.timeout))]
+        self, orders: list[Commit], in_flight: str, on_failure: Callable[[], None] = lambda: None
+    ) -> tuple[float, list[Committed]]:
+        """One order for each worker. Returns the seconds paused and their answers, and sets ``label``."""
 
-    def watch_pause(self, server: Message | None) -> None:
-        server = server and {**server, "replicas": self.engine.data_parallel_size}
-        self.wait([self.peers[0].ask("window", server=server)])
+        def watch(done: Future[Committed]) -> None:
+            if done.exception() or done.result().error:
+                on_failure()
+
+        self._commits = [worker.ask(order) for worker, order in zip(self.workers, orders, strict=True)]
+        for commit in self._commits:
+            commit.add_done_callback(watch)
+        turn = Turn(self.key, orders[0].label, streaming=orders[0].stream is not None)
+        [(self.label, stall)] = self.wait(
+            [background(self.backend.commit, turn, in_flight, self, self.timeout)]
+        )
+        return stall, self.wait(self._commits, self.timeout)
+
+    def watch_pause(self, server: Server | None) -> None:
+        self.wait([self.workers[0].ask(Watch(server))])
 
     def labels(self) -> list[str | None]:
-        return self.wait(self._labels, self.timeout)
+        return [commit.label for commit in self.wait(self._commits, self.timeout)]
 
-    def distrust(self) -> None:
-        """Make the next sync send and load everything."""
-        for peer in self.peers:
-            peer.loaded = None
-            peer.staged.clear()
-        self.wait([peer.ask("forget") for peer in self.peers])
+    @property
+    def replicas(self) -> int:
+        return self.engine.data_parallel_size
+
+    def holds(self, snapshot: int | None) -> bool:
+        return snapshot is not None and all(worker.loaded == snapshot for worker in self.workers)
+
+    def force_full_reload(self) -> None:
+        for worker in self.workers:
+            worker.loaded = None
+            worker.staged.clear()
+        self.ask(Forget())
 
     def end(self, error: Exception, unreachable: bool = False) -> None:
         with self._lock:
@@ -188,12 +208,7 @@ class Session:
                 return
             self.error = error
         self._ended.set_result(None)
-        for peer in self.peers:
-            peer.link.close()
-            peer.fail(error)
-            for team in list(peer.groups.values()):
-                team.group.abort()
-                team.rendezvous.close()
-            peer.groups.clear()
+        for worker in self.workers:
+            worker.link.close(error)
         if unreachable:
             self.backend.interrupt()  # Requests that wait on it can now go elsewhere.

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..engines.base import Engine
 from ..errors import SyncError
-from ..weights import names
-from ..weights.shards import is_a
 from .fleet import Fleet
 from .session import Session
 
@@ -24,7 +21,7 @@ _QUANTIZED_TOLERANCE = 0.5
 
 def probes(session: Session) -> list[list[int]]:
     """Seeded sequences of ordinary tokens. Special ones, such as an image's placeholder, would need inputs."""
-    config = json.loads(session.model["config"])
+    config = json.loads(session.model.config)
     special = {
         value
         for key, value in config.items()
@@ -32,35 +29,15 @@ def probes(session: Session) -> list[list[int]]:
     }
     size = config.get("vocab_size") or config["text_config"]["vocab_size"]
     ordinary = torch.tensor([token for token in range(min(size, 8192)) if token not in special])
-    shape = (4, min(32, session.model["max_length"] - 1))
+    shape = (4, min(32, session.model.max_length - 1))
     return ordinary[torch.randint(len(ordinary), shape, generator=torch.Generator().manual_seed(0))].tolist()
 
 
-@torch.no_grad()
-def trainer_logprobs(model: nn.Module, token_ids: list[list[int]]) -> torch.Tensor:
-    """Collective for a sharded model. Dropout is off for the call."""
-    # FSDP2 gathers parameters in hooks on the outermost module that it wraps, and PEFT adds a prefix in its own.
-    core = names.language_model(model)
-    entry: Any = next((m for m in model.modules() if m is core or is_a(m, "FSDPModule", "PeftModel")), core)
-    modes = {module: module.training for module in entry.modules()}
-    device = next(entry.parameters()).device
-    if is_a(entry, "FSDPModule") and torch.cuda.is_available():
-        device = torch.device("cuda")
-    ids = torch.tensor(token_ids, device=device)
-    try:
-        entry.eval()
-        logits = entry(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[:, -ids.shape[1] :]
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    return logits[:, :-1].float().log_softmax(-1).gather(-1, ids[:, 1:, None]).squeeze(-1).cpu()
-
-
 def tolerance_for(session: Session, model: nn.Module) -> float:
-    if session.model["quantization"]:
+    if session.model.quantization:
         return _QUANTIZED_TOLERANCE
-    dtypes = {session.model["dtype"], *(str(parameter.dtype) for parameter in model.parameters())}
-    on_gpu = any(peer.gpu for peer in session.peers)
+    dtypes = {session.model.dtype, *(str(parameter.dtype) for parameter in model.parameters())}
+    on_gpu = any(worker.machine.gpu for worker in session.workers)
     return max(_TOLERANCE.get(dtype, _FLOAT32_TOLERANCE[on_gpu]) for dtype in dtypes)
 
 
@@ -89,7 +66,7 @@ def compare(
                 f"{found:.3g} nats a token; {limit:g} is allowed. Either the trainer has changed since the "
                 "last sync, or the engine's weights are wrong. The next sync reloads all of them."
             )
-            fleet.each([session], Session.distrust)
+            fleet.each([session], Session.force_full_reload)
     if faults:
         raise SyncError("Verification failed:\n  " + "\n  ".join(faults))
     return {session.engine: found for session, found in gaps.items()}

@@ -1,32 +1,48 @@
-"""Copies the trainer's weights into a snapshot, one item at a time, with every rank taking part."""
+"""Step two, on every rank: it reads the model, claims its share, and copies that into its snapshot."""
 
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..errors import SyncError
+from ..wire import fault_points
+from ..wire.chunks import Portion
+from ..wire.layout import Layout
+from ..wire.owner import Owner
+from ..wire.protocol import Allocate, Claim, Claims, Copy, Probe, ReadModel, Request, Slot, T
 from ..wire.snapshot import Snapshot
-from . import shards
-from .ranks import Follower, Leader, supervise
+from . import ownership, shards
+from .ownership import Division, Stretch
+from .probe import trainer_logprobs
+from .ranks import Weights, supervise
 from .source import Part, Source
 
 
-def _copy(part: Part, snapshot: Snapshot | None, tick: Callable[[], None]) -> None:
+def _copy(division: Division, snapshot: Snapshot, tick: Callable[[], None]) -> None:
     failure, gather = None, shards.Gatherer()
-    for item in part.items:
-        gathered = gather(item.inputs)
-        if snapshot is not None and failure is None:
+    # LoRA's factors come first and all at once: later, they would queue behind the chunks on every link.
+    small = [t for item, share in division.steps if isinstance(share, Stretch) for t in item.inputs[1:]]
+    factors = iter(shards.gather_together(small))
+    for item, share in division.steps:
+        gathered = (
+            gather(item.inputs) if isinstance(share, bool) else [next(factors) for _ in item.inputs[1:]]
+        )
+        if failure is None:
             try:
-                for spec, tensor in zip(item.specs, item.build(gathered), strict=True):
-                    snapshot.write(spec.name, tensor)
-                del tensor
+                if share is True:
+                    for spec, tensor in zip(item.specs, item.build(gathered), strict=True):
+                        snapshot.write(spec.name, tensor)
+                    del tensor
+                elif isinstance(share, Stretch) and share.first < share.stop:
+                    values = ownership.values_of(item, share, gathered)
+                    for name, _, count, offset in ownership.owned(item, share):
+                        snapshot.write(name, values[offset : offset + count])
+                    del values
             except Exception as error:
                 failure = error  # Gather on: leaving now would strand the others inside a collective.
         del gathered  # Before the next gather, so that only one item is ever whole.
@@ -35,21 +51,7 @@ def _copy(part: Part, snapshot: Snapshot | None, tick: Callable[[], None]) -> No
         raise failure
 
 
-class Destination(NamedTuple):
-    """What every rank must know of the engines.
-
-    Attributes:
-        config: Their model's configuration.
-        quantization: How their checkpoint is quantized, if it is.
-        waking_on: The GPUs of those that may be asleep, and so need their memory back.
-    """
-
-    config: str = ""
-    quantization: str = ""
-    waking_on: tuple[str, ...] = ()
-
-
-def _free_cached_memory(gpus: tuple[str, ...]) -> None:
+def _free_cached_memory(gpus: list[str]) -> None:
     if gpus and torch.cuda.is_initialized():
         own = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
         if own in gpus:
@@ -57,31 +59,36 @@ def _free_cached_memory(gpus: tuple[str, ...]) -> None:
 
 
 @dataclass
-class Memo:
-    """The parts of the updater's model, kept from sync to sync while its structure stays the same."""
+class SourceCache:
+    """What is derived from the updater's model, kept from sync to sync while its structure stays the same."""
 
-    signature: list[Any] = field(default_factory=list)
+    signature: list[object] = field(default_factory=list)
     parts: dict[str, Part] = field(default_factory=dict)
+    divisions: dict[str, tuple[object, Division]] = field(default_factory=dict)
+    layouts: dict[Slot, Layout] = field(default_factory=dict)
+    portions: dict[Slot, tuple[object, Portion]] = field(default_factory=dict)
 
 
-class _Parts:
-    """One rank's view of the weights. Parts are named ``merged``, ``base`` and ``adapter``."""
+class Capture:
+    """One rank's view of the weights during one call. Parts are named ``merged``, ``base`` and ``adapter``.
+
+    Args:
+        weights: What is pushed.
+        model: The updater's.
+        ranks: Those that hold the weights together; empty if they are this process's own.
+        cache: The updater's.
+        owner: Keeps this rank's snapshots.
+    """
 
     source: Source
 
-    def __init__(self, weights: nn.Module | dict[str, torch.Tensor], model: Any, memo: Memo) -> None:
-        self._weights, self._model, self._memo = weights, model, memo
+    def __init__(
+        self, weights: Weights, model: object, ranks: list[int], cache: SourceCache, owner: Owner
+    ) -> None:
+        self._weights, self._model, self._cache, self._owner = weights, model, cache, owner
+        self._ranks, self._rank = (ranks, torch.distributed.get_rank()) if ranks else ([0], 0)
         self._parts: dict[str, Part] = {}
-
-    def read(self, destination: Destination) -> None:
-        _free_cached_memory(destination.waking_on)
-        self.source = Source(self._weights, self._model, destination.config, destination.quantization)
-        if self._weights is self._model:  # Anything else must not be kept alive after its sync.
-            if (signature := self.source.signature()) != self._memo.signature:
-                self._memo.signature, self._memo.parts = signature, {}
-            self._parts = self._memo.parts
-        if not self._parts:
-            self.source.check_values()
+        self._divisions: dict[str, tuple[object, Division]] = {}
 
     def part(self, name: str) -> Part:
         if name not in self._parts:
@@ -91,59 +98,67 @@ class _Parts:
             )
         return self._parts[name]
 
-    def digest(self, name: str) -> str:
-        return hashlib.sha256(repr(self.part(name).manifest).encode()).hexdigest()
+    def handle(self, request: Request[Any], check: Callable[[], None]) -> Any:
+        """``check`` raises once another rank has failed."""
+        match request:
+            case ReadModel():
+                return self._read(request)
+            case Claim():
+                return self._claim(request)
+            case Allocate():
+                return self._allocate(request)
+            case Copy():
+                return self._copy(request, check)
+            case Probe():
+                model = self._weights
+                assert isinstance(model, nn.Module)
+                return self._together(lambda tick: trainer_logprobs(model, request.token_ids), check)
 
-    def fingerprint(self, name: str) -> str:
-        return self.part(name).fingerprint().result()
+    def _together(self, work: Callable[[Callable[[], None]], T], check: Callable[[], None]) -> T:
+        if len(self._ranks) > 1:
+            return supervise(work, check, self._owner.timeout)
+        with torch.no_grad():
+            return work(lambda: None)
 
+    def _read(self, request: ReadModel) -> None:
+        _free_cached_memory(request.waking_on)
+        self.source, cache = (
+            Source(self._weights, self._model, request.config, request.quantization),
+            self._cache,
+        )
+        self._parts, self._divisions = {}, {}
+        if self._weights is self._model:  # Anything else must not be kept alive after its sync.
+            if (signature := self.source.signature()) != cache.signature:
+                cache.signature, cache.parts, cache.divisions = signature, {}, {}
+            self._parts, self._divisions = cache.parts, cache.divisions
+        if not self._parts:
+            self.source.check_values()
 
-class Capture(_Parts):
-    """The leader's view: whatever it does, it has the followers do too."""
+    def _claim(self, request: Claim) -> Claims:
+        part, key = self.part(request.part), (self._ranks, request.sharing)
+        if request.part not in self._divisions or self._divisions[request.part][0] != key:
+            self._divisions[request.part] = key, Division(part, self._ranks, self._rank, request.sharing)
+        division = self._divisions[request.part][1]
+        return Claims(
+            part.digest, division.digest, None if division.digest == request.known else division.claims
+        )
 
-    def __init__(
-        self, weights: nn.Module | dict[str, torch.Tensor], model: Any, memo: Memo, leader: Leader
-    ) -> None:
-        super().__init__(weights, model, memo)
-        self._leader = leader
+    def _allocate(self, request: Allocate) -> str:
+        cache, slot, division = self._cache, request.slot, self._divisions[request.part][1]
+        if request.layout is not None:
+            cache.layouts[slot] = Layout.from_json(request.layout)
+        key = cache.layouts[slot], division.digest, request.chunk_bytes, request.first_chunk
+        if slot not in cache.portions or cache.portions[slot][0] != key:
+            cache.portions[slot] = (
+                key,
+                Portion(key[0], division.claims, request.chunk_bytes, request.first_chunk),
+            )
+        return self._owner.allocate(slot, request.id, cache.portions[slot][1], request.keep).segment.address
 
-    def read(self, destination: Destination) -> None:
-        self._leader.tell("read", **destination._asdict())
-        super().read(destination)
-        self._leader.replies()
-
-    def start_fingerprint(self, name: str) -> Callable[[], str]:
-        """Returns a function that waits for all ranks' checksums. This rank's is computed meanwhile."""
-        self._leader.tell("fingerprint", name=name)
-        own = self.part(name).fingerprint()
-        others = self._leader.replies()
-        return lambda: " ".join([own.result(), *others])
-
-    def copy(self, name: str, snapshot: Snapshot) -> None:
-        part, leader = self.part(name), self._leader
-        with snapshot.writing(), torch.no_grad():
-            if leader.alone:
-                return _copy(part, snapshot, lambda: None)
-            leader.tell("digest", name=name)
-            if set(leader.replies()) != {self.digest(name)}:
-                raise SyncError("The trainer's ranks hold different tensors. Pass the same model on each.")
-            leader.tell("copy", name=name)
-            supervise(functools.partial(_copy, part, snapshot), leader.check, leader.timeout)
-            leader.replies()
-
-
-def assist(weights: nn.Module | dict[str, torch.Tensor], model: Any, memo: Memo, follower: Follower) -> None:
-    """A follower's share of a capture."""
-    parts = _Parts(weights, model, memo)
-
-    def copy(name: str) -> None:
-        supervise(functools.partial(_copy, parts.part(name), None), follower.check, follower.timeout)
-
-    follower.follow(
-        {
-            "read": lambda **known: parts.read(Destination(**known)),
-            "digest": parts.digest,
-            "fingerprint": parts.fingerprint,
-            "copy": copy,
-        }
-    )
+    def _copy(self, request: Copy, check: Callable[[], None]) -> str:
+        snapshot = self._owner.snapshot(request.id)
+        fingerprint = self.part(request.fingerprint).fingerprint() if request.fingerprint else None
+        with snapshot.writing():
+            fault_points.passing("capture")
+            self._together(functools.partial(_copy, self._divisions[request.part][1], snapshot), check)
+        return fingerprint.result() if fingerprint else ""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,11 +15,17 @@ from .shards import is_a, shape_of
 
 
 class Value(NamedTuple):
-    """A tensor as a function of the trainer's own, each of which is gathered first."""
+    """A tensor as a function of the trainer's own.
+
+    Attributes:
+        compute: Makes it of the whole inputs. None if it is the first input itself.
+        rows: Makes a slice of its rows, of those rows of the first input and the other inputs whole.
+    """
 
     inputs: tuple[torch.Tensor, ...]
     dtype: torch.dtype
     compute: Callable[..., torch.Tensor] | None = None
+    rows: Callable[..., torch.Tensor] | None = None
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Value:
@@ -117,16 +125,21 @@ class Lora:
             inputs.append(layer.lora_magnitude_vector[self.adapters[0]].weight)
         transposed = self._embedding or layer.fan_in_fan_out
 
-        def compute(base: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
+        def rows(which: slice, base: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
             weight = base.to(torch.float32, copy=True)
-            rows = weight.T if transposed else weight
-            for index, scale in enumerate(scales):
-                rows.addmm_(rest[2 * index + 1].float(), rest[2 * index].float(), alpha=scale)
-            if dora:
-                rows *= (rest[-1].float().view(-1) / rows.norm(dim=1)).unsqueeze(1)
+            for scale, a, b in zip(scales, rest[::2], rest[1::2], strict=False):
+                left, right = (a.T, b.T) if transposed else (b, a)
+                weight.addmm_(left[which].float(), right.float(), alpha=scale)
             return weight
 
-        return Value(tuple(inputs), torch.float32, compute)
+        def compute(base: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
+            weight = rows(slice(None), base, *rest)
+            if dora:
+                outputs = weight.T if transposed else weight
+                outputs *= (rest[-1].float().view(-1) / outputs.norm(dim=1)).unsqueeze(1)
+            return weight
+
+        return Value(tuple(inputs), torch.float32, compute, None if dora else rows)
 
     @property
     def problem(self) -> str | None:
@@ -164,18 +177,22 @@ class ParameterLora(Lora):
             self._layer.get_base_layer(), "is_transposed", False
         )
 
-        def compute(base: torch.Tensor, *factors: torch.Tensor) -> torch.Tensor:
+        count = math.prod(shape_of(tensor)[:-2])
+
+        def rows(which: slice, base: torch.Tensor, *factors: torch.Tensor) -> torch.Tensor:
             weight = base.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
             matrices = weight.view(-1, *weight.shape[-2:])
             for scale, a, b in zip(scales, factors[::2], factors[1::2], strict=True):
                 # PEFT lays A out expert by expert, and B with the experts innermost.
-                down = a.float().unflatten(0, (len(matrices), -1))
-                up = b.float().unflatten(1, (-1, len(matrices))).permute(2, 0, 1)
-                matrices.baddbmm_(*((down.mT, up.mT) if transposed else (up, down)), alpha=scale)
+                down = a.unflatten(0, (count, -1))
+                up = b.unflatten(1, (-1, count)).permute(2, 0, 1)
+                up, down = (up[which], down[which]) if weight.ndim == 3 else (up[:, which], down)
+                left, right = (down.mT, up.mT) if transposed else (up, down)
+                matrices.baddbmm_(left.float(), right.float(), alpha=scale)
             return weight
 
         inputs = (tensor, *(factor for adapter in self.adapters for factor in self._factors(adapter)))
-        return Value(inputs, torch.float32, compute)
+        return Value(inputs, torch.float32, functools.partial(rows, slice(None)), rows)
 
     @property
     def problem(self) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import json
+import math
 import re
 import weakref
 from collections.abc import Iterable, Mapping
@@ -123,3 +124,48 @@ def conversions(model: nn.Module | None, specs: list[Spec]) -> list[Conversion]:
         steps.append(Conversion(rest, outputs(rest), False))
     _conversions[model] = specs, steps
     return steps
+
+
+_WIDTH = 4  # Enough to show whether a conversion reorders the last dimension.
+_starts: weakref.WeakKeyDictionary[nn.Module, dict[Conversion, list[int] | None]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def flat_starts(
+    model: nn.Module | None, step: Conversion, shape: tuple[int, ...], dtype: torch.dtype
+) -> list[int] | None:
+    """Where each output of a step begins in its only input, if each is a flat range of that.
+
+    Converting a shard would number its experts from 0. So a narrow tensor of indices is converted instead.
+    """
+    if step.renames_only:
+        return [0]
+    if (
+        model is None
+        or len(shape) < 2
+        or any(s.dtype != dtype or s.shape[-1:] != shape[-1:] for s in step.outputs)
+    ):
+        return None
+    known = _starts.setdefault(model, {})
+    if step not in known:
+        known[step] = _trace_indices(model, step, shape)
+    return known[step]
+
+
+def _trace_indices(model: nn.Module, step: Conversion, shape: tuple[int, ...]) -> list[int] | None:
+    indices = torch.arange(math.prod(shape[:-1]) * _WIDTH)
+    try:
+        converted = to_checkpoint(model, {step.inputs[0]: indices.view(*shape[:-1], _WIDTH)})
+    except Exception:  # The operation needs the real width.
+        return None
+    starts = []
+    for spec in step.outputs:
+        found = converted.get(spec.name)
+        if found is None or found.shape != (*spec.shape[:-1], _WIDTH) or not found.numel():
+            return None
+        first = int(found.reshape(-1)[0])
+        if first % _WIDTH or not found.reshape(-1).equal(indices[first : first + found.numel()]):
+            return None
+        starts.append(first // _WIDTH * shape[-1])
+    return starts

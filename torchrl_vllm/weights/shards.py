@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import pad
 
 from ..errors import WeightsError
 
@@ -114,6 +116,57 @@ def _split_of(tensor: Any) -> _Split | None:
         return None
     each = math.ceil(shape[0] / group.size()) * math.prod(shape[1:])
     return _Split(part, shape, each, group, torch.device(mesh.device_type))
+
+
+class Cut(NamedTuple):
+    """The elements ``first:stop`` that a rank holds, as one of several ``replicas``. None: it is not asked."""
+
+    first: int
+    stop: int
+    replica: int | None
+    replicas: int
+
+
+def cut_of(tensor: Any, ranks: list[int], rank: int) -> Cut | None:
+    """None, on every rank, unless each holds one flat range. Of several groups, the first rank's counts."""
+    numel = math.prod(shape_of(tensor))
+    if not is_sharded(tensor):
+        if isinstance(tensor, torch.nn.Parameter):
+            return Cut(0, numel, ranks.index(rank), len(ranks))
+        return Cut(0, numel, None if rank != ranks[0] else 0, 1)  # Buffers may differ from rank to rank.
+    if (split := _split_of(tensor)) is None:
+        return None
+    first, stop = (min(numel, split.each * (split.group.rank() + step)) for step in (0, 1))
+    if is_zero3(tensor):
+        return Cut(first, stop, 0 if ranks[0] in dist.get_process_group_ranks(split.group) else None, 1)
+    mesh, replica, replicas = tensor.device_mesh, 0, 1
+    for placement, coordinate, size in zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True):
+        if placement.is_replicate():
+            replica, replicas = replica * size + coordinate, replicas * size
+    return Cut(first, stop, replica if ranks[0] in mesh.mesh.flatten().tolist() else None, replicas)
+
+
+def kind_of(tensor: Any) -> object:
+    """Equal for tensors that are cut alike."""
+    placed = (tensor.device_mesh, tensor.placements) if hasattr(tensor, "placements") else None
+    return shape_of(tensor), placed, is_zero3(tensor), isinstance(tensor, torch.nn.Parameter)
+
+
+def gather_together(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Make many small tensors whole, with one collective for each group and dtype."""
+    splits = [_split_of(tensor) for tensor in tensors]
+    whole = [None if split else _whole(tensor) for tensor, split in zip(tensors, splits, strict=True)]
+    batches = collections.defaultdict(list)
+    for index, split in enumerate(splits):
+        if split:
+            batches[split.group, split.part.dtype, split.device].append((index, split))
+    for (group, _, device), batch in batches.items():
+        sizes = [split.each for _, split in batch]
+        own = torch.cat([pad(s.part.reshape(-1), (0, s.each - s.part.numel())).to(device) for _, s in batch])
+        rows = _Split(own, (group.size(), len(own)), len(own), group, device).gather(None)
+        for (index, split), columns in zip(batch, rows.split(sizes, 1), strict=True):
+            whole[index] = columns.reshape(-1)[: math.prod(split.shape)].view(split.shape)
+    return [tensor for tensor in whole if tensor is not None]
 
 
 def _whole(tensor: Any) -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -23,11 +25,18 @@ from .shards import is_a
 
 @dataclass
 class Item:
-    """The smallest unit of work: gather ``inputs``, and ``build`` the tensors of ``specs`` from them."""
+    """The smallest unit of work: gather ``inputs``, and ``build`` the tensors of ``specs`` from them.
+
+    Attributes:
+        value: Set if they come from one tensor, which can be computed row by row.
+        starts: At which element of that tensor each begins. None unless all are flat ranges of it.
+    """
 
     inputs: list[torch.Tensor]
     specs: tuple[Spec, ...]
     build: Callable[[list[torch.Tensor]], list[torch.Tensor]]
+    value: Value | None = None
+    starts: Callable[[], list[int] | None] = lambda: None
 
 
 class Part:
@@ -38,6 +47,10 @@ class Part:
         self.manifest = Manifest(
             tuple(spec for item in self.items for spec in item.specs), tuple(sorted(ties))
         )
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self.manifest).encode()).hexdigest()
 
     def fingerprint(self) -> Fingerprint:
         """Of this rank's shards."""
@@ -236,7 +249,11 @@ class Source:
             converted = names.to_checkpoint(self._model, dict(zip(step.inputs, tensors, strict=True)))
             return [converted[spec.name] for spec in step.outputs]
 
-        return Item([tensor for value in values for tensor in value.inputs], step.outputs, build)
+        inputs, (first, *more) = [tensor for value in values for tensor in value.inputs], values
+        if more or (first.compute and not first.rows):
+            return Item(inputs, step.outputs, build)
+        starts = functools.partial(names.flat_starts, self._model, step, first.shape, first.dtype)
+        return Item(inputs, step.outputs, build, first, starts)
 
     def adapter(self) -> Part:
         """The LoRA factors, under the names that PEFT saves them by."""

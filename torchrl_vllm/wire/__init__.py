@@ -1,4 +1,4 @@
-"""How weights travel: layouts, snapshots, checksums, deltas, transports and the worker's link.
+"""What travels between ranks and engine hosts, and how: messages, snapshots, chunks, deltas and transports.
 
-Needs only torch. May import ``net`` and ``errors``.
+It decides nothing, and needs only torch.
 """

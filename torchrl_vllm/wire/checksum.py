@@ -25,6 +25,16 @@ def checksum(tensor: torch.Tensor, portable: bool = False) -> str:
     return "xxh3:" + xxhash.xxh3_128_hexdigest(memory_of(tensor))
 
 
+def checksum_of_parts(parts: list[memoryview], like: str = "xxh3:") -> str:
+    """As of their concatenation, and by the algorithm of the checksum ``like``."""
+    if xxhash is None or not like.startswith("xxh3:"):
+        return checksum(torch.frombuffer(bytearray().join(parts), dtype=torch.uint8), portable=True)
+    total = xxhash.xxh3_128()
+    for part in parts:
+        total.update(part)
+    return "xxh3:" + total.hexdigest()
+
+
 def matches(tensor: torch.Tensor, expected: str) -> bool:
     return checksum(tensor, portable=expected.startswith("sums:")) == expected
 

@@ -37,15 +37,8 @@ def _sections(elements: int, count: int, width: int) -> tuple[int, int, int]:
     return counts, positions, positions + 2 * count
 
 
-def size(nbytes: int, itemsize: int, count: int) -> int:
-    """Bytes in the delta of ``count`` changes to ``nbytes`` bytes."""
-    width = min(itemsize, 8)
-    return _sections(nbytes // width, count, width)[2] if count else 0
-
-
-def encode(new: torch.Tensor, old: torch.Tensor, itemsize: int) -> tuple[int, torch.Tensor] | None:
-    """The number of changes between two byte tensors, and their delta. None if dense is cheaper."""
-    width = min(itemsize, 8)
+def encode(new: torch.Tensor, old: torch.Tensor, width: int) -> tuple[int, torch.Tensor] | None:
+    """How many values of ``width`` bytes differ, and their delta. None if dense is cheaper."""
     after, before = new.view(_INTEGERS[width]), old.view(_INTEGERS[width])
     # Past half the dense size, finding and scattering the changes costs more than it saves.
     most = 0.5 * width / (width + 2)
@@ -67,18 +60,29 @@ def encode(new: torch.Tensor, old: torch.Tensor, itemsize: int) -> tuple[int, to
     return count, delta
 
 
-def apply(target: torch.Tensor, delta: torch.Tensor, itemsize: int, count: int) -> None:
-    """Turn the old bytes in ``target`` into the new ones."""
+def apply(target: torch.Tensor, spans: list[list[int]], delta: torch.Tensor, width: int, count: int) -> None:
+    """Turn old bytes into new ones. They lie in ``target`` at ``spans``, given as start and size."""
     if not count:
         return
-    width = min(itemsize, 8)
-    elements = target.view(_INTEGERS[width])
-    counts_at, positions_at, _ = _sections(len(elements), count, width)
+    corrupt = ResendError("a delta was corrupted in transit")
+    if width not in _INTEGERS:
+        raise corrupt
+    elements = sum(size for _, size in spans) // width
+    counts_at, positions_at, total = _sections(elements, count, width)
+    if total != len(delta):
+        raise corrupt
     counts = delta[counts_at:positions_at].view(torch.int32).long()
     if counts.min() < 0 or counts.sum() != count:
-        raise ResendError("a delta was corrupted in transit")
+        raise corrupt
     index = torch.repeat_interleave(counts, output_size=count) << _BLOCK_BITS
     index |= delta[positions_at:].view(torch.int16).long() & 0xFFFF
-    if index.max() >= len(elements):
-        raise ResendError("a delta was corrupted in transit")
-    elements.index_copy_(0, index, delta[: count * width].view(elements.dtype))
+    if index.max() >= elements:
+        raise corrupt
+    if len(spans) == 1:
+        index += spans[0][0] // width
+    else:
+        starts, sizes = (torch.tensor(spans) // width).unbind(1)
+        ends = sizes.cumsum(0)
+        index += (starts - ends + sizes)[torch.searchsorted(ends, index, right=True)]
+    values = target.view(_INTEGERS[width])
+    values.index_copy_(0, index, delta[: count * width].view(values.dtype))

@@ -20,7 +20,7 @@ class DeviceSegment(Segment):
         self.data, self.address = data, address
 
     @classmethod
-    def create(cls, nbytes: int) -> DeviceSegment:
+    def create(cls, nbytes: int, sparse: bool = False) -> DeviceSegment:
         try:
             data = torch.zeros(nbytes, dtype=torch.uint8, device="cuda")
         except torch.OutOfMemoryError:
@@ -33,12 +33,12 @@ class DeviceSegment(Segment):
         return cls(header, data, PREFIX + json.dumps([header.address, nbytes, fields]))
 
     @classmethod
-    def open(cls, address: str, device: torch.device | None = None) -> DeviceSegment:
+    def open_on(cls, address: str, device: torch.device) -> DeviceSegment:
         """``device`` is this process's own name for the GPU, which may differ from the trainer's."""
         header_address, nbytes, fields = json.loads(address.removeprefix(PREFIX))
         header = Segment.open(header_address)
         handle = [bytes.fromhex(field["hex"]) if isinstance(field, dict) else field for field in fields]
-        storage = torch.UntypedStorage._new_shared_cuda(device.index if device else 0, *handle)
+        storage = torch.UntypedStorage._new_shared_cuda(device.index, *handle)
         return cls(
             header, torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[:nbytes], address
         )
@@ -48,4 +48,4 @@ class DeviceSegment(Segment):
 
 
 def open_segment(address: str, device: torch.device) -> Segment:
-    return DeviceSegment.open(address, device) if address.startswith(PREFIX) else Segment.open(address)
+    return DeviceSegment.open_on(address, device) if address.startswith(PREFIX) else Segment.open(address)

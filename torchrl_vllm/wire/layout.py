@@ -1,4 +1,4 @@
-"""Which tensors there are, and where each lies in a stream of bytes that is cut into buckets."""
+"""Which tensors there are, and where each lies in the bytes of a version."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..net.frames import parse_dtype
+from .protocol import Json
 
 BUCKET_BYTES = 16 << 20
 ALIGN = 64
@@ -35,45 +36,43 @@ def as_box(value: Iterable[Iterable[int]]) -> Box:
 
 
 class Spec(NamedTuple):
-    """A tensor under its checkpoint name, and the box of it that is meant."""
+    """A tensor under its checkpoint name."""
 
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    box: Box
 
     @classmethod
     def of(cls, name: str, dtype: torch.dtype, shape: Iterable[int]) -> Spec:
-        shape = tuple(shape)
-        return cls(name, dtype, shape, whole(shape))
+        return cls(name, dtype, tuple(shape))
 
     @classmethod
-    def from_json(cls, value: list[Any]) -> Spec:
-        return cls(value[0], parse_dtype(value[1]), tuple(value[2]), as_box(value[3]))
+    def from_json(cls, value: tuple[str, str, list[int]]) -> Spec:
+        return cls.of(value[0], parse_dtype(value[1]), value[2])
 
-    def to_json(self) -> list[Any]:
-        return [self.name, str(self.dtype), self.shape, self.box]
-
-    @property
-    def extent(self) -> tuple[int, ...]:
-        return tuple(stop - start for start, stop in self.box)
+    def to_json(self) -> tuple[str, str, tuple[int, ...]]:
+        return self.name, str(self.dtype), self.shape
 
     @property
-    def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(*side) for side in self.box)
+    def box(self) -> Box:
+        return whole(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.extent) * self.dtype.itemsize
+        return self.numel * self.dtype.itemsize
 
-    def restore(self, data: torch.Tensor) -> torch.Tensor:
-        """The tensor at its full shape, from the bytes of its box. What lies outside is undefined."""
-        part = data.view(self.dtype).view(self.extent)
-        if self.extent == self.shape:
-            return part
-        tensor = part.new_empty(self.shape)
-        tensor[self.slices] = part
-        return tensor
+    def bytes_around(self, box: Box) -> tuple[int, int]:
+        """The shortest stretch of its bytes that holds a box."""
+        first = last = 0
+        for (start, stop), size in zip(box, self.shape, strict=True):
+            if stop <= start:
+                return 0, 0
+            first, last = first * size + start, last * size + stop - 1
+        return first * self.dtype.itemsize, (last + 1) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -84,10 +83,10 @@ class Manifest:
     ties: tuple[tuple[str, str], ...] = field(default=())
 
     @classmethod
-    def from_json(cls, value: dict[str, Any]) -> Manifest:
+    def from_json(cls, value: Json) -> Manifest:
         return cls(tuple(map(Spec.from_json, value["specs"])), tuple((a, b) for a, b in value["ties"]))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         return {"specs": [spec.to_json() for spec in self.specs], "ties": self.ties}
 
     def by_name(self) -> dict[str, Spec]:
@@ -97,7 +96,7 @@ class Manifest:
 
 
 class Piece(NamedTuple):
-    """The bytes ``start:stop`` of the stream, all of which belong to one tensor."""
+    """The bytes ``start:stop`` of a layout, all of which belong to one tensor."""
 
     spec: Spec
     start: int
@@ -105,11 +104,10 @@ class Piece(NamedTuple):
 
 
 class Layout:
-    """Tensors end to end, each aligned. A tensor may span buckets; the gaps between tensors are zero."""
+    """Tensors end to end, each aligned. The gaps between them are zero."""
 
-    def __init__(self, specs: Iterable[Spec], bucket_bytes: int = BUCKET_BYTES) -> None:
+    def __init__(self, specs: Iterable[Spec]) -> None:
         self.specs = tuple(specs)
-        self.bucket_bytes = bucket_bytes - bucket_bytes % ALIGN
         self.spans: dict[str, Piece] = {}
         offset = 0
         for spec in self.specs:
@@ -120,25 +118,30 @@ class Layout:
         self._ordered = list(self.spans.values())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and self.specs == other.specs
+        return self is other or (isinstance(other, Layout) and self.specs == other.specs)
 
     def __hash__(self) -> int:
         return hash(self.specs)
 
     @staticmethod
-    @functools.lru_cache(maxsize=4)
     def from_json(text: str) -> Layout:
-        """As text, because the same layout comes with every sync and need be parsed only once."""
-        specs, bucket_bytes = json.loads(text)
-        return Layout(map(Spec.from_json, specs), bucket_bytes)
+        return Layout(map(Spec.from_json, json.loads(text)))
 
     def to_json(self) -> str:
-        self._json = self._json or json.dumps([[spec.to_json() for spec in self.specs], self.bucket_bytes])
+        """As text, because the same layout goes to every node."""
+        self._json = self._json or json.dumps([spec.to_json() for spec in self.specs])
         return self._json
 
-    def buckets(self) -> list[tuple[int, int]]:
-        starts = range(0, self.nbytes, self.bucket_bytes)
-        return [(start, min(start + self.bucket_bytes, self.nbytes)) for start in starts]
+    @functools.cached_property
+    def table(self) -> torch.Tensor:
+        """For each tensor: its start, its stop, and the size of one value."""
+        rows = [(start, stop, spec.dtype.itemsize) for spec, start, stop in self._ordered]
+        return torch.tensor(rows, dtype=torch.int64).view(-1, 3)
+
+    def bytes_around(self, name: str, box: Box) -> tuple[int, int]:
+        spec, start, _ = self.spans[name]
+        first, stop = spec.bytes_around(box)
+        return start + first, start + stop
 
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:
         """The parts of tensors that lie in ``start:stop``."""
@@ -151,6 +154,6 @@ class Layout:
                 yield Piece(span.spec, max(span.start, start), min(span.stop, stop))
 
     def tensor(self, data: torch.Tensor, name: str) -> torch.Tensor:
-        """One tensor out of the whole stream ``data``."""
+        """One tensor out of all the bytes."""
         spec, start, stop = self.spans[name]
-        return spec.restore(data[start:stop])
+        return data[start:stop].view(spec.dtype).view(spec.shape)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .layout import Box, as_box
+from .protocol import Json
 
 
 class Use(NamedTuple):
@@ -36,14 +37,14 @@ class LoadPlan:
     indivisible: bool = False
 
     @classmethod
-    def from_json(cls, value: dict[str, Any]) -> LoadPlan:
+    def from_json(cls, value: Json) -> LoadPlan:
         uses = {
             name: Use(as_box(box), dtype, tuple(layers))
             for name, (box, dtype, layers) in value["uses"].items()
         }
         return cls(**{**value, "uses": uses})
 
-    def closure(self, changed: Collection[str] | None) -> list[str]:
+    def with_whole_layers(self, changed: Collection[str] | None) -> list[str]:
         """The tensors to load when ``changed`` (None: all) did. A layer is loaded whole or not at all."""
         if changed is None:
             return list(self.uses)

@@ -1,32 +1,58 @@
-"""The receiving end of a trainer's link: it stages weights on a thread of its own, while the engine works."""
+"""A worker's session with one trainer. It stages weights on threads of its own, while the engine works."""
 
 from __future__ import annotations
 
-import contextlib
+import gc
 import queue
-import threading
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import errors
-from ..errors import ResendError, TransportError
+from ..errors import ResendError, SyncError
 from ..net.channel import Address, Channel
-from ..net.threads import spawn
-from . import stream
+from ..net.threads import settle, spawn
+from . import fault_points, stream
+from .chunks import Partition
 from .device_segment import open_segment
-from .layout import Layout
-from .link import Link, Message
-from .segment import DIRTY, Segment, host_id
-from .transport import Group
+from .fetch import Fetch
+from .layout import Box, Layout
+from .link import Link
+from .node import Node
+from .protocol import (
+    Abort,
+    Agree,
+    Commit,
+    Connect,
+    Forget,
+    Join,
+    KeepStash,
+    Learn,
+    Listen,
+    Message,
+    Paused,
+    Request,
+    Share,
+    Slot,
+    Stage,
+    Staged,
+    Stream,
+    Want,
+    WorkerHello,
+    encode,
+)
+from .segment import Segment
+from .shadow import Shadow
+from .transports import Outgoing, Reader, Transport, open_transport
+
+Work = tuple[Request[Any], Future[Any]]
 
 
-@dataclass
-class Shadow:
-    """A verified copy of the snapshot ``id`` in this host's memory."""
+class Mapped(NamedTuple):
+    """A checked copy of the snapshot ``id`` in this host's memory."""
 
     id: int
     layout: Layout
@@ -37,49 +63,47 @@ class Shadow:
             raise ResendError("the staged weights were replaced")
 
     def tensor(self, name: str) -> torch.Tensor:
-        return self.layout.tensor(self.segment.data, name)
+        return self.segment.views(self.layout)[name]
 
 
-class Receiver:
-    """One worker's session with one trainer. It lives exactly as long as their link.
+class Receiver(Node):
+    """It lives exactly as long as its link.
 
-    ``handlers`` serves further operations on the staging thread; ``on_lost`` runs there last.
+    Args:
+        invitation: From the trainer.
+        device: The worker's.
+        handle: Serves further requests on the staging thread.
+        on_lost: Runs there last.
     """
 
     def __init__(
         self,
-        invitation: Message,
+        invitation: Connect,
         device: torch.device,
-        handlers: dict[str, Callable[[Message], Any]],
+        handle: Callable[[Message], object],
         on_lost: Callable[[], None],
     ) -> None:
-        self.key: str = invitation["key"]
-        self.trainer: str = invitation["trainer"]
-        self.ended = threading.Event()
-        self.shadows: dict[str, Shadow] = {}
-        self._device, self._on_lost = device, on_lost
-        self._handlers = {"stage": self._stage, "share": self._share, "join": self._join, **handlers}
-        self._probe, self._trainer_host = invitation["probe"], invitation["host"]
-        self._owned: dict[str, Segment] = {}
-        self._mapped: dict[str, list[Segment]] = {}
-        self._groups: dict[str, Group] = {}
-        self._buffers = torch.empty(2, 0, dtype=torch.uint8)
-        self._streams: dict[str, queue.SimpleQueue[Message | None]] = {}
-        self._joined: Message = {}
-        self._tasks: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        super().__init__(device, invitation.timeout)
+        self.key, self.trainer = invitation.key, invitation.trainer
+        self.layouts: dict[Slot, Layout] = {}
+        self.pulled = 0
+        self._handle_more, self._on_lost = handle, on_lost
+        self._partitions: dict[Slot, Partition] = {}
+        self._shadows: dict[Slot, Shadow] = {}
+        self._mapped: dict[Slot, list[Mapped]] = {}  # The latest first.
+        self._staging: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
+        self._turns: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._progress: float | None = None
-        timeout = invitation["timeout"]
-        self._channel = Channel.connect(Address.parse(invitation["address"]), min(timeout, 20))
-        self.link = Link(self._channel, timeout, self._stalled)
+        self._channel = Channel.connect(Address.parse(invitation.address), min(self.timeout, 20))
+        self.link = Link(
+            self._channel, self.timeout, lambda why: SyncError(f"the trainer {why}"), self._stalled
+        )
+        self.interface = self.link.interface
 
-    def start(self, hello: Message) -> None:
-        try:
-            shares_memory = self._trainer_host == host_id() and bool(Segment.open(self._probe))
-        except ResendError:
-            shares_memory = False
-        self.link.send({**hello, "key": self.key, "host": host_id(), "shares_memory": shares_memory})
+    def start(self, hello: WorkerHello) -> None:
+        self._channel.send(encode(hello))
         spawn(self._listen, name="link")
-        spawn(self._work, name="staging")
+        spawn(self._stage_until_lost, name="staging")
 
     def tick(self) -> None:
         """Note progress. From here until :meth:`rest`, a long gap makes the trainer give this worker up."""
@@ -92,137 +116,122 @@ class Receiver:
         since = self._progress
         return 0.0 if since is None else time.monotonic() - since
 
-    def answer(self, tag: str, function: Callable[[], Any]) -> None:
-        """Run ``function`` and tell the trainer how it went."""
-        try:
-            self.link.send({"tag": tag, "result": function()})
-        except Exception as error:
-            self.link.send({"tag": tag, "error": errors.to_message(error)})
-        finally:
-            self.rest()
-
-    def shadow(self, part: str, wanted: int) -> Shadow:
-        shadow = self.shadows.get(part)
-        if shadow is None or shadow.id != wanted:
-            raise ResendError(f"the {part} to commit are not staged")
-        shadow.check()
-        return shadow
-
     def _listen(self) -> None:
         self.link.run(self._route)
-        self.ended.set()
         self._channel.close()
-        for key in list(self._streams):
-            self._abort(key)
-        self._tasks.put(None)
+        self.close()
+        self._staging.put(None)
+        self._turns.put(None)
 
-    def _route(self, message: Message) -> None:
-        if message["op"] == "bucket":
-            if headers := self._streams.get(message["stream"]):
-                headers.put(message)
-        elif message["op"] == "abort":
-            self._abort(message["stream"])
-        else:
-            if "stream" in message:
-                self._streams[message["stream"]] = queue.SimpleQueue()
-            self._tasks.put(message)
+    def _route(self, request: Request[Any], answer: Future[Any]) -> None:
+        match request:
+            case Abort():
+                settle(answer, self.abort, request)
+            case Learn():  # At once: the next request, on whichever thread, builds on it.
+                settle(answer, self._learn, request)
+            case Agree() | Commit() | KeepStash():
+                self._turns.put((request, answer))
+            case _:
+                self._staging.put((request, answer))
 
-    def _abort(self, key: str) -> None:
-        if headers := self._streams.pop(key, None):
-            headers.put(None)
-            for group in list(self._groups.values()):
-                group.abort()
+    def take_turn(self, handle: Callable[[Message], object]) -> None:
+        """On the worker's main thread. The request may still be on its way, for as long as the link lasts."""
+        if (work := self._turns.get()) is not None:
+            settle(work[1], handle, work[0])
+        self.rest()
 
-    def _work(self) -> None:
-        while (task := self._tasks.get()) is not None:
-            self.answer(task["tag"], lambda: self._handlers[task["op"]](task))
-        for group in self._groups.values():
-            group.abort()
-        for held in (self._groups, self._owned, self._mapped, self.shadows):
-            held.clear()
-        self._buffers = torch.empty(2, 0, dtype=torch.uint8)
+    def _stage_until_lost(self) -> None:
+        while (work := self._staging.get()) is not None:
+            settle(work[1], self._handle, work[0])
+            self.rest()
+            del work
+        self.close()
+        self._shadows.clear()
+        self._mapped.clear()
         self._on_lost()
+        gc.collect()  # The traceback of a failed fetch may still hold a shadow.
 
-    def _group(self, task: Message) -> Group:
-        ticket, part = task["ticket"], task["part"]
-        if part not in self._groups or self._groups[part].key != ticket["key"]:
-            self._groups.pop(part, None)
-            self._groups[part] = Group.join(
-                lambda: task["stream"] not in self._streams,
-                *(ticket, task["rank"], self.link.interface, self._device, self.link.timeout),
-            )
-        return self._groups[part]
+    def _handle(self, request: Message) -> object:
+        match request:
+            case Stage():
+                return self._stage(request)
+            case Share():
+                self._share(request)
+            case Listen():
+                return self.listen(request)
+            case Join():
+                self.join(request)
+            case Forget():
+                self._shadows.clear()
+                self._mapped.clear()
+        return self._handle_more(request)
 
-    @contextlib.contextmanager
-    def _headers(self, key: str) -> Iterator[Callable[[], Message]]:
-        headers = self._streams.get(key)
+    def _learn(self, request: Learn) -> None:
+        layout = self.layouts[request.slot] = Layout.from_json(request.layout)
+        if request.ranges is not None:
+            self._partitions[request.slot] = Partition(layout, request.ranges, request.chunk_bytes)
 
-        def next_header() -> Message:
-            self.rest()  # Waiting for the trainer is no stall of ours; the link's deadline bounds it.
-            if headers is None or (header := headers.get()) is None:
-                raise TransportError("the trainer broke off the transfer")
-            return header
+    def _stage(self, order: Stage) -> Staged:
+        slot, partition = order.slot, self._partitions[order.slot]
+        if slot not in self._shadows or self._shadows[slot].partition is not partition:
+            self._shadows.pop(slot, None)
+            self._mapped.pop(slot, None)
+            self._shadows[slot] = Shadow(partition)
+        shadow = self._shadows[slot]
+        fetch = Fetch(order, shadow, self.timeout, self.tick)
+        abort = weakref.WeakMethod(fetch.abort)  # Or the record of attempts would keep the shadow alive.
+        self.aborted(order.attempt).add_done_callback(lambda _: (alive := abort()) and alive())
+        staged = fetch.run()
+        if self.device.type == "cuda" and shadow.dense:
+            with torch.cuda.device(self.device):
+                shadow.segment.pin()
+        return staged
 
-        try:
-            yield next_header
-        except BaseException:
-            self._abort(key)  # Others in the group may be waiting for us.
-            raise
-        self._streams.pop(key, None)
-
-    def _map(self, part: str, address: str) -> Segment:
-        """Keep the last few mappings: the trainer takes turns between its snapshots."""
-        recent = self._mapped.setdefault(part, [])
-        segment = next((s for s in recent if s.address == address), None) or open_segment(
-            address, self._device
+    def outgoing(self, want: Want) -> Iterator[Outgoing | None] | None:
+        return next(
+            (shadow.outgoing(want) for shadow in list(self._shadows.values()) if shadow.id == want.id), None
         )
-        self._mapped[part] = [segment, *(s for s in recent if s is not segment)][:3]
-        self._owned.pop(part, None)
-        return segment
 
-    def _stage(self, task: Message) -> str:
-        """Receive this host's shadow. Returns its address."""
-        part, layout = task["part"], Layout.from_json(task["layout"])
-        held = self.shadows.pop(part, None)
-        with self._headers(task["stream"]) as next_header:
-            group = self._group(task)
-            if part not in self._owned or held is None or held.layout != layout:
-                held = None
-                self._owned.pop(part, None)
-                self._mapped.pop(part, None)
-                self._owned[part] = Segment.create(layout.nbytes)
-            segment = self._owned[part]
-            if self._device.type == "cuda":
-                with torch.cuda.device(self._device):
-                    segment.pin()
-            if task["base"] not in (None, segment.stamp):
-                raise ResendError("the shadow does not hold the base of this delta")
-            segment.stamp = DIRTY
-            stream.receive_into(segment.data, layout, next_header, group.broadcast)
-            segment.stamp = task["id"]
-        self.shadows[part] = Shadow(task["id"], layout, segment)
-        return segment.address
+    def _share(self, request: Share) -> None:
+        slot, shadow = request.slot, self._shadows.get(request.slot)
+        recent = self._mapped.get(slot, [])
+        if shadow is not None and shadow.segment.address == request.segment:
+            segment, recent = shadow.segment, []
+        else:
+            fault_points.passing("receive")
+            self._shadows.pop(slot, None)
+            known = (mapped.segment for mapped in recent if mapped.segment.address == request.segment)
+            segment = next(known, None) or open_segment(request.segment, self.device)
+        # The last few stay mapped: the trainer takes turns between its snapshots.
+        others = [mapped for mapped in recent if mapped.segment is not segment][:2]
+        self._mapped[slot] = [Mapped(request.id, self.layouts[slot], segment), *others]
 
-    def _share(self, task: Message) -> None:
-        """Use the trainer's snapshot, or the shadow that another worker on this host has staged."""
-        segment = self._map(task["part"], task["segment"])
-        self.shadows[task["part"]] = Shadow(task["id"], Layout.from_json(task["layout"]), segment)
+    def staged(self, slot: Slot, number: int) -> Mapped:
+        mapped = next(iter(self._mapped.get(slot, ())), None)
+        if mapped is None or mapped.id != number:
+            raise ResendError(f"the {slot} to commit are not staged")
+        mapped.check()
+        return mapped
 
-    def _join(self, task: Message) -> None:
-        """Get ready to stream, before the engine pauses."""
-        group, layout = self._group(task), Layout.from_json(task["layout"])
-        size = min(layout.bucket_bytes, layout.nbytes)
-        if self._buffers.shape[1] < size:
-            self._buffers = torch.empty(2, size, dtype=torch.uint8, device=group.device)
-        self._joined = {**task, "layout": layout}
+    def streamed(
+        self, number: int, order: Stream, boxes: Mapping[str, Box]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors of a stream. A broadcast starts once every member has said that it is paused."""
+        partition, aborted = self._partitions["weights"], self.aborted(order.attempt)
 
-    @contextlib.contextmanager
-    def streaming(self) -> Iterator[tuple[Message, Iterator[tuple[str, torch.Tensor]]]]:
-        """The stream that was joined, and its tensors. The trainer starts once every member is here."""
-        task, self._joined = self._joined, {}
-        if not task:
-            raise TransportError("no stream was joined")
-        with self._headers(task["stream"]) as next_header:
-            self.link.send({"tag": f"{task['stream']}/paused", "result": None})
-            group = self._groups[task["part"]]
-            yield task, stream.receive_tensors(task["layout"], next_header, group.broadcast, self._buffers)
+        def connect(address: str) -> Transport:
+            transport = open_transport(address, Reader(partition, self.timeout, self.tick, self.group))
+            aborted.add_done_callback(lambda _: transport.abort())
+            return transport
+
+        def chunks() -> Iterator[tuple[int, torch.Tensor]]:
+            self.rest()  # Waiting for others is no stall of ours. Each transport has a deadline.
+            for chunk, data in stream.checked_chunks(number, order, partition, connect):
+                self.pulled += len(data) if order.owners else 0
+                self.tick()
+                yield chunk, data
+                self.rest()
+
+        if order.owners is None:
+            self.link.ask(Paused()).result()
+        return stream.tensors(partition, boxes, chunks(), self.device)

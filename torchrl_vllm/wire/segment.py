@@ -11,8 +11,9 @@ from pathlib import Path
 
 import torch
 
-from ..errors import ResendError, SyncError
+from ..errors import NoRoomError, ResendError
 from .layout import Layout
+from .memory import check_memory
 
 _HEADER = mmap.PAGESIZE
 DIRTY = 0
@@ -25,26 +26,12 @@ def host_id() -> str:
     return f"{boot}/{spaces}/{os.getuid()}"
 
 
-def available_memory() -> int:
-    """Bytes that can still be allocated, within the container's limit if there is one."""
-    words = Path("/proc/meminfo").read_text().split()
-    free = int(words[words.index("MemAvailable:") + 1]) << 10
-    group = Path("/sys/fs/cgroup")
+def _allocate(fd: int, start: int, size: int) -> None:
+    """An error now, rather than SIGBUS on first touch."""
     try:
-        stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        used = int(stat["anon"]) + int(stat["shmem"])
-        return min(free, int((group / "memory.max").read_text()) - used)
-    except (OSError, ValueError, KeyError):
-        return free
-
-
-def check_memory(nbytes: int) -> None:
-    free = available_memory()
-    if nbytes > free:
-        raise SyncError(
-            f"A copy of the weights needs {nbytes / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB are "
-            'free. Free some; on an engine\'s host, staging="none" needs no copy.'
-        )
+        os.posix_fallocate(fd, start, size)
+    except OSError as error:
+        raise NoRoomError(f"There is no host memory for a copy of the weights: {error.strerror}.") from None
 
 
 class Segment:
@@ -56,10 +43,12 @@ class Segment:
 
     _views: tuple[Layout, dict[str, torch.Tensor]] | None = None
 
-    def __init__(self, fd: int, address: str, writable: bool) -> None:
-        self.address = address
+    def __init__(self, fd: int, address: str, writable: bool, populate: bool) -> None:
+        """Takes over ``fd``."""
+        self.fd, self.address = fd, address
+        weakref.finalize(self, os.close, fd)
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        self._map = mmap.mmap(fd, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE, prot=protection)
+        self._map = mmap.mmap(fd, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE * populate, prot=protection)
         self._map.madvise(mmap.MADV_DONTFORK)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
@@ -67,28 +56,47 @@ class Segment:
         self._pinned = False
 
     @classmethod
-    def create(cls, nbytes: int) -> Segment:
-        check_memory(nbytes)
+    def create(cls, nbytes: int, sparse: bool = False) -> Segment:
+        """A ``sparse`` one has memory only where :meth:`reserve` asks for it."""
+        check_memory(0 if sparse else nbytes)
         name = f"torchrl-vllm-{secrets.token_hex(8)}"
         fd = os.memfd_create(name)
         try:
-            os.posix_fallocate(fd, 0, _HEADER + nbytes)  # An error now, rather than SIGBUS on first touch.
-            segment = cls(fd, f"/proc/{os.getpid()}/fd/{fd}#{name}", writable=True)
+            os.ftruncate(fd, _HEADER + nbytes)
+            _allocate(fd, 0, _HEADER + (0 if sparse else nbytes))
         except BaseException:
             os.close(fd)
             raise
-        weakref.finalize(segment, os.close, fd)
-        return segment
+        return cls(fd, f"/proc/{os.getpid()}/fd/{fd}#{name}", writable=True, populate=not sparse)
+
+    def reserve(self, start: int, size: int) -> None:
+        _allocate(self.fd, _HEADER + start, size)
+
+    def file_offset(self, start: int) -> int:
+        return _HEADER + start
+
+    def view(self, start: int, size: int) -> memoryview:
+        return memoryview(self._map)[_HEADER + start : _HEADER + start + size]
+
+    def read_into(self, target: memoryview, start: int) -> None:
+        """Through the kernel, which needs neither the GIL nor this process's page tables."""
+        while len(target):
+            count = os.preadv(self.fd, [target], _HEADER + start)
+            target, start = target[count:], start + count
 
     @classmethod
-    def open(cls, address: str) -> Segment:
+    def open(cls, address: str, populate: bool = True) -> Segment:
         """Map another process's segment. The random name proves that it is the one meant."""
         path, name = address.split("#")
         try:
             if name in os.readlink(path):
                 with open(path, "rb") as file:
                     if name in os.readlink(f"/proc/self/fd/{file.fileno()}"):
-                        return cls(file.fileno(), address, writable=False)
+                        size = os.fstat(file.fileno())  # Populating would fill the holes of a sparse one.
+                        dense = size.st_blocks * 512 >= size.st_size
+                        return cls(
+                            os.dup(file.fileno()), address, writable=False, populate=populate and dense
+                        )
         except OSError as error:
             raise ResendError(f"cannot map the shared memory at {path}: {error.strerror}") from None
         raise ResendError(f"the shared memory at {path} is gone")
@@ -102,7 +110,6 @@ class Segment:
         self._map[:8] = value.to_bytes(8, "little")
 
     def views(self, layout: Layout) -> dict[str, torch.Tensor]:
-        """Its tensors, for a layout of whole ones."""
         if self._views is None or self._views[0] is not layout:
             self._views = layout, {name: layout.tensor(self.data, name) for name in layout.spans}
         return self._views[1]

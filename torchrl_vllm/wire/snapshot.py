@@ -1,33 +1,44 @@
-"""One version of the weights in the trainer's shared memory, readable while it is still being written."""
+"""One owner's ranges of one version, in shared memory. Chunks are served while later ones are being written."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
-import secrets
 import threading
 from collections.abc import Iterator
 
 import torch
 
 from ..errors import WeightsError
-from .layout import Layout, Piece
+from . import delta
+from .checksum import checksum
+from .chunks import Held, Portion
+from .protocol import Parcel, Want
 from .segment import DIRTY, Segment
+from .transports import BEAT_SECONDS, Outgoing
+
+_STEP_BYTES = 4 << 20  # Readers learn of progress in steps of this size.
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class Snapshot:
-    """Written once, in layout order, by one thread. Readers wait for the bytes that they ask for.
+    """Written once, in layout order, by one thread.
 
-    Engines on the trainer's host load straight from it: it is their shadow.
+    Where one rank owns everything, engines on its host load straight from it: it is their shadow.
+
+    Args:
+        number: Its id.
+        portion: What it holds.
+        memory: A new segment, or an earlier snapshot of the same portion to take the place of.
     """
 
-    def __init__(self, layout: Layout, segment: Segment | None = None) -> None:
-        self.layout = layout
-        self.segment = segment or Segment.create(layout.nbytes)
+    def __init__(self, number: int, portion: Portion, memory: Segment | Snapshot) -> None:
+        self.id, self.portion = number, portion
+        self.segment: Segment = memory.segment if isinstance(memory, Snapshot) else memory
+        self._views: dict[str, torch.Tensor] = memory._views if isinstance(memory, Snapshot) else {}
         self.segment.stamp = DIRTY
-        self._views = self.segment.views(layout)
-        self.id = secrets.randbits(62) + 1
-        self.gpu: int | None = None  # The device that the weights came from.
         self._written = 0
         self._awaited: list[int] = []
         self._error: BaseException | None = None
@@ -44,30 +55,48 @@ class Snapshot:
             self._advance(self._written)
             self._refuse_non_finite()
             self.segment.stamp = self.id
-            self._advance(self.layout.nbytes + 1)
+            self._advance(self.portion.nbytes)
         except BaseException as error:
             self.fail(error)
             raise
 
-    def write(self, name: str, tensor: torch.Tensor) -> None:
-        """Copy in the next tensor, cast to its dtype in the layout."""
-        spec, start, stop = self.layout.spans[name]
-        target = self._views[name]
-        if target.is_cuda:
-            tensor = tensor.to(target.device)
-        if tensor.is_cuda:
-            self._copy_from_device(name, target, tensor)
-        elif spec.nbytes > self.layout.bucket_bytes and tensor.ndim:
-            # In steps, so that readers of a large tensor need not wait for its end.
-            row = spec.nbytes // len(tensor)
-            rows = max(1, self.layout.bucket_bytes // row)
-            for first in range(0, len(tensor), rows):
-                self._add_up(name, target[first : first + rows].copy_(tensor[first : first + rows]))
-                self._advance(min(stop, start + (first + rows) * row))
+    def write(self, name: str, values: torch.Tensor) -> None:
+        """Copy in this owner's elements of the next tensor, cast to its dtype in the layout."""
+        if (held := self.portion.held.get(name)) is None:
+            return
+        if held.offset % held.spec.dtype.itemsize:  # After an odd number of narrower values.
+            values = values.to(held.spec.dtype).contiguous()
+            self._add_up(name, values)
+            self.raw(name).copy_(values.view(-1).view(torch.uint8))
         else:
-            self._add_up(name, target.copy_(tensor))
-        if stop - self._written >= self.layout.bucket_bytes // 4:
-            self._advance(stop)
+            self._copy(held, self._view(held), values)
+        if held.offset + held.nbytes - self._written >= _STEP_BYTES:
+            self._advance(held.offset + held.nbytes)
+
+    def _view(self, held: Held) -> torch.Tensor:
+        if (view := self._views.get(held.spec.name)) is None:
+            view = self.raw(held.spec.name).view(held.spec.dtype)
+            view = self._views[held.spec.name] = (
+                view.view(held.spec.shape) if len(view) == held.spec.numel else view
+            )
+        return view
+
+    def _copy(self, held: Held, target: torch.Tensor, values: torch.Tensor) -> None:
+        name = held.spec.name
+        values = values if values.shape == target.shape else values.reshape(target.shape)
+        if target.is_cuda:
+            values = values.to(target.device)
+        if values.is_cuda:
+            self._copy_from_device(name, target, values)
+        elif held.nbytes > 4 * _STEP_BYTES:
+            # In steps, so that readers of a large tensor need not wait for its end.
+            row = held.nbytes // len(values)
+            rows = max(1, 4 * _STEP_BYTES // row)
+            for first in range(0, len(values), rows):
+                self._add_up(name, target[first : first + rows].copy_(values[first : first + rows]))
+                self._advance(held.offset + min(held.nbytes, (first + rows) * row))
+        else:
+            self._add_up(name, target.copy_(values))
 
     def _add_up(self, name: str, values: torch.Tensor) -> None:
         """A sum is finite only if every term is, and is cheap while the values are still in the cache."""
@@ -77,7 +106,7 @@ class Snapshot:
     def _refuse_non_finite(self) -> None:
         for name, total in self._sums:
             # A sum can also overflow, hence the second look.
-            if not math.isfinite(total) and not (values := self._views[name]).float().isfinite().all():
+            if not math.isfinite(total) and not (values := self.values(name)).float().isfinite().all():
                 raise WeightsError(
                     f"{name} holds NaN or infinity as {values.dtype}: training has diverged, or a value is "
                     "too large for that dtype. No engine was changed."
@@ -88,7 +117,6 @@ class Snapshot:
         if self._stream is None or self._stream.device != tensor.device:
             self._advance(self._written)
             self.segment.pin()
-            self.gpu = tensor.device.index
             self._stream = torch.cuda.Stream(tensor.device)
         tensor = tensor.to(target.dtype).contiguous()
         self._add_up(name, tensor)
@@ -106,80 +134,65 @@ class Snapshot:
             if written >= min(self._awaited, default=math.inf):  # A reader woken in vain slows the copy.
                 self._progress.notify_all()
 
-    @property
-    def complete(self) -> bool:
-        return self.segment.stamp == self.id
-
     def fail(self, error: BaseException) -> None:
+        """It will never be whole, or its memory is about to be reused."""
         with self._progress:
-            self._error = error
+            self._error = self._error or error
             self._progress.notify_all()
 
-    def wait(self, stop: int) -> None:
-        """Wait until the bytes before ``stop`` are written. The writer's own deadlines bound this."""
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _has(self, stop: int) -> bool:
+        """Whether the bytes before ``stop`` are written, after waiting a moment for them."""
         with self._progress:
-            self._awaited.append(stop)
-            self._progress.wait_for(lambda: self._written >= stop or self._error is not None)
-            self._awaited.remove(stop)
-            if self._error is not None:
-                raise self._error
+            if self._written < stop and self._error is None:
+                self._awaited.append(stop)
+                self._progress.wait_for(
+                    lambda: self._written >= stop or self._error is not None, BEAT_SECONDS
+                )
+                self._awaited.remove(stop)
+            self.check()
+            return self._written >= stop
 
     def raw(self, name: str) -> torch.Tensor:
-        """The bytes of one tensor."""
-        _, start, stop = self.layout.spans[name]
-        self.wait(stop)
-        return self.segment.data[start:stop]
+        """This owner's bytes of one tensor."""
+        held = self.portion.held[name]
+        return self.segment.data[held.offset : held.offset + held.nbytes]
 
-    def tensor(self, name: str) -> torch.Tensor:
-        return self.layout.spans[name].spec.restore(self.raw(name))
+    def values(self, name: str) -> torch.Tensor:
+        held, raw = self.portion.held[name], self.raw(name)
+        return (raw.clone() if held.offset % held.spec.dtype.itemsize else raw).view(held.spec.dtype)
 
-    def read(self, layout: Layout, start: int, stop: int) -> torch.Tensor:
-        """Bytes ``start:stop`` of the stream that ``layout``, a selection of boxes, describes."""
-        if layout is self.layout:
-            self.wait(stop)
-            return self.segment.data[start:stop]
-        data = torch.zeros(stop - start, dtype=torch.uint8)
-        for piece in layout.pieces(start, stop):
-            data[piece.start - start : piece.stop - start] = self._read_piece(layout, piece)
-        return data
+    def chunk(self, chunk: int) -> torch.Tensor:
+        return self.segment.data[slice(*self.portion.bounds(chunk))]
 
-    def _read_piece(self, layout: Layout, piece: Piece) -> torch.Tensor:
-        spec, origin, _ = layout.spans[piece.spec.name]
-        start, stop = piece.start - origin, piece.stop - origin
-        if spec.extent == spec.shape:
-            return self.raw(spec.name)[start:stop]
-        row = spec.nbytes // spec.extent[0]
-        first = start // row
-        rows = self.tensor(spec.name)[spec.slices][first : math.ceil(stop / row)]
-        return rows.contiguous().view(-1).view(torch.uint8)[start - first * row : stop - first * row]
-
-    def wait_complete(self) -> None:
-        self.wait(self.layout.nbytes + 1)  # Passed only once the writer has finished without an error.
+    def outgoing(self, want: Want, base: Snapshot | None) -> Iterator[Outgoing | None]:
+        """The chunks in order, as deltas where that is cheaper; and None now and then while one is not ready."""
+        for chunk in want.chunks:
+            start, stop = self.portion.bounds(chunk)
+            while not self._has(stop):
+                yield None
+            new = self.segment.data[start:stop]
+            whole = Outgoing(
+                Parcel(chunk, stop - start, checksum=checksum(new)), self.segment, [[start, stop - start]]
+            )
+            if base is not None:
+                width = self.portion.width(chunk)
+                if sparse := delta.encode(new, base.segment.data[start:stop], width):
+                    parcel = whole.parcel._replace(size=len(sparse[1]), width=width, changes=sparse[0])
+                    whole = whole._replace(parcel=parcel, delta=sparse[1])
+            self.check()
+            yield whole
 
     def changes(self, base: Snapshot) -> list[str]:
         """The tensors that differ from ``base``."""
-        self.wait_complete()
-        return [name for name in self.layout.spans if not same_bytes(self.raw(name), base.raw(name))]
-
-
-class SnapshotPool:
-    """Reuses the memory of snapshots that are no longer needed."""
-
-    def __init__(self, kind: type[Segment] = Segment) -> None:
-        self._kind = kind
-        self._snapshots: list[Snapshot] = []
-
-    def take(self, layout: Layout, needed: list[Snapshot]) -> Snapshot:
-        spare = [old for old in self._snapshots if old not in needed and old.layout == layout]
-        self._snapshots = [old for old in self._snapshots if old in needed] + spare[1:]
-        if spare:
-            self._snapshots.append(Snapshot(layout, spare[0].segment))
-        else:
-            self._snapshots.append(Snapshot(layout, self._kind.create(layout.nbytes)))
-        return self._snapshots[-1]
-
-
-def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.nbytes % 8 or a.nbytes != b.nbytes or not a.nbytes:
-        return torch.equal(a, b)
-    return torch.equal(a.view(torch.int64), b.view(torch.int64))
+        if not self.segment.data.is_cpu:
+            return [name for name in self.portion.held if not self.raw(name).equal(base.raw(name))]
+        new, old = self.segment.data.data_ptr(), base.segment.data.data_ptr()
+        return [
+            name
+            for name, held in self.portion.held.items()
+            if _memcmp(new + held.offset, old + held.offset, held.nbytes)
+        ]

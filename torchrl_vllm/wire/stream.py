@@ -1,144 +1,172 @@
-"""A layout's bytes as a stream of buckets: each a small header, and a payload for the transport."""
+"""Turns chunks into tensors as they arrive, for a worker without a shadow. It keeps only its own box of each."""
 
 from __future__ import annotations
 
 import collections
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from ..errors import ResendError
-from ..net.threads import background
-from . import delta
-from .checksum import checksum, matches
-from .layout import Layout
-from .snapshot import Snapshot
+from ..errors import ResendError, TransportError
+from ..net.frames import memory_of
+from . import fault_points
+from .checksum import matches
+from .chunks import Partition
+from .layout import Box, Spec
+from .protocol import Parcel, Stream, Want
+from .transports import Transport, collective
 
-Header = dict[str, Any]
-"""The bucket's ``checksum``; for a delta its ``size``, and one ``count`` or ``counts`` by piece (None: dense)."""
-
-Receive = Callable[[torch.Tensor], None]
-_ENCODERS = min(4, os.cpu_count() or 1)
-
-
-def _padded(size: int) -> int:
-    return size + -size % 8
+_aten = torch.ops.aten
 
 
-def _itemsize(layout: Layout, start: int, stop: int) -> int:
-    return min((piece.spec.dtype.itemsize for piece in layout.pieces(start, stop)), default=1)
+class Boxed(torch.Tensor):
+    """A tensor of full shape of which only a box exists. Slicing down to that box gives a real tensor.
 
-
-def encode(
-    snapshot: Snapshot, layout: Layout, base: Snapshot | None = None, portable: bool = False
-) -> Iterator[tuple[Header, torch.Tensor]]:
-    """The buckets of ``layout``, as deltas against ``base`` where that is cheaper. Works ahead on threads."""
-
-    def bucket(start: int, stop: int) -> tuple[Header, torch.Tensor]:
-        new = snapshot.read(layout, start, stop)
-        header: Header = {"checksum": checksum(new, portable)}
-        if base is None:
-            return header, new
-        old = base.read(base.layout if layout is snapshot.layout else layout, start, stop)
-        # A sparse bucket is one delta, which saves the overhead of each tensor. Otherwise each decides alone.
-        if sparse := delta.encode(new, old, _itemsize(layout, start, stop)):
-            return {**header, "count": sparse[0], "size": len(sparse[1])}, sparse[1]
-        counts: list[int | None] = []
-        parts = []
-        for piece in layout.pieces(start, stop):
-            span = slice(piece.start - start, piece.stop - start)
-            count, part = delta.encode(new[span], old[span], piece.spec.dtype.itemsize) or (None, new[span])
-            counts.append(count)
-            parts += [part, new.new_zeros(-len(part) % 8)]
-        if all(count is None for count in counts):
-            return header, new
-        payload = torch.cat(parts)
-        return {**header, "counts": counts, "size": len(payload)}, payload
-
-    # Without deltas one thread keeps up, and more would only compete with the copy into the snapshot.
-    threads = 1 if base is None else _ENCODERS
-    with ThreadPoolExecutor(threads, "torchrl-vllm-encode") as pool:
-        ahead: collections.deque[Future[tuple[Header, torch.Tensor]]] = collections.deque()
-        for start, stop in layout.buckets():
-            ahead.append(pool.submit(bucket, start, stop))
-            if len(ahead) > threads:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
-
-
-def verify(bucket: torch.Tensor, header: Header) -> None:
-    if not matches(bucket, header["checksum"]):
-        raise ResendError("a bucket does not match the trainer's checksum")
-
-
-def receive_into(
-    shadow: torch.Tensor, layout: Layout, next_header: Callable[[], Header], receive: Receive
-) -> None:
-    """Bring ``shadow`` up to date and verify it."""
-
-    def finish(start: int, stop: int, header: Header, payload: torch.Tensor | None) -> None:
-        if payload is not None and "count" in header:
-            delta.apply(shadow[start:stop], payload, _itemsize(layout, start, stop), header["count"])
-        elif payload is not None:
-            for piece, count in zip(layout.pieces(start, stop), header["counts"], strict=True):
-                target, itemsize = shadow[piece.start : piece.stop], piece.spec.dtype.itemsize
-                size = len(target) if count is None else delta.size(len(target), itemsize, count)
-                if count is None:
-                    target.copy_(payload[:size])
-                else:
-                    delta.apply(target, payload[:size], itemsize, count)
-                payload = payload[_padded(size) :]
-        verify(shadow[start:stop], header)
-
-    with ThreadPoolExecutor(1, "torchrl-vllm-verify") as pool:
-        previous: Future[None] | None = None
-        for start, stop in layout.buckets():
-            header = next_header()
-            payload = torch.empty(header["size"], dtype=torch.uint8) if "size" in header else None
-            if header.get("size") != 0:
-                receive(shadow[start:stop] if payload is None else payload)
-            if previous is not None:
-                previous.result()
-            previous = pool.submit(finish, start, stop, header, payload)
-        if previous is not None:
-            previous.result()
-
-
-def receive_tensors(
-    layout: Layout, next_header: Callable[[], Header], receive: Receive, buffers: torch.Tensor
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield verified tensors as they arrive through the two rows of ``buffers``.
-
-    Each tensor gets memory of its own: a loader may hold on to it until its layer is complete.
+    A loader that does anything else first gets the full shape in memory, undefined outside the box.
     """
-    buckets = layout.buckets()
 
-    def fetch(index: int) -> torch.Tensor:
-        start, stop = buckets[index]
-        header, bucket = next_header(), buffers[index % 2, : stop - start]
-        receive(bucket)
-        verify(bucket, header)
-        return bucket
+    part: torch.Tensor
+    box: Box
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    yield from ((s.name, buffers.new_empty(s.shape, dtype=s.dtype)) for s in layout.specs if not s.nbytes)
-    arriving = background(fetch, 0) if buckets else None
-    for index, (start, stop) in enumerate(buckets):
-        assert arriving is not None
-        bucket = arriving.result()
-        if index + 1 < len(buckets):
-            arriving = background(fetch, index + 1)
-        for piece in layout.pieces(start, stop):
-            spec, origin, end = layout.spans[piece.spec.name]
-            if piece.start == origin:
-                data = buffers.new_empty(spec.nbytes)
-            data[piece.start - origin : piece.stop - origin] = bucket[
-                piece.start - start : piece.stop - start
-            ]
-            if piece.stop == end:
-                yield spec.name, spec.restore(data)
-        if buffers.is_cuda:
-            torch.cuda.current_stream(buffers.device).synchronize()  # Before this row is overwritten.
+    @staticmethod
+    def of(part: torch.Tensor, box: Box, shape: Iterable[int]) -> torch.Tensor:
+        if (shape := tuple(shape)) == part.shape:
+            return part
+        boxed = torch.Tensor._make_wrapper_subclass(Boxed, shape, dtype=part.dtype, device=part.device)
+        boxed.part, boxed.box = part, box
+        return boxed
+
+    def _sliced(self, dim: int = 0, start: int | None = None, stop: int | None = None) -> torch.Tensor:
+        dim %= self.ndim
+        start, stop, _ = slice(start, stop).indices(self.shape[dim])
+        stop = max(start, stop)
+        low, high = (min(max(edge, start), stop) for edge in self.box[dim])
+        part = self.part.narrow(dim, low - self.box[dim][0] if high > low else 0, high - low)
+        box = (*self.box[:dim], (low - start, high - start), *self.box[dim + 1 :])
+        return Boxed.of(part, box, (*self.shape[:dim], stop - start, *self.shape[dim + 1 :]))
+
+    def _full(self) -> torch.Tensor:
+        full = self.part.new_empty(self.shape)
+        full[tuple(slice(*side) for side in self.box)] = self.part
+        return full
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if func is _aten.narrow.default and args[2] >= 0:
+            return args[0]._sliced(args[1], args[2], args[2] + args[3])
+        if func is _aten.slice.Tensor and not kwargs and args[4:] in ((), (1,)):
+            return args[0]._sliced(*args[1:4])
+        args, kwargs = tree_map_only(Boxed, Boxed._full, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _put(part: torch.Tensor, box: Box, shape: tuple[int, ...], first: int, values: torch.Tensor) -> None:
+    """Copy what lies in ``box`` of a tensor's flat elements from ``first`` on, into ``part``."""
+    (low, high), inner = box[0], math.prod(shape[1:])
+    while len(values):
+        row, offset = divmod(first, inner)
+        if offset or len(values) < inner:
+            count = min(len(values), inner - offset)
+            if low <= row < high:
+                _put(part[row - low], box[1:], shape[1:], offset, values[:count])
+        else:
+            count = len(values) - len(values) % inner
+            start, stop = max(low, row), min(high, row + count // inner)
+            if start < stop:
+                sides = (slice(start - row, stop - row), *(slice(*side) for side in box[1:]))
+                part[start - low : stop - low] = values[:count].view(-1, *shape[1:])[sides]
+        first, values = first + count, values[count:]
+
+
+class _Assembly:
+    """One tensor's box, in bytes: a chunk may end in the middle of a value."""
+
+    def __init__(self, spec: Spec, box: Box, device: torch.device) -> None:
+        self._spec, self._box, size = spec, box, spec.dtype.itemsize
+        *outer, (low, high) = box or ((0, 1),)
+        self._byte_box = (*outer, (low * size, high * size))
+        self._byte_shape = (*spec.shape[:-1], (spec.shape or (1,))[-1] * size)
+        self._bytes = torch.empty([b - a for a, b in self._byte_box], dtype=torch.uint8, device=device)
+        self._span = spec.bytes_around(box)
+        self.missing = self._span[1] - self._span[0]
+
+    def put(self, first: int, data: torch.Tensor) -> None:
+        _put(self._bytes, self._byte_box, self._byte_shape, first, data)
+        self.missing -= max(0, min(first + len(data), self._span[1]) - max(first, self._span[0]))
+
+    def tensor(self) -> torch.Tensor:
+        extent = [high - low for low, high in self._box]
+        if not self._bytes.numel():
+            part = self._bytes.new_empty(extent, dtype=self._spec.dtype)
+        else:
+            part = self._bytes.view(self._spec.dtype).view(extent)
+        return Boxed.of(part, self._box, self._spec.shape)
+
+
+def tensors(
+    partition: Partition,
+    boxes: Mapping[str, Box],
+    chunks: Iterable[tuple[int, torch.Tensor]],
+    device: torch.device,
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors of ``boxes`` in layout order, each in memory of its own. It reads ``chunks`` to their end."""
+    layout = partition.layout
+    waiting = collections.deque(name for name in layout.spans if name in boxes)
+    assemblies: dict[str, _Assembly] = {}
+    unfinished = set(waiting)
+
+    def assembly(name: str) -> _Assembly:
+        if name not in assemblies:
+            assemblies[name] = _Assembly(layout.spans[name].spec, boxes[name], device)
+        return assemblies[name]
+
+    def finished() -> Iterator[tuple[str, torch.Tensor]]:
+        while waiting and not assembly(waiting[0]).missing:
+            unfinished.remove(name := waiting.popleft())
+            yield name, assemblies.pop(name).tensor()
+
+    for chunk, data in chunks:
+        for address, size in partition.spans(chunk):
+            for spec, start, stop in layout.pieces(address, address + size):
+                if spec.name in unfinished:
+                    first = start - layout.spans[spec.name].start
+                    assembly(spec.name).put(first, data[start - address : stop - address])
+            data = data[size:]
+        yield from finished()
+    yield from finished()
+    if waiting:
+        raise TransportError(f"the stream ended before {waiting[0]}")
+
+
+def checked_chunks(
+    number: int, stream: Stream, partition: Partition, connect: Callable[[str], Transport]
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """The stream's chunks of snapshot ``number``, in its order."""
+    sources = [
+        stream.owners[partition.owner_of[c]] if stream.owners else collective.ADDRESS for c in stream.chunks
+    ]
+    if "" in sources:
+        raise TransportError("a rank of the trainer is gone")
+    wanted = collections.defaultdict(list)
+    for source, chunk in zip(sources, stream.chunks, strict=True):
+        wanted[source].append(chunk)
+    arrivals = {
+        source: connect(source).fetch(Want(number, None, own), None) for source, own in wanted.items()
+    }
+    for source, chunk in zip(sources, stream.chunks, strict=True):
+        try:
+            parcel, data = next(arrivals[source], (Parcel(-1), None))
+        except OSError as error:
+            raise TransportError(f"a rank of the trainer stopped sending: {error}") from None
+        if data is None or parcel.chunk != chunk:
+            raise TransportError("a rank of the trainer has given these weights up")
+        fault_points.passing("receive", memory_of(data) if data.is_cpu else None)
+        if parcel.checksum and not matches(data, parcel.checksum):
+            raise ResendError("a chunk does not match its owner's checksum")
+        yield chunk, data

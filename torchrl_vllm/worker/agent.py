@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,24 @@ import torch
 
 from ..errors import ResendError
 from ..net.threads import spawn
-from ..wire.attendant import Attendant
+from ..wire import fault_points
 from ..wire.checksum import matches
+from ..wire.endpoint import Endpoint
 from ..wire.label import ADAPTER_PATH, BROKEN, STALE, Label
-from ..wire.layout import Layout, Manifest
-from ..wire.link import Message
+from ..wire.layout import Manifest
+from ..wire.protocol import (
+    Adopt,
+    Agree,
+    Agreement,
+    Commit,
+    Forget,
+    KeepStash,
+    Message,
+    ModelInfo,
+    Server,
+    Watch,
+    WorkerState,
+)
 from ..wire.receiver import Receiver
 from . import adapters, compat
 from .ballot import Ballot
@@ -33,7 +46,7 @@ def agent_of(worker: compat.Worker) -> Agent:
     return worker._torchrl_vllm_agent
 
 
-class Agent(Attendant):
+class Agent(Endpoint):
     """Knows what this worker's model holds.
 
     Attributes:
@@ -48,18 +61,16 @@ class Agent(Attendant):
         self._loader: Loader | None = None
         self._adapter: adapters.MemoryAdapter | None = None
         self._stash: tuple[Stash, dict[str, torch.Tensor]] | None = None
-        self._paused_server: Message | None = None
-        self._server: Message | None = None
+        self._paused_server: Server | None = None
+        self._server: Server | None = None
         self._ballot = Ballot(compat.quantizing_group(worker))
         self._weights_asleep: bool | None = None  # Unknown at first: it may have slept before we were here.
         self._sleep, self._wake_up = worker.sleep, worker.wake_up
         worker.sleep, worker.wake_up = self._sleep_and_forget, self._wake_up_and_note
         compat.prepare(worker)
 
-    def call(self, message: Message) -> Message:
-        if message["op"] == "describe":  # A handle asks this, with no trainer connected.
-            return {"label": self.label, "sampling": compat.sampling_fields(), "asleep": self._weights_asleep}
-        return super().call(message)
+    def state(self) -> WorkerState:
+        return super().state()._replace(sampling=compat.sampling_fields(), asleep=self._weights_asleep)
 
     def _sleep_and_forget(self, *args: Any, **kwargs: Any) -> Any:
         self.forget()
@@ -78,44 +89,63 @@ class Agent(Attendant):
     def _quantization(self) -> str:
         return compat.describe_quantization(self._worker)
 
-    def forget(self, _: Message | None = None) -> None:
+    def forget(self) -> None:
         """Make the next sync load everything."""
         self.loaded, self.pristine = None, False
 
-    def hello(self) -> Message:
+    def introduce(self) -> tuple[int, str, ModelInfo]:
         if self._paused_server is not None:
             raise ResendError("it is recovering from its last trainer's death")
         self._loader = self.loaded = None
-        on_gpu = self._device.type == "cuda"
-        return {
-            "rank": compat.rank_of(self._worker),
-            "gpu": str(torch.cuda.get_device_properties(self._device).uuid) if on_gpu else None,
-            "vllm": compat.version(),
-            "model": {**compat.describe_model(self._worker), "checkpoint_quantization": self._quantization},
-        }
+        return (
+            compat.rank_of(self._worker),
+            compat.version(),
+            compat.describe_model(self._worker, self._quantization),
+        )
 
-    def staging_operations(self) -> dict[str, Callable[[Message], Any]]:
-        return {"window": self._window, "adopt": self._adopt, "forget": self.forget}
+    def handle(self, request: Message) -> object:
+        match request:
+            case Watch():  # The trainer is about to pause our server over HTTP, or has resumed it.
+                self._paused_server = request.server
+                self._server = request.server or self._server
+            case Adopt():
+                return self._adopt(request)
+            case Forget():
+                self.forget()
+            case KeepStash():
+                adapter = copy.deepcopy(self._adapter.tensors if self._adapter else {})
+                self._stash = Stash(compat.model_of(self._worker)), adapter
+        return None
 
-    def op_agree(self, session: Receiver, message: Message) -> Message:
-        loader = Loader(self._worker, Manifest.from_json(message["manifest"]))
+    def agree(self, request: Agree) -> Agreement:
+        fault_points.passing("agree")
+        loader = Loader(self._worker, Manifest.from_json(request.manifest))
         loader.keep_step = self._ballot.unanimous
         self._loader = loader
-        problem = adapters.adapter_problem(self._worker, message["adapter"]) if message["adapter"] else None
-        return {"plan": dataclasses.asdict(loader.plan), "adapter_problem": problem}
+        problem = adapters.adapter_problem(self._worker, request.adapter) if request.adapter else None
+        return Agreement(dataclasses.asdict(loader.plan), problem)
 
-    def _adopt(self, message: Message) -> bool:
-        """Take a snapshot as loaded if it equals the checkpoint that this worker still holds."""
-        if not self.pristine or self._loader is None or self._checkpoint_was_rewritten():
+    def _adopt(self, request: Adopt) -> bool:
+        if (
+            not self.pristine
+            or self._loader is None
+            or self._session is None
+            or self._checkpoint_was_rewritten()
+        ):
             return False
-        specs = {spec.name: spec for spec in Layout.from_json(message["layout"]).specs}
+        spans, sums = self._session.layouts["weights"].spans, collections.defaultdict(list)
+        for name, first, size, checksum in request.checksums:
+            sums[name].append((slice(first, first + size), checksum))
         wanted = {alias: name for name, aliases in self._loader.feeds.items() for alias in aliases}
         for alias, tensor in compat.checkpoint_weights(self._worker):
-            name = wanted.pop(alias, None)
-            if name and not matches(tensor.to(specs[name].dtype), message["checksums"][name]):
-                return False
+            if name := wanted.pop(alias, ""):
+                data = tensor.to(spans[name].spec.dtype).reshape(-1).view(torch.uint8)
+                if len(data) != spans[name].spec.nbytes or not all(
+                    matches(data[at], c) for at, c in sums[name]
+                ):
+                    return False
         if not wanted:
-            self.loaded = message["id"]
+            self.loaded = request.id
         return not wanted
 
     def _checkpoint_was_rewritten(self) -> bool:
@@ -123,68 +153,57 @@ class Agent(Attendant):
         started = psutil.Process(os.getpid()).create_time() + 1  # The start time is rounded down.
         return folder.is_dir() and any(file.stat().st_ctime > started for file in folder.iterdir())
 
-    def op_stash(self, session: Receiver, message: Message) -> None:
-        self._stash = (
-            Stash(compat.model_of(self._worker)),
-            copy.deepcopy(self._adapter.tensors if self._adapter else {}),
-        )
-
-    def op_commit(self, session: Receiver, order: Message) -> None:
+    def commit(self, session: Receiver, order: Commit, before: str) -> None:
         """The engine is paused, with its weights awake and its cache empty."""
         self._weights_asleep = False
         with self._ballot.voting(), compat.borrowing_kv_cache(self._worker, is_empty=True):
-            self._commit(session, order)
+            self._commit(session, order, str(Label.parse(before)._replace(state=BROKEN)))
 
-    def _commit(self, session: Receiver, order: Message) -> None:
+    def _commit(self, session: Receiver, order: Commit, broken: str) -> None:
         """Whatever can fail without touching the model comes first."""
-        label = Label.parse(order["label"])
-        broken = str(Label.parse(order["before"])._replace(state=BROKEN))
-        shadow = order.get("adapter") and session.shadow("adapter", order["adapter"])
+        shadow = session.staged("adapter", order.adapter) if order.adapter else None
         adapter = shadow.segment.views(shadow.layout) if shadow else {}
-        if order.get("restore"):
+        if order.restore:
             assert self._stash is not None
             self._touch(broken)
             self._stash[0].restore()
             adapter, self._stash = self._stash[1], None
-        elif order["streaming"]:
-            self._load_stream(session, broken)
-        elif not self._ballot.unanimous(order["weights"] == self.loaded):
+        elif order.stream is not None:
+            self._load_stream(session, order, broken)
+        elif not self._ballot.unanimous(order.weights == self.loaded):
             self._load_shadow(session, order, broken)
         self.label = broken
-        self.loaded = order.get("weights")
+        self.loaded = order.weights
+        fault_points.passing("finish")
         compat.drop_adapters(self._worker)
-        if label.adapter and not (self._adapter and self._adapter.refill(adapter)):
+        if Label.parse(order.label).adapter and not (self._adapter and self._adapter.refill(adapter)):
             self._adapter = adapters.MemoryAdapter(self._worker, ADAPTER_PATH, adapter)
         if shadow:
             shadow.check()
-        self.label = order["label"]
+        self.label = order.label
 
     def _touch(self, broken: str) -> None:
         self.forget()
         self.label = broken
 
-    def _load_shadow(self, session: Receiver, order: Message, broken: str) -> None:
-        assert self._loader is not None
-        shadow = session.shadow("weights", order["weights"])
-        incremental = self._ballot.unanimous(order["base"] is not None and order["base"] == self.loaded)
-        names = self._loader.plan.closure(order["changed"] if incremental else None)
+    def _load_shadow(self, session: Receiver, order: Commit, broken: str) -> None:
+        assert self._loader is not None and order.weights is not None
+        shadow = session.staged("weights", order.weights)
+        incremental = self._ballot.unanimous(order.base is not None and order.base == self.loaded)
+        names = self._loader.plan.with_whole_layers(order.changed if incremental else None)
         self._touch(broken)
         self._loader.load(names, ((name, shadow.tensor(name)) for name in names), session.tick)
         shadow.check()  # A worker that froze half-way may have read on in a later version.
 
-    def _load_stream(self, session: Receiver, broken: str) -> None:
-        assert self._loader is not None
-        with session.streaming() as (task, tensors):
-            if task["base"] not in (None, self.loaded):
-                raise ResendError("the stream leaves out layers that this worker lacks")
-            names = [spec.name for spec in task["layout"].specs]
-            self._touch(broken)
-            self._loader.load(names, tensors, session.tick)
-
-    def _window(self, message: Message) -> None:
-        """The trainer is about to pause our server over HTTP, or has resumed it."""
-        self._paused_server = message["server"]
-        self._server = message["server"] or self._server
+    def _load_stream(self, session: Receiver, order: Commit, broken: str) -> None:
+        assert self._loader is not None and order.weights is not None and order.stream is not None
+        if order.base not in (None, self.loaded):
+            raise ResendError("the stream leaves out layers that this worker lacks")
+        boxes = {name: self._loader.plan.uses[name].box for name in order.stream.names}
+        tensors = session.streamed(order.weights, order.stream, boxes)
+        self._touch(broken)
+        self._loader.load(boxes, tensors, session.tick)
+        collections.deque(tensors, maxlen=0)  # A broadcast goes on with what only others need.
 
     def trainer_lost(self) -> None:
         try:

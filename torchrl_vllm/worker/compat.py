@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..wire.layout import Spec
+from ..wire.protocol import ModelInfo
 
 Worker = Any
 """vLLM's worker. Its class depends on the platform."""
@@ -252,7 +253,8 @@ def unsupported(worker: Worker) -> list[str]:
             "Start it without enable_eplb"
         )
     connector = get_kv_transfer_group() if has_kv_transfer_group() else None
-    for kind in map(type, getattr(connector, "_connectors", [connector]) if connector else ()):
+    for each in getattr(connector, "_connectors", [connector]) if connector else ():
+        kind = type(each)
         # NIXL hands a request's blocks to another engine, and keeps none.
         if kind.reset_cache is KVConnectorBase_V1.reset_cache and not kind.__name__.startswith("Nixl"):
             problems.append(
@@ -357,17 +359,18 @@ def describe_quantization(worker: Worker) -> str:
     return json.dumps({"config": next(filter(None, found)), "tensors": tensors}, sort_keys=True, default=str)
 
 
-def describe_model(worker: Worker) -> dict[str, Any]:
+def describe_model(worker: Worker, checkpoint_quantization: str) -> ModelInfo:
     config = worker.vllm_config.model_config
     lora = worker.vllm_config.lora_config
-    return {
-        "config": config.hf_config.to_json_string(use_diff=False),
-        "dtype": str(config.dtype),
-        "quantization": config.quantization,
-        "sleeps": config.enable_sleep_mode,
-        "max_length": config.max_model_len,
-        "max_lora_rank": lora.max_lora_rank if lora else 0,
-    }
+    return ModelInfo(
+        config=config.hf_config.to_json_string(use_diff=False),
+        dtype=str(config.dtype),
+        quantization=config.quantization,
+        checkpoint_quantization=checkpoint_quantization,
+        sleeps=config.enable_sleep_mode,
+        max_length=config.max_model_len,
+        max_lora_rank=lora.max_lora_rank if lora else 0,
+    )
 
 
 def drop_adapters(worker: Worker) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import torch
 from torch import nn
 
+from ..wire import fault_points
 from ..wire.layout import Manifest
 from . import compat
 from .dry_run import dry_run, shared_weights
@@ -68,7 +69,9 @@ class Loader:
             tick()
 
         def feed() -> Iterator[tuple[str, torch.Tensor]]:
-            for name, tensor in tensors:
+            for index, (name, tensor) in enumerate(tensors):
+                if index == len(names) // 2:
+                    fault_points.passing("load")
                 tick()
                 for layer in self.plan.uses[name].layers:
                     reload.open(layer)

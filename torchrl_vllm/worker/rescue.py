@@ -8,35 +8,35 @@ import time
 
 from ..net.http import HTTPClient
 from ..wire.label import BROKEN, WORKER_METHOD, Label, agreed
-from ..wire.link import Message
+from ..wire.protocol import Describe, Server, encode
 
 logger = logging.getLogger("torchrl_vllm")
 
 
-def rescue(server: Message) -> None:
+def rescue(server: Server) -> None:
     """The trainer died with the server paused. Label it with what it holds, and resume it if that is whole."""
-    client = HTTPClient(server["url"], server["api_key"])
-    timeout = server["timeout"]
-    before = Label.parse(server["before"])
+    client = HTTPClient(server.url, server.api_key)
+    timeout = server.timeout
+    before = Label.parse(server.before)
     time.sleep(0.5)  # A call that the trainer sent as it died may still be on its way.
     try:
         client.post("/pause?mode=keep", timeout)
-        body = {"method": WORKER_METHOD, "args": [json.dumps({"op": "label"})]}
+        body = {"method": WORKER_METHOD, "args": [json.dumps(encode(Describe()))]}
         label = agreed(before, [r["label"] for r in client.post("/collective_rpc", timeout, body)["results"]])
-        if server["replicas"] > 1 and server["streaming"]:
+        if server.replicas > 1 and server.streaming:
             label = label._replace(state=BROKEN)  # Only the first replica answers, and the others may differ.
         client.post("/update_weight_version", timeout, {"new_version": str(label)})
-        if server["woken"] and not label.state:
+        if server.woken and not label.state:
             client.post("/wake_up?tags=kv_cache", timeout)
         client.post("/abort_requests" if label.state else "/resume", timeout, {})
     except OSError as error:
         logger.warning("The trainer died during a sync, and the server could not be resumed: %s", error)
 
 
-def announce(server: Message, label: str) -> None:
+def announce(server: Server, label: str) -> None:
     """Tell the server what its workers hold, after somebody put it to sleep without a handle of ours."""
     try:
-        client = HTTPClient(server["url"], server["api_key"])
-        client.post("/update_weight_version", server["timeout"], {"new_version": label})
+        client = HTTPClient(server.url, server.api_key)
+        client.post("/update_weight_version", server.timeout, {"new_version": label})
     except OSError as error:
         logger.warning("The server went to sleep, and could not be marked as lacking weights: %s", error)

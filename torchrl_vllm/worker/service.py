@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -24,7 +24,7 @@ from ..errors import EngineDiedError, EngineError
 from ..net import process, rpc
 from ..net.threads import settle, spawn
 from ..wire.label import ADAPTER_PATH, ASLEEP, BROKEN, STALE, WORKER_METHOD, Label, agreed
-from ..wire.link import Message
+from ..wire.protocol import Describe, Json, Turn, decode, encode
 from . import compat
 
 logger = logging.getLogger("torchrl_vllm")
@@ -72,7 +72,7 @@ class EngineService:
         self._in_task = False
         self._owner: int | None = None  # The thread inside the LLM's own generate.
         try:
-            self._call_workers({"op": "label"})
+            self._call_workers(encode(Describe()))
         except (NotImplementedError, RuntimeError) as error:
             raise EngineError(
                 f"vLLM has not loaded our plug-in ({error}). Install torchrl-vllm where it runs, and name "
@@ -92,7 +92,7 @@ class EngineService:
             self._thread.join(5)
         self._listener.close()
 
-    def describe(self) -> Message:
+    def describe(self) -> Json:
         config = self._engine.vllm_config
         parallel = config.parallel_config
         return {
@@ -105,14 +105,14 @@ class EngineService:
             "sampling": compat.sampling_fields(),
         }
 
-    def status(self) -> Message:
+    def status(self) -> Json:
         if self._failure:
             raise EngineDiedError(self._failure)
         load = len(self._running) + sum(len(batch.prompts) for batch in list(self._waiting))
         began = self._turn_began
         return {"label": str(self._label), "load": load, "stuck": time.monotonic() - began if began else 0}
 
-    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Message]:
+    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Json]:
         batch = _Batch(prompts, sampling)
         self._waiting.append(batch)
         try:
@@ -122,16 +122,17 @@ class EngineService:
             raise
         return [_completion(output, sample, batch) for output in outputs for sample in output.outputs]
 
-    def call_workers(self, message: Message) -> list[Message]:
+    def call_workers(self, message: Json) -> list[Json]:
         # Until it has connected, a worker has no link that would tell the trainer of a freeze.
         return self._run(lambda: self._call_workers(message), drain=False, patient=message["op"] != "connect")
 
-    def commit(self, order: Message, in_flight: str) -> Message:
+    def commit(self, order: Json, in_flight: str) -> Json:
         """Pause, have the workers load, drop the caches, take the new label and resume."""
-        if Label.parse(order["label"]).adapter != self._label.adapter and in_flight == "keep":
+        turn = decode(order)
+        if Label.parse(turn.label).adapter != self._label.adapter and in_flight == "keep":
             in_flight = "wait"  # A running request cannot gain or lose an adapter.
         asked = time.monotonic()
-        began = self._run(lambda: self._commit(order, in_flight), drain=in_flight == "wait")
+        began = self._run(lambda: self._commit(turn, in_flight), drain=in_flight == "wait")
         return {
             "label": str(self._label),
             "stall": time.monotonic() - (asked if in_flight == "wait" else began),
@@ -297,10 +298,10 @@ class EngineService:
             for request in requests:
                 self._finish(request, _Aborted(batch.sampling.get("n", 1)))
 
-    def _call_workers(self, message: Message) -> list[Message]:
+    def _call_workers(self, message: Json) -> list[Json]:
         return self._engine.collective_rpc(WORKER_METHOD, args=(json.dumps(message),))
 
-    def _commit(self, order: Message, in_flight: str) -> float:
+    def _commit(self, turn: Turn, in_flight: str) -> float:
         began = time.monotonic()
         before = self._label
         if in_flight == "abort":
@@ -314,7 +315,7 @@ class EngineService:
                 if not self._engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
                     raise EngineError("it could not drop its prefix cache")
                 self._engine.reset_encoder_cache()
-                replies = self._call_workers({**order, "before": str(before)})
+                replies = self._call_workers(encode(replace(turn, before=str(before))))
                 label = agreed(before, [reply["label"] for reply in replies])
                 self._wake_parts(self._asleep)
                 self._engine.set_weight_version(str(label))
@@ -350,7 +351,7 @@ class _Aborted:
         self.outputs = [self] * n
 
 
-def _completion(output: Any, sample: Any, batch: _Batch) -> Message:
+def _completion(output: Any, sample: Any, batch: _Batch) -> Json:
     def chosen(tokens: Any, logprobs: Any) -> list[float]:
         return [top[token].logprob for token, top in zip(tokens, logprobs, strict=True) if top]
 

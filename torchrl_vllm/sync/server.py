@@ -1,4 +1,4 @@
-"""The parameter server's process: an engine to the trainer, and a trainer to the engines."""
+"""The parameter server's process: a host that needs everything, and then owns everything."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import contextlib
 import dataclasses
 import secrets
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -18,17 +17,21 @@ from ..engines.base import Engine
 from ..errors import EngineError, SyncError, WeightsError
 from ..net import rpc
 from ..net.threads import background, spawn
-from ..wire.attendant import Attendant
+from ..wire.chunks import Partition, Portion, whole_claim
+from ..wire.endpoint import Endpoint
 from ..wire.label import Label
 from ..wire.layout import Manifest
-from ..wire.link import Message
+from ..wire.owner import Owner
 from ..wire.plan import LoadPlan, Use
+from ..wire.protocol import Agree, Agreement, Commit, Json, ModelInfo
 from ..wire.receiver import Receiver
-from ..wire.snapshot import SnapshotPool
 from . import agreement
-from .delivery import Delivery, Release
+from .delivery import Delivery
 from .fleet import Fleet
-from .report import Options
+from .listeners import Listeners
+from .options import Options
+from .team import Rank
+from .versions import Snapshots, Version
 
 _CHECK_SECONDS = 5.0
 
@@ -36,25 +39,25 @@ _CHECK_SECONDS = 5.0
 class _Outlet:
     """A fleet that is brought to the latest version on request. It holds on to what it last delivered."""
 
-    def __init__(self, engines: list[Engine], options: Options) -> None:
-        self.fleet, self._options = Fleet(engines, options), options
+    def __init__(self, owner: Owner, options: Options) -> None:
+        self.fleet, self._options = Fleet([], options, Listeners(options, owner)), options
         self.lock = threading.Lock()
-        self.delivered: Release | None = None
-        self.delivering: Release | None = None
+        self.delivered: Version | None = None
+        self.delivering: Version | None = None
 
     def deliver(self) -> None:
-        fleet, release = self.fleet, self.delivering
-        assert release is not None
+        fleet, version = self.fleet, self.delivering
+        assert version is not None
         fleet.connect()
         for session in fleet.sessions:
-            if session.label.version > release.version:
+            if session.label.version > version.number:
                 fleet.fail(
                     session, EngineError(f"it is at version {session.label.version}, past the server's")
                 )
-        behind = [s for s in fleet.sessions if s.peers[0].loaded != release.weights.id]
-        fleet.each(behind, lambda session: agreement.admit(fleet, [session], release.terms))
-        Delivery(fleet, release, self.delivered, self._options).run(behind)
-        self.delivered = release
+        behind = [s for s in fleet.sessions if not s.holds(version.weights.id)]
+        fleet.each(behind, lambda session: agreement.admit(fleet, [session], version.contract))
+        Delivery(fleet, version, self.delivered, self._options).run(behind)
+        self.delivered = version
 
     def refusals(self, manifest: Manifest) -> list[str | None]:
         """For each engine that answers, why it cannot take such weights; None if it can."""
@@ -69,35 +72,35 @@ class _Outlet:
             return found
 
 
-class Relay(Attendant):
+class WeightServer(Endpoint):
     """A commit only copies the weights aside, so the trainer never waits for an engine."""
 
     def __init__(self, options: Options) -> None:
         super().__init__(torch.device("cpu"))
         self.label = "0"
         self._options = options
-        self._pool = SnapshotPool()
-        self._latest: Release | None = None
-        self._subscribers = _Outlet([], options)
+        self._owner = Owner(options.timeout)
+        self._ranks = [Rank(0, self._owner)]
+        self._division: tuple[Partition, Portion] | None = None
+        self._latest: Version | None = None
+        self._subscribers = _Outlet(self._owner, options)
         self._pullers: dict[Engine, _Outlet] = {}
-        self._readers: dict[str, Release] = {}
+        self._readers: dict[str, Version] = {}
         self._news = threading.Event()
-        self._distributed: Release | None = None
+        self._distributed: Version | None = None
         self._notices: collections.deque[str] = collections.deque(maxlen=64)
         self._lock = threading.Lock()
         self.closed = False
 
-    def hello(self) -> Message:
-        model: Message = {"config": "", "quantization": None, "max_lora_rank": 0}
-        model |= {"checkpoint_quantization": "", "sleeps": False}
-        return {"rank": 0, "gpu": None, "vllm": None, "model": model}
+    def introduce(self) -> tuple[int, str, ModelInfo]:
+        return 0, "", ModelInfo()
 
-    def op_agree(self, session: Receiver, message: Message) -> Message:
+    def agree(self, request: Agree) -> Agreement:
         """Weights that no engine would take must not replace the latest good ones."""
-        manifest = Manifest.from_json(message["manifest"])
+        manifest = Manifest.from_json(request.manifest)
         asking = [background(o.refusals, manifest) for o in (self._subscribers, *self._pullers.values())]
         # A slow engine holds nobody up for long, unless a good version is at stake. A late refusal is a notice.
-        at_stake = self._latest is not None and self._latest.terms.manifest != manifest
+        at_stake = self._latest is not None and self._latest.contract.manifest != manifest
         seconds = self._options.timeout / 2
         done, late = concurrent.futures.wait(asking, seconds if at_stake else min(_CHECK_SECONDS, seconds))
         refusals = [refusal for future in done for refusal in future.result()]
@@ -106,31 +109,42 @@ class Relay(Attendant):
             plan.problems.append(f"has no engine that would take these weights: {refusals[0]}")
         else:
             self._manifest = manifest
-        return {"plan": dataclasses.asdict(plan), "adapter_problem": None}
+        return Agreement(dataclasses.asdict(plan))
 
-    def op_commit(self, session: Receiver, order: Message) -> None:
-        shadow = session.shadow("weights", order["weights"])
+    def commit(self, session: Receiver, order: Commit, before: str) -> None:
+        assert order.weights is not None
+        shadow = session.staged("weights", order.weights)
+        layout, size = shadow.layout, self._options.chunk_bytes
+        if self._division is None or self._division[0].layout != layout:
+            claims = whole_claim(layout.specs)
+            self._division = Partition.of(layout, [claims], size), Portion(layout, claims, size)
         with self._lock:
             outlets = [self._subscribers, *self._pullers.values()]
             held = [
                 self._latest,
                 *self._readers.values(),
-                *(r for o in outlets for r in (o.delivered, o.delivering)),
+                *(v for o in outlets for v in (o.delivered, o.delivering)),
             ]
-            snapshot = self._pool.take(shadow.layout, [release.weights for release in held if release])
+            keep = [version.weights.id for version in held if version]
+            snapshot = self._owner.allocate("weights", 1 + secrets.randbits(62), self._division[1], keep)
         with snapshot.writing():
             snapshot.segment.data.copy_(shadow.segment.data)
             shadow.check()
-        terms = agreement.Terms("merged", self._manifest, shadow.layout, None)
+        weights = Snapshots(
+            "weights", snapshot.id, self._division[0], self._ranks, [snapshot.segment.address]
+        )
+        contract = agreement.Contract("merged", self._manifest, layout, None)
+        version = Version(contract, weights, number=Label.parse(order.label).version)
+        version.captured.set_result(None)
         with self._lock:
-            self._latest = Release(terms, snapshot, None, None, Label.parse(order["label"]).version)
-        self.label = order["label"]
+            self._latest = version
+        self.label = order.label
         self._news.set()
 
     def _bring(self, outlet: _Outlet) -> int:
         with self._lock:
-            outlet.delivering = release = self._latest
-        if release is None:
+            outlet.delivering = version = self._latest
+        if version is None:
             outlet.fleet.connect()
             return 0
         try:
@@ -139,7 +153,7 @@ class Relay(Attendant):
             outlet.delivering = None
             if outlet is not self._subscribers:
                 outlet.delivered = None  # Pullers would pin one old version each.
-        return release.version
+        return version.number
 
     def distribute(self) -> None:
         while not self.closed:
@@ -150,16 +164,14 @@ class Relay(Attendant):
     def _distribute(self) -> None:
         outlet = self._subscribers
         with outlet.lock:
-            if (release := self._latest) is None or release is self._distributed:
+            if (version := self._latest) is None or version is self._distributed:
                 return
             try:
-                version = self._bring(outlet)
-                self._notices += [
-                    f"Version {version} did not reach {e}" for e in outlet.fleet.failed.values()
-                ]
+                number = self._bring(outlet)
+                self._notices += [f"Version {number} did not reach {e}" for e in outlet.fleet.failed.values()]
             except Exception as error:
-                self._notices.append(f"Version {release.version} did not reach the subscribers: {error}")
-            self._distributed = release
+                self._notices.append(f"Version {version.number} did not reach the subscribers: {error}")
+            self._distributed = version
 
     def notices(self, finish: bool) -> list[str]:
         """What went wrong since the last call. With ``finish``, the latest version is delivered first."""
@@ -167,7 +179,7 @@ class Relay(Attendant):
             rpc.pulsing(self._distribute)
         return [self._notices.popleft() for _ in range(len(self._notices))]
 
-    def bring(self, engine: Message, subscribe: bool) -> int:
+    def bring(self, engine: Json, subscribe: bool) -> int:
         """Give one engine the latest version now, and every later one too if it subscribes."""
         handle = engine_from_json(engine)
 
@@ -175,7 +187,7 @@ class Relay(Attendant):
             outlet = self._subscribers
             if not subscribe and handle not in outlet.fleet.engines:
                 with self._lock:
-                    outlet = self._pullers.get(handle) or _Outlet([], self._options)
+                    outlet = self._pullers.get(handle) or _Outlet(self._owner, self._options)
                     self._pullers[handle] = outlet
             elif puller := self._pullers.pop(handle, None):
                 with puller.lock:
@@ -184,53 +196,54 @@ class Relay(Attendant):
                 if not (known := handle in outlet.fleet.engines):
                     outlet.fleet.engines.append(handle)
                 try:
-                    version = self._bring(outlet)
+                    number = self._bring(outlet)
                     if handle in outlet.fleet.failed:
                         raise outlet.fleet.failed[handle]
                 except Exception:
                     if not known:
                         outlet.fleet.remove(handle)
                     raise
-                return version
+                return number
 
         return rpc.patiently(background(work))
 
-    def open(self, reader: str | None = None) -> Message:
+    def open(self, reader: str | None = None) -> Json:
         """The latest version's tensors. It stays readable for this reader until it opens another."""
         with self._lock:
             if self._latest is None:
                 raise SyncError("The parameter server has no weights yet. Publish some first.")
             key = reader or secrets.token_hex(8)
             self._readers[key] = self._latest
-            return {"reader": key, "manifest": self._latest.terms.manifest.to_json()}
+            return {"reader": key, "manifest": self._latest.contract.manifest.to_json()}
 
     def read(self, reader: str, name: str) -> torch.Tensor:
-        release = self._readers[reader]
-        return release.weights.tensor(release.terms.manifest.by_name()[name].name)
+        version = self._readers[reader]
+        data = self._owner.snapshot(version.weights.id).segment.data
+        return version.contract.layout.tensor(data, version.contract.manifest.by_name()[name].name)
 
     def done(self, reader: str) -> None:
         self._readers.pop(reader, None)
 
 
 @contextlib.contextmanager
-def run_relay(host: str, options: Options) -> Iterator[str]:
+def run_server(host: str, options: Options) -> Iterator[str]:
     """The body of a parameter server's process."""
-    relay = Relay(options)
+    server = WeightServer(options)
 
-    def commit(order: Message, in_flight: str) -> Message:
-        return {"label": rpc.patiently(background(relay.call, order))["label"], "stall": 0.0}
+    def commit(order: Json, in_flight: str) -> Json:
+        return {"label": rpc.patiently(background(server.call, order))["label"], "stall": 0.0}
 
-    methods: dict[str, Any] = {
+    methods: dict[str, Callable[..., object]] = {
         "describe": lambda: {"sizes": [1, 1, 1]},
-        "status": lambda: {"label": relay.label, "load": 0, "stuck": 0},
-        "call_workers": lambda message: [relay.call(message)],
+        "status": lambda: {"label": server.label, "load": 0, "stuck": 0},
+        "call_workers": lambda message: [server.call(message)],
         "commit": commit,
-        **{name: getattr(relay, name) for name in ("bring", "notices", "open", "read", "done")},
+        **{name: getattr(server, name) for name in ("bring", "notices", "open", "read", "done")},
     }
     listener = rpc.serve(methods, host, limit=1 << 62)
-    spawn(relay.distribute, name="distributor")
+    spawn(server.distribute, name="distributor")
     try:
         yield str(listener.address)
     finally:
-        relay.closed = True
+        server.closed = True
         listener.close()

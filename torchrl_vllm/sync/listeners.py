@@ -1,0 +1,70 @@
+"""Where the first rank is found: by workers and ranks for their links, and by hosts that want its chunks."""
+
+from __future__ import annotations
+
+import ipaddress
+import secrets
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..net.channel import LOOPBACK, Address, Channel, Listener
+from ..wire.owner import Owner
+from ..wire.protocol import Listen, Message, Want, decode
+from .options import Options
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Listeners:
+    """One for each interface that somebody needs.
+
+    Attributes:
+        handlers: What serves a connection, by its first message.
+        public: This rank's address for other hosts; loopback for as long as there are none.
+    """
+
+    def __init__(self, options: Options, owner: Owner) -> None:
+        self.handlers: dict[type[Message], Callable[[Channel, Any], None]] = {Want: owner.serve}
+        self.public = LOOPBACK
+        self._options = options
+        self._token = secrets.token_hex(16)
+        self._open: dict[str, Listener] = {}
+        self._lock = threading.Lock()
+
+    def on(self, host: str) -> str:
+        """The address to give to those who reach this machine as ``host``."""
+        options = self._options
+        bind = options.bind_address or host
+        first, last = options.port_range or (0, 0)
+        with self._lock:
+            if bind not in self._open:
+                ports = options.master_port or range(first, last + 1)
+                self._open[bind] = Listener(self._serve, bind, ports, self._token)
+            if _is_loopback(self.public):
+                self.public = host
+        return str(Address(host, self._open[bind].address.port, self._token))
+
+    @property
+    def instruction(self) -> Listen:
+        """How other nodes are to listen."""
+        ports = self._options.port_range
+        return Listen(
+            self._token, self._options.bind_address or self.public, self.public, ports and list(ports)
+        )
+
+    def _serve(self, channel: Channel) -> None:
+        first = decode(channel.receive())
+        if handler := self.handlers.get(type(first)):
+            handler(channel, first)
+
+    def close(self) -> None:
+        for listener in self._open.values():
+            listener.close()
+        self._open.clear()
+        self.handlers.clear()

@@ -1,0 +1,185 @@
+"""Step three: one worker on each engine host fills a shadow, which the host's other workers map."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import functools
+from collections.abc import Iterable
+from concurrent.futures import Future
+
+import torch
+
+from ..errors import NoRoomError, TransportError
+from ..net.threads import background
+from ..wire.chunks import Partition
+from ..wire.layout import Box, enclose
+from ..wire.plan import LoadPlan
+from ..wire.protocol import Abort, Read, Share, Stage, Staged
+from . import planner, team
+from .fleet import Fleet
+from .options import Options
+from .session import Session, WorkerLink
+from .team import Rank
+from .versions import Snapshots
+
+_LISTEN_SECONDS = 1.0  # A host that takes longer to open its port relays nothing this time.
+
+
+def beside(worker: WorkerLink, rank: Rank, options: Options) -> bool:
+    """Whether the worker reads that rank's memory."""
+    near = worker.shares_memory if rank.link is None else worker.machine.host == rank.machine.host
+    return near and options.maps_memory
+
+
+def maps_directly(worker: WorkerLink, snapshots: Snapshots, options: Options) -> bool:
+    """Where the first rank owns everything, its snapshot is its own host's shadow."""
+    return len(snapshots.partition.owned_bytes) <= 1 and beside(worker, snapshots.ranks[0], options)
+
+
+def sources(worker: WorkerLink, snapshots: Snapshots, fleet: Fleet, options: Options) -> list[list[str]]:
+    """For each owner, the addresses under which this worker gets its chunks, best first."""
+    owners = snapshots.ranks[: len(snapshots.partition.owned_bytes)]
+    instruction = fleet.listeners.instruction
+    asked = [(rank, rank.listen(instruction)) for rank in owners[1:] if rank.alive]
+    addresses = {rank: [address] for (rank, _), address in zip(asked, team.answers(asked), strict=True)}
+    addresses[owners[0]] = [worker.session.address]
+    return [
+        [f"shm://{segment}"] * beside(worker, rank, options) + addresses.get(rank, [])
+        for rank, segment in zip(owners, snapshots.segments, strict=False)
+    ]
+
+
+def chunks_for(partition: Partition, boxes: dict[str, Box]) -> torch.Tensor:
+    return partition.covering(partition.layout.bytes_around(name, box) for name, box in boxes.items())
+
+
+def boxes_of(uses: Iterable[tuple[str, Box]]) -> dict[str, Box]:
+    boxes: dict[str, Box] = {}
+    for name, box in uses:
+        boxes[name] = box if boxes.get(name, box) == box else enclose(box, boxes[name])
+    return boxes
+
+
+@functools.lru_cache(maxsize=256)
+def needs(partition: Partition, plans: tuple[LoadPlan, ...] | None) -> tuple[int, torch.Tensor]:
+    """A hash of the chunks that workers with these plans read, and those chunks. Without plans, all."""
+    if plans is None:
+        chunks = torch.arange(len(partition))
+    else:
+        chunks = chunks_for(
+            partition, boxes_of((n, use.box) for plan in plans for n, use in plan.uses.items())
+        )
+    return hash(tuple(chunks.tolist())), chunks
+
+
+class Staging:
+    """One attempt to bring one set of snapshots to the hosts of some engines. It starts at once."""
+
+    def __init__(
+        self,
+        attempt: int,
+        snapshots: Snapshots,
+        base: Snapshots | None,
+        sessions: list[Session],
+        fleet: Fleet,
+        options: Options,
+    ) -> None:
+        self._attempt, self._snapshots, self._fleet, self._options = attempt, snapshots, fleet, options
+        self._base = (
+            base.id if base and base is not snapshots and base.partition is snapshots.partition else None
+        )
+        wanting: dict[str, list[WorkerLink]] = collections.defaultdict(list)
+        for worker in (worker for session in sessions for worker in session.workers):
+            if not maps_directly(worker, snapshots, options):
+                wanting[worker.machine.host].append(worker)
+        self._fills: dict[str, tuple[WorkerLink, Future[Staged]]] = {}
+        if wanting:
+            self._start(wanting)
+
+    def _start(self, wanting: dict[str, list[WorkerLink]]) -> None:
+        snapshots, slot = self._snapshots, self._snapshots.slot
+        keepers = [w for s in self._fleet.sessions if not s.error for w in s.workers if slot in w.staged]
+        keepers.sort(
+            key=lambda worker: (worker.staged[slot] == snapshots.id, worker.staged[slot] == self._base)
+        )
+        best = {worker.machine.host: worker for worker in keepers}
+        stagers = [best.get(host, workers[0]) for host, workers in wanting.items()]
+        holders = [w for host, w in best.items() if host not in wanting and w.staged[slot] == snapshots.id]
+        relays = self._relays([*stagers, *holders])
+        hosts, chunks = [], []
+        for stager, workers in zip(stagers, wanting.values(), strict=True):
+            stager.learn(slot, snapshots.partition, fetches=True)
+            key, own = needs(
+                snapshots.partition, tuple(w.plan for w in workers) if slot == "weights" else None
+            )
+            near = frozenset(
+                i for i, rank in enumerate(snapshots.ranks) if beside(stager, rank, self._options)
+            )
+            based = stager.staged.pop(slot, 0) == self._base
+            hosts.append(planner.Host(key, len(own), relays.get(stager), based, near))
+            chunks.append(own)
+        plan = planner.plan(
+            snapshots.partition.owned_bytes, hosts, [relays[w] for w in holders if w in relays]
+        )
+        for stager, own, reads in zip(stagers, chunks, plan, strict=True):
+            count = planner.connections(len(own), len(hosts))
+            self._fills[stager.machine.host] = (
+                stager,
+                background(self._fill, stager, own, reads, relays, count),
+            )
+
+    def _relays(self, workers: list[WorkerLink]) -> dict[WorkerLink, str]:
+        instruction = self._fleet.listeners.instruction
+        asked = {w: w.listen(instruction) for w in workers if len(workers) > 1 and not w.unreachable}
+        done, _ = concurrent.futures.wait(asked.values(), _LISTEN_SECONDS)
+        return {worker: a.result() for worker, a in asked.items() if a in done and not a.exception()}
+
+    def _fill(
+        self,
+        stager: WorkerLink,
+        chunks: torch.Tensor,
+        reads: list[Read],
+        relays: dict[WorkerLink, str],
+        count: int,
+    ) -> Staged:
+        snapshots = self._snapshots
+        owners = sources(stager, snapshots, self._fleet, self._options)
+        peers = [address for worker, address in relays.items() if worker is not stager]
+        order = Stage(
+            self._attempt, snapshots.slot, snapshots.id, self._base, chunks, reads, owners, peers, count
+        )
+        staged = stager.ask(order).result()
+        stager.staged[snapshots.slot] = snapshots.id
+        for worker, address in relays.items():
+            worker.unreachable |= address in staged.silent
+        return staged
+
+    def share(self, session: Session) -> None:
+        """Wait for the engine's hosts, and have each of its workers map the result."""
+        snapshots, shares = self._snapshots, []
+        for worker in session.workers:
+            stager, segment = None, snapshots.segments[0]
+            if not maps_directly(worker, snapshots, self._options):
+                stager, fill = self._fills[worker.machine.host]
+                try:
+                    segment = session.wait([fill])[0].segment
+                except Exception as error:
+                    if stager.session is session or isinstance(error, NoRoomError):
+                        raise
+                    raise TransportError(f"the engine that fetches for its host failed: {error}") from None
+            if stager is not worker:
+                worker.staged.pop(snapshots.slot, None)
+            worker.learn(snapshots.slot, snapshots.partition, fetches=False)
+            shares.append(worker.ask(Share(snapshots.slot, snapshots.id, segment)))
+        session.wait(shares)
+
+    def abort(self) -> None:
+        for stager, fill in self._fills.values():
+            if not fill.done():
+                stager.ask(Abort(self._attempt))
+
+    def finish(self) -> list[Staged]:
+        """What the hosts that were filled have received. None is still fetching when this returns."""
+        self.abort()
+        return [fill.result() for _, fill in self._fills.values() if fill.exception() is None]

@@ -1,0 +1,69 @@
+"""A version of the weights, as the first rank knows it: which rank holds which bytes, under which id."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from ..wire.chunks import Partition
+from ..wire.protocol import Seal, Slot
+from .agreement import Contract
+from .report import PHASES
+from .team import Rank, ask_all
+
+Ties = Collection[tuple[str, str]]
+
+
+@dataclass(eq=False)
+class Snapshots:
+    """One snapshot on each rank, all with the same id. ``segments`` are their addresses in shared memory."""
+
+    slot: Slot
+    id: int
+    partition: Partition
+    ranks: list[Rank]
+    segments: list[str]
+    _sealed: set[tuple[str, str]] | None = None
+
+    def seal(self, base: Snapshots | None, ties: Ties) -> list[str] | None:
+        """Have every rank vouch for its part. Returns the tensors that differ from ``base``, if that is known."""
+        if base in (None, self) and self._sealed is not None and self._sealed.issuperset(ties):
+            return [] if base else None
+        found = ask_all(self.ranks, Seal(self.id, base.id if base else None, [list(pair) for pair in ties]))
+        self._sealed = {*(self._sealed or ()), *ties}
+        return None if None in found else list({name for names in found for name in names or ()})
+
+
+@dataclass(eq=False)
+class Version:
+    """Its snapshots may still be filling when delivery starts.
+
+    Attributes:
+        fingerprint: Of the base weights, when LoRA goes as an adapter.
+        captured: Done when every rank has filled its snapshots, or one has failed to.
+    """
+
+    contract: Contract
+    weights: Snapshots
+    adapter: Snapshots | None = None
+    fingerprint: str | None = None
+    number: int = 0
+    started: float = field(default_factory=time.monotonic)
+    captured: Future[None] = field(default_factory=Future)
+    phases: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+
+    @property
+    def ids(self) -> list[int]:
+        return [snapshots.id for snapshots in (self.weights, self.adapter) if snapshots]
+
+    def note(self, phase: str, began: float) -> None:
+        self.phases[phase] = max(self.phases[phase], time.monotonic() - began)
+
+    def seal(self, base: Snapshots | None, ties: Ties) -> list[str] | None:
+        self.captured.result()
+        began = time.monotonic()
+        changed = self.weights.seal(base, ties)
+        self.note("seal", began)
+        return changed

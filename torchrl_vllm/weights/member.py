@@ -1,0 +1,162 @@
+"""A rank other than the first. Inside a call it does what that one asks; between calls it serves its chunks."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import SyncError
+from ..net.channel import Address, Channel
+from ..net.threads import settle, spawn
+from ..wire.link import Link
+from ..wire.node import machine
+from ..wire.owner import Owner
+from ..wire.protocol import (
+    VERSION,
+    Abort,
+    Allocate,
+    Arrive,
+    Begin,
+    Claim,
+    Copy,
+    Dismiss,
+    Probe,
+    RankHello,
+    ReadModel,
+    Request,
+    encode,
+)
+from . import meeting
+from .capture import Capture
+
+Work = queue.SimpleQueue[tuple[Request[Any], Future[Any]] | None]
+_POLL_SECONDS = 0.01
+
+
+class Member:
+    """Its snapshots last as long as its link."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._connection: tuple[str, Link, Owner] | None = None
+        self._calls = itertools.count()
+        self._awaited: tuple[int, Future[Work]] | None = None
+        self._work: Work | None = None
+        self._outcomes: list[Future[Any]] = []
+        self._lock = threading.Lock()
+
+    def follow(self, device: torch.device, capture_into: Callable[[Owner], Capture]) -> Future[Any]:
+        """Take part in one call until the first rank needs this thread no more. Returns the call's outcome."""
+        try:
+            outcome, owner, work = self._arrive(device)
+            self._outcomes = [*(earlier for earlier in self._outcomes if not earlier.done()), outcome]
+            outcome.add_done_callback(lambda _: work.put(None))
+            owner.device = device
+            capture = capture_into(owner)
+
+            def check() -> None:
+                if outcome.done():
+                    outcome.result()
+
+            while (item := work.get()) is not None:
+                request, answer = item
+                if isinstance(request, Dismiss):
+                    answer.set_result(None)
+                    return outcome
+                settle(answer, capture.handle, request, check)
+                if not isinstance(error := answer.exception(), Exception | None):
+                    raise error
+            outcome.result()
+            return outcome
+        except BaseException as error:
+            if not isinstance(error, Exception):  # Interrupted: the first rank must not wait for this one.
+                self.close()
+            raise
+        finally:
+            self._work = None
+
+    def _arrive(self, device: torch.device) -> tuple[Future[Any], Owner, Work]:
+        began, call, begun = time.monotonic(), next(self._calls), Future[Work]()
+        self._awaited, outcome, knocked = (call, begun), None, False
+        try:
+            while time.monotonic() - began < self._timeout and not begun.done():
+                linked = self._connection is not None and not self._connection[1].lost.done()
+                if not linked or time.monotonic() - began > meeting.PATIENCE_SECONDS:
+                    knocked = True
+                    address = meeting.knock()
+                    if address and not (linked and self._connection and self._connection[0] == address):
+                        linked, outcome = self._connect(address, device), None
+                if linked and self._connection:
+                    outcome = outcome or self._connection[1].ask(Arrive(call))
+                    if outcome.done() and not self._connection[1].lost.done():
+                        outcome.result()
+                concurrent.futures.wait([begun], _POLL_SECONDS)
+        finally:
+            with self._lock:
+                self._awaited = None
+            if knocked:
+                meeting.stop_knocking()
+        if not begun.done():
+            raise meeting.first_rank_is_absent(self._timeout)
+        assert outcome is not None and self._connection is not None
+        return outcome, self._connection[2], begun.result()
+
+    def _connect(self, address: str, device: torch.device) -> bool:
+        self.close()
+        try:
+            channel = Channel.connect(Address.parse(address), min(self._timeout, 20))
+            channel.send(encode(RankHello(dist.get_rank(), machine(device), VERSION)))
+        except OSError as error:
+            raise SyncError(
+                f"Cannot reach the trainer's first rank at {Address.parse(address).where} ({error}). Give it "
+                "master_address= and master_port= that this host can reach."
+            ) from None
+        link = Link(channel, self._timeout, lambda reason: SyncError(f"The trainer's first rank {reason}."))
+        owner = Owner(self._timeout)
+        owner.interface = link.interface
+
+        def run() -> None:
+            link.run(lambda request, answer: self._route(owner, request, answer))
+            channel.close()
+            owner.close()
+
+        self._connection = address, link, owner
+        self._thread = spawn(run, name="link")
+        return True
+
+    def _route(self, owner: Owner, request: Request[Any], answer: Future[Any]) -> None:
+        match request:
+            case Begin():
+                with self._lock:
+                    awaited = self._awaited if self._awaited and self._awaited[0] == request.call else None
+                    if awaited:
+                        self._work = (
+                            queue.SimpleQueue()
+                        )  # Only now, so that it gets nothing of an earlier call.
+                        awaited[1].set_result(self._work)
+                answer.set_result(awaited is not None)
+            case ReadModel() | Claim() | Allocate() | Copy() | Probe() | Dismiss() if work := self._work:
+                work.put((request, answer))
+            case Abort():
+                settle(answer, owner.handle, request)
+            case _:
+                spawn(settle, answer, owner.handle, request, name="owner")
+
+    def drain(self) -> None:
+        """Wait until engines need this rank's snapshots no more. The link bounds that."""
+        concurrent.futures.wait(self._outcomes)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection[1].close(SyncError("This updater was closed."))
+            self._thread.join(10)
+            self._connection = None

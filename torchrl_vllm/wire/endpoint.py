@@ -1,0 +1,114 @@
+"""What a trainer syncs with: it answers the calls that come through a handle, for one trainer at a time."""
+
+from __future__ import annotations
+
+import abc
+import concurrent.futures
+import functools
+
+import torch
+
+from .. import errors
+from ..errors import EngineError, ResendError
+from .node import machine
+from .protocol import (
+    VERSION,
+    Agree,
+    Agreement,
+    Commit,
+    Committed,
+    Connect,
+    Json,
+    Message,
+    ModelInfo,
+    Turn,
+    WorkerHello,
+    WorkerState,
+    decode,
+    upgrade_advice,
+)
+from .receiver import Receiver
+from .segment import Segment, host_id
+
+
+class Endpoint(abc.ABC):
+    """One of vLLM's workers, or the parameter server.
+
+    Attributes:
+        label: What it holds; None until a sync first touches it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.label: str | None = None
+        self._device = device
+        self._session: Receiver | None = None
+
+    @abc.abstractmethod
+    def introduce(self) -> tuple[int, str, ModelInfo]:
+        """Get ready for a new trainer. Returns its rank in its engine, vLLM's version, and its model."""
+
+    @abc.abstractmethod
+    def agree(self, request: Agree) -> Agreement: ...
+
+    @abc.abstractmethod
+    def commit(self, session: Receiver, order: Commit, before: str) -> None: ...
+
+    def handle(self, request: Message) -> object:  # noqa: B027 - optional
+        """Any further request, on the thread that the receiver chooses for it."""
+
+    def trainer_lost(self) -> None:  # noqa: B027 - optional
+        """Runs on the staging thread, after the link has ended."""
+
+    def state(self) -> WorkerState:
+        return WorkerState(self.label, protocol=VERSION)
+
+    def call(self, call: Json) -> Json:
+        """Never raises for a failed operation: vLLM would leave the other workers' replies unread."""
+        error, session = None, self._session
+        try:
+            message = decode(call)
+            if isinstance(message, Connect):
+                self._connect(message)
+            elif (
+                isinstance(message, Turn)
+                and session
+                and session.key == message.key
+                and not session.link.lost.done()
+            ):
+                session.take_turn(functools.partial(self._on_turn, session, message))
+        except Exception as caught:
+            error = errors.with_traceback(caught)
+        return self.state()._replace(error=error)._asdict()
+
+    def _on_turn(self, session: Receiver, turn: Turn, request: Message) -> object:
+        if isinstance(request, Agree):
+            return self.agree(request)
+        if not isinstance(request, Commit):
+            return self.handle(request)
+        error, session.pulled = None, 0
+        try:
+            self.commit(session, request, turn.before)
+        except Exception as caught:
+            error = errors.with_traceback(caught)
+        return Committed(self.label, error, session.pulled)
+
+    def _connect(self, invitation: Connect) -> None:
+        if invitation.protocol != VERSION:
+            raise EngineError(upgrade_advice(invitation.protocol, VERSION))
+        if (old := self._session) is not None:
+            if old.key == invitation.key:
+                return  # The trainer asks again because another worker was not ready.
+            if old.trainer == invitation.trainer:
+                old.link.close(EngineError("the trainer has connected again"))
+            if not concurrent.futures.wait(
+                [old.link.lost], 1
+            ).done:  # Its trainer may have closed a moment ago.
+                raise EngineError(f"it already belongs to {old.trainer}. Close that updater first")
+        rank, vllm, model = self.introduce()
+        try:
+            shares_memory = invitation.host == host_id() and bool(Segment.open(invitation.probe))
+        except ResendError:
+            shares_memory = False
+        session = Receiver(invitation, self._device, self.handle, self.trainer_lost)
+        session.start(WorkerHello(invitation.key, rank, machine(self._device), shares_memory, vllm, model))
+        self._session = session

@@ -1,0 +1,456 @@
+"""Every message of a sync. ``docs/protocol.md`` says in which order they come.
+
+A message travels as JSON, with its class's name under ``op``, and with tensors as raw bytes beside it.
+"""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, dataclass_transform
+
+import torch
+
+VERSION = 2
+"""Both ends must have the same. The first release sent no number, and counts as 1."""
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Slot = Literal["weights", "adapter"]
+"""The two things that a version can have, each with snapshots and shadows of its own."""
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+class Message:
+    """Every subclass is a frozen dataclass."""
+
+    kinds: ClassVar[dict[str, type[Message]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclass(frozen=True)(cls)
+        Message.kinds[cls.__name__.lower()] = cls
+
+
+class Request(Message, Generic[T]):
+    """A message that is answered with a ``T``, or with an error."""
+
+
+def encode(value: object) -> Any:
+    if isinstance(value, Message):
+        return {"op": type(value).__name__.lower(), **{k: encode(v) for k, v in vars(value).items()}}
+    if isinstance(value, list) and value and isinstance(value[0], Message):
+        return list(map(encode, value))
+    return value
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, dict) and "op" in value:
+        if value["op"] not in Message.kinds:
+            raise ValueError(f"{value['op']!r} is no message of protocol {VERSION}.")
+        return Message.kinds[value["op"]](**{k: decode(v) for k, v in value.items() if k != "op"})
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return list(map(decode, value))
+    return value
+
+
+def upgrade_advice(trainer: int, engine: int) -> str:
+    older = "trainer" if trainer < engine else "engine"
+    return f"the trainer speaks protocol {trainer} and the engine {engine}. Upgrade torchrl-vllm where the {older} runs"
+
+
+# Through an engine's handle, to the main thread of each worker. Each is answered with a WorkerState.
+
+
+class Describe(Message):
+    pass
+
+
+class Connect(Message):
+    """Open a link to the first rank. ``probe`` is shared memory to try, and ``host`` the first rank's."""
+
+    address: str
+    key: str
+    trainer: str
+    timeout: float
+    probe: str
+    host: str
+    protocol: int = 1
+
+
+class Turn(Message):
+    """Carry out the request that waits on the link. For a commit, ``label`` is the new one and ``before`` the old."""
+
+    key: str
+    label: str = ""
+    before: str = ""
+    streaming: bool = False
+
+
+class WorkerState(NamedTuple):
+    """``label`` is None until a sync first touches the worker, and ``asleep`` None where it is not known."""
+
+    label: str | None
+    error: list[str] | None = None
+    protocol: int = 1
+    sampling: list[str] | None = None
+    asleep: bool | None = None
+
+
+# The first message on a connection to a node
+
+
+class ModelInfo(Message):
+    """An engine's model. ``checkpoint_quantization`` is empty unless it started from a quantized checkpoint."""
+
+    config: str = ""
+    dtype: str = ""
+    quantization: str | None = None
+    checkpoint_quantization: str = ""
+    sleeps: bool = False
+    max_length: int = 0
+    max_lora_rank: int = 0
+
+
+class Machine(Message):
+    """Nodes with the same ``host`` can map each other's memory."""
+
+    host: str
+    gpu: str | None
+    torch: str
+
+
+class WorkerHello(Message):
+    key: str
+    rank: int
+    machine: Machine
+    shares_memory: bool
+    vllm: str
+    model: ModelInfo
+
+
+class RankHello(Message):
+    rank: int
+    machine: Machine
+    protocol: int
+
+
+class Want(Message):
+    """Chunks of snapshot ``id``, as deltas against ``base`` where possible. With ``wait``, also those to come."""
+
+    id: int
+    base: int | None
+    chunks: list[int]
+    wait: bool = True
+
+
+class Parcel(NamedTuple):
+    """What precedes each chunk's bytes. A delta has ``changes`` values of ``width`` bytes; others have no width."""
+
+    chunk: int
+    size: int = 0
+    width: int = 0
+    changes: int = 0
+    checksum: str = ""
+
+    def pack(self) -> bytes:
+        return PARCEL.pack(*self[:4], self.checksum.encode())
+
+    @classmethod
+    def unpack(cls, data: bytes | bytearray) -> Parcel:
+        chunk, size, width, changes, checksum = PARCEL.unpack(data)
+        return cls(chunk, size, width, changes, checksum.rstrip(b"\0").decode("latin-1"))
+
+
+PARCEL = struct.Struct("<qqqq40s")
+STILL_THERE, NO_MORE = Parcel(-1), Parcel(-2)
+
+
+# The envelopes on a link
+
+
+class Ask(Message):
+    number: int
+    request: Request[Any]
+
+
+class Answer(Message):
+    number: int
+    result: object = None
+    error: list[str] | None = None
+
+
+class Beat(Message):
+    """``stalled`` is the time for which the sender's work has made no progress."""
+
+    stalled: float
+
+
+# To any node
+
+
+class Listen(Request[str]):
+    """Serve chunks, and say where. A node that reaches the first rank by loopback uses that rank's addresses."""
+
+    token: str
+    bind: str
+    advertise: str
+    ports: list[int] | None
+
+
+class Ticket(Message):
+    """How to join a collective's group."""
+
+    host: str
+    port: int
+    key: str
+    backend: str
+    size: int
+
+
+class Join(Request[None]):
+    attempt: int
+    ticket: Ticket
+    rank: int
+
+
+class Abort(Request[None]):
+    """Stop fetching or broadcasting for this attempt."""
+
+    attempt: int
+
+
+# Between the first rank and the others
+
+
+class Arrive(Request[object]):
+    """A rank has made an updater call. The answer is that call's outcome."""
+
+    call: int
+
+
+class Begin(Request[bool]):
+    """Is the rank still waiting in that call?"""
+
+    call: int
+
+
+class Dismiss(Request[None]):
+    """The call needs the rank's own thread no more."""
+
+
+class ReadModel(Request[None]):
+    """``waking_on`` has the GPUs of engines that may be asleep, and so need their memory back."""
+
+    config: str = ""
+    quantization: str = ""
+    waking_on: list[str] = field(default_factory=list)
+
+
+class Sharing(Message):
+    """How the ranks divide a part.
+
+    With ``shards`` each owns its own, with ``replicas`` they also divide what they all have, and with neither the
+    first rank gathers everything. The tensors of each pair in ``ties`` get the same owners.
+    """
+
+    shards: bool = False
+    replicas: bool = False
+    ties: list[list[str]] = field(default_factory=list)
+
+
+class Claims(Message):
+    """``ranges`` has rows of tensor number, first element and count; None if ``digest`` was known already."""
+
+    manifest: str
+    digest: str
+    ranges: torch.Tensor | None
+
+
+class Claim(Request[Claims]):
+    part: str
+    sharing: Sharing
+    known: str
+
+
+class Allocate(Request[str]):
+    """Make room for a snapshot of what was claimed, in place of any not in ``keep``. The answer is its address.
+
+    ``layout`` is None if it has not changed.
+    """
+
+    slot: Slot
+    part: str
+    id: int
+    layout: str | None
+    chunk_bytes: int
+    first_chunk: int
+    keep: list[int]
+
+
+class Copy(Request[str]):
+    """Fill that snapshot. The answer is a checksum of the part ``fingerprint``, if one is named."""
+
+    part: str
+    id: int
+    fingerprint: str = ""
+
+
+class Probe(Request[torch.Tensor]):
+    """Run the model, which is collective if it is sharded."""
+
+    token_ids: list[list[int]]
+
+
+class Seal(Request[list[str] | None]):
+    """Confirm that a snapshot is whole and each pair of ``ties`` equal. The answer is what differs from ``base``."""
+
+    id: int
+    base: int | None
+    ties: list[list[str]]
+
+
+class Discard(Request[None]):
+    id: int
+
+
+class Checksums(Request[list[tuple[str, int, int, str]]]):
+    """For each tensor in a snapshot: its name, the first byte and the number of bytes held, and their checksum."""
+
+    id: int
+
+
+class Broadcast(Request[int]):
+    """Take part in one broadcast for each row of owner, chunk and size. The answer is the bytes sent."""
+
+    attempt: int
+    id: int
+    schedule: torch.Tensor
+
+
+# Between the first rank and a worker
+
+
+class Agreement(Message):
+    plan: Json
+    adapter_problem: str | None = None
+
+
+class Agree(Request[Agreement]):
+    """On its turn: dry-run the loaders."""
+
+    manifest: Json
+    adapter: list[str]
+
+
+class Learn(Request[None]):
+    """The layout of later snapshots, and for a worker that fetches chunks, who owns which bytes of it."""
+
+    slot: Slot
+    layout: str
+    ranges: torch.Tensor | None
+    chunk_bytes: int
+
+
+class Read(Message):
+    """Take these owners' chunks from the first of ``relays`` that answers, and failing that from each owner."""
+
+    owners: list[int]
+    relays: list[str]
+
+
+class Staged(Message):
+    """The shadow's address; the bytes that came from owners and from relays; sources that did not answer."""
+
+    segment: str
+    from_owners: int
+    from_relays: int
+    silent: list[str]
+
+
+class Stage(Request[Staged]):
+    """Fill this host's shadow. ``owners`` has each owner's addresses, best first; ``peers`` are a last resort."""
+
+    attempt: int
+    slot: Slot
+    id: int
+    base: int | None
+    chunks: torch.Tensor
+    reads: list[Read]
+    owners: list[list[str]]
+    peers: list[str]
+    connections: int
+
+
+class Share(Request[None]):
+    """Map this host's shadow, or the only owner's snapshot."""
+
+    slot: Slot
+    id: int
+    segment: str
+
+
+class Stream(Message):
+    """Load these tensors as their chunks arrive: from ``owners``, or by broadcast if that is None."""
+
+    attempt: int
+    names: list[str]
+    chunks: list[int]
+    owners: list[str] | None
+
+
+class Committed(Message):
+    """What the worker holds afterwards, also after an error; and the bytes that it pulled."""
+
+    label: str | None
+    error: list[str] | None
+    pulled: int
+
+
+class Commit(Request[Committed]):
+    """On its turn: load ``weights``, or only what ``changed`` if the worker holds ``base``; or load the stash."""
+
+    label: str
+    weights: int | None = None
+    adapter: int | None = None
+    base: int | None = None
+    changed: list[str] | None = None
+    stream: Stream | None = None
+    restore: bool = False
+
+
+class Paused(Request[None]):
+    """From a worker: it waits for the broadcast."""
+
+
+class Adopt(Request[bool]):
+    """Take a snapshot as loaded, if these are the checksums of the checkpoint that the worker still holds."""
+
+    id: int
+    checksums: list[tuple[str, int, int, str]]
+
+
+class Forget(Request[None]):
+    """Trust nothing that was loaded or staged."""
+
+
+class KeepStash(Request[None]):
+    """On its turn: copy the model aside."""
+
+
+class Server(Message):
+    """How a worker reaches its own ``vllm serve``, and the state that the trainer found it in."""
+
+    url: str
+    api_key: str | None
+    timeout: float
+    before: str
+    streaming: bool
+    woken: bool
+    replicas: int = 1
+
+
+class Watch(Request[None]):
+    """The trainer is about to pause this server, and the worker must resume it if the trainer dies. None ends that."""
+
+    server: Server | None

@@ -1,0 +1,124 @@
+"""An engine host's copy of a version. It takes chunks in any order, and passes each on as soon as it is checked."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+
+from ..errors import ResendError, SyncError
+from ..net.frames import memory_of
+from . import delta, fault_points
+from .checksum import checksum_of_parts
+from .chunks import Partition
+from .memory import check_memory
+from .protocol import Parcel, Want
+from .segment import DIRTY, Segment
+from .transports import BEAT_SECONDS, Outgoing
+
+_STUCK_SECONDS = (
+    8.0  # A relay that has heard nothing for so long falls silent too, and its readers go elsewhere.
+)
+
+
+class Shadow:
+    """It has the layout's addresses, and memory only for the chunks that its host needs.
+
+    Attributes:
+        id: The snapshot that it holds, or is being filled with.
+    """
+
+    def __init__(self, partition: Partition) -> None:
+        self.partition = partition
+        self.segment = Segment.create(partition.layout.nbytes, sparse=True)
+        self.id, self._base = DIRTY, DIRTY
+        self._versions: list[int | None] = [None] * len(partition)  # None: no memory yet.
+        self._arrived: dict[int, tuple[Parcel, torch.Tensor | None]] = {}
+        self._order: list[int] = []
+        self._filling = False
+        self._heard = 0.0
+        self._changed = threading.Condition()
+
+    def begin(self, number: int, base: int | None, chunks: list[int]) -> None:
+        """Chunks that it already has of this very snapshot stay."""
+        check_memory(sum(self.partition.size(chunk) for chunk in chunks if self._versions[chunk] is None))
+        with self._changed:
+            if number != self.id:
+                self.segment.stamp = DIRTY
+                self.id, self._base, self._arrived, self._order = number, base or DIRTY, {}, []
+            self._filling = True
+            self.tick()
+
+    def end(self, complete: bool) -> None:
+        with self._changed:
+            if complete:
+                self.segment.stamp = self.id
+            self._filling = False
+            self._changed.notify_all()
+
+    @property
+    def dense(self) -> bool:
+        return None not in self._versions
+
+    def tick(self) -> None:
+        self._heard = time.monotonic()
+
+    def holds(self, chunk: int, number: int | None) -> bool:
+        return bool(number) and self._versions[chunk] == number
+
+    def _views(self, chunk: int) -> list[memoryview]:
+        return [self.segment.view(*span) for span in self.partition.spans(chunk)]
+
+    def place(self, chunk: int) -> list[memoryview]:
+        """Where a whole chunk goes. From here on, its old bytes are no base for a delta."""
+        if self._versions[chunk] is None:
+            for start, size in self.partition.spans(chunk):
+                self.segment.reserve(start, size)
+        self._versions[chunk] = DIRTY
+        return self._views(chunk)
+
+    def accept(self, parcel: Parcel, patch: torch.Tensor | None) -> None:
+        """Check a chunk that has been placed, or apply and check a delta. Raises ResendError if it is corrupt."""
+        chunk = parcel.chunk
+        views = self._views(chunk)
+        fault_points.passing("receive", views[0] if patch is None else memory_of(patch))
+        if patch is not None:
+            self._versions[chunk] = DIRTY
+            delta.apply(self.segment.data, self.partition.spans(chunk), patch, parcel.width, parcel.changes)
+        if parcel.checksum and checksum_of_parts(views, like=parcel.checksum) != parcel.checksum:
+            raise ResendError("a chunk does not match its owner's checksum")
+        with self._changed:
+            self._versions[chunk] = self.id
+            self._arrived[chunk] = parcel, patch
+            self._order.append(chunk)
+            self._changed.notify_all()
+
+    def outgoing(self, want: Want) -> Iterator[Outgoing | None]:
+        """The chunks in the order of their arrival; and None now and then while more are to come."""
+        wanted, seen = set(want.chunks), 0
+        while wanted:
+            with self._changed:
+                waiting = want.wait and self._filling
+                if seen == len(self._order) and waiting:
+                    self._changed.wait(BEAT_SECONDS)
+                if self.id != want.id:
+                    raise SyncError("a newer version has replaced this one")
+                fresh, seen = self._order[seen:], len(self._order)
+                ready = [self._arrived[chunk] for chunk in fresh if chunk in wanted]
+            for parcel, patch in ready:
+                wanted.remove(parcel.chunk)
+                yield self._pass_on(parcel, patch if want.base == self._base else None)
+            if not waiting:
+                return
+            if not ready and time.monotonic() - self._heard < _STUCK_SECONDS:
+                yield None
+
+    def _pass_on(self, parcel: Parcel, patch: torch.Tensor | None) -> Outgoing:
+        """Under the owner's checksum. Only what came through shared memory has none yet."""
+        chunk = parcel.chunk
+        if patch is None:
+            checksum = parcel.checksum or checksum_of_parts(self._views(chunk))
+            parcel = Parcel(chunk, self.partition.size(chunk), checksum=checksum)
+        return Outgoing(parcel, self.segment, self.partition.spans(chunk), patch)

@@ -1,0 +1,66 @@
+"""The ways in which chunks travel. An address ``name://...`` is served by the ``Transport`` in ``name.py``."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import torch
+
+from ..chunks import Partition
+from ..protocol import Parcel, Want
+from ..segment import Segment
+
+if TYPE_CHECKING:
+    from .collective import Group
+
+BEAT_SECONDS = 0.25
+"""A source that has nothing to send yet says so this often."""
+
+Place = Callable[[int], list[memoryview]]
+"""For a chunk that comes whole, the memory to put it in."""
+
+
+class Outgoing(NamedTuple):
+    """A chunk that a node is ready to send: ``delta`` if there is one, or else these spans of its memory."""
+
+    parcel: Parcel
+    segment: Segment
+    spans: list[list[int]]
+    delta: torch.Tensor | None = None
+
+
+class Reader(NamedTuple):
+    """What a transport may need to know of the node that fetches.
+
+    Attributes:
+        partition: How the snapshot is cut.
+        silence: Seconds without a sign of life after which to raise TimeoutError.
+        tick: To be called at each sign of life.
+        group: The collective's, if the node is in one.
+    """
+
+    partition: Partition
+    silence: float
+    tick: Callable[[], None]
+    group: Group | None = None
+
+
+class Transport(Protocol):
+    """One fetch from one source. A failure is an OSError or a SyncError."""
+
+    def __init__(self, address: str, reader: Reader) -> None: ...
+
+    def fetch(self, want: Want, place: Place | None) -> Iterator[tuple[Parcel, torch.Tensor | None]]:
+        """Each chunk as it arrives, unchecked. A delta comes beside its parcel, and without ``place`` all do.
+
+        Those bytes last until the next chunk is asked for. A relay may end before it has sent everything.
+        """
+
+    def abort(self) -> None:
+        """From any thread."""
+
+
+def open_transport(address: str, reader: Reader) -> Transport:
+    return importlib.import_module(f"{__name__}.{address.partition('://')[0]}").Transport(address, reader)

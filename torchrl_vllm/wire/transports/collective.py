@@ -1,0 +1,193 @@
+"""Each chunk is broadcast by its owner, over NCCL or gloo, in one order that all members know.
+
+A process has one communicator and drives it from one thread. No default process group is touched.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from ...errors import TransportError
+from ...net.frames import memory_of
+from ...net.store import serve_store
+from ...net.threads import background
+from ..checksum import checksum
+from ..protocol import PARCEL, Parcel, Ticket, Want
+from . import Place, Reader
+
+ADDRESS = "collective://"
+# A NCCL group reads these as it is made. Deadlines are ours, and its watchdog and that one's monitor would end
+# the process minutes after an error that we have handled.
+_NO_WATCHDOG = dict.fromkeys(
+    (
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+        "TORCH_NCCL_ENABLE_MONITORING",
+        "TORCH_NCCL_DUMP_ON_TIMEOUT",
+        "TORCH_NCCL_PROPAGATE_ERROR",
+        "TORCH_NCCL_RETHROW_CUDA_ERRORS",
+    ),
+    "0",
+)
+
+
+class Rendezvous:
+    """A store on one address of the first rank, for one group. Closing it fails all who still wait on it."""
+
+    def __init__(self, host: str, backend: str, size: int, timeout: float) -> None:
+        self._server: dist.TCPStore | None = serve_store(host, timeout)
+        self.ticket = Ticket(host, self._server.port, secrets.token_hex(16), backend, size)
+
+    def close(self) -> None:
+        self._server = None
+
+
+@contextlib.contextmanager
+def _as_transport_error(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TransportError(f"{doing} failed: {str(error).splitlines()[0]}") from None
+
+
+class Group:
+    """Every operation has a deadline, and any thread can abort it. The owners have the first ranks."""
+
+    _backend: Any  # torch's stubs leave out the operations.
+
+    def __init__(
+        self, ticket: Ticket, rank: int, interface: str, device: torch.device, timeout: float
+    ) -> None:
+        self.key, self.rank, self._size, self._timeout = ticket.key, rank, ticket.size, timeout
+        self.device = device if ticket.backend == "nccl" else torch.device("cpu")
+        self.aborted = False
+        limit = timedelta(seconds=timeout)
+        with _as_transport_error(f"joining the {ticket.backend} group"):
+            store = dist.PrefixStore(self.key, dist.TCPStore(ticket.host, ticket.port, timeout=limit))
+            if ticket.backend == "nccl":
+                self._connect_nccl(store)
+                return
+            options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=interface)]
+            options._timeout, options._threads = limit, 1
+            self._backend = dist.ProcessGroupGloo(store, rank, self._size, options)
+
+    @classmethod
+    def join(
+        cls,
+        aborted: Future[None],
+        ticket: Ticket,
+        rank: int,
+        interface: str,
+        device: torch.device,
+        timeout: float,
+    ) -> Group:
+        """Connect on a thread, which can be left behind: waiting for a dead member cannot be cut short."""
+        joining = background(cls, ticket, rank, interface, device, timeout)
+        waited: list[Future[object]] = [joining, aborted]  # type: ignore[list-item]
+        concurrent.futures.wait(waited, timeout, concurrent.futures.FIRST_COMPLETED)
+        if joining.done():
+            return joining.result()
+        joining.add_done_callback(lambda late: None if late.exception() else late.result().abort())
+        raise TransportError("the group was not complete in time, or was aborted")
+
+    def _connect_nccl(self, store: dist.Store) -> None:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timedelta(days=365)
+        options.config.blocking = 0
+        self._stream = torch.cuda.Stream(self.device)
+        with mock.patch.dict(os.environ, _NO_WATCHDOG):
+            self._backend = dist.ProcessGroupNCCL(store, self.rank, self._size, options)
+        # NCCL connects in its first operation. That must happen here, under the deadline and before any pause.
+        self.broadcast(torch.zeros(1, dtype=torch.uint8, device=self.device), 0)
+
+    def broadcast(self, data: torch.Tensor, root: int) -> None:
+        """``data`` lies on this group's device."""
+        if self.aborted:
+            raise TransportError("the transfer was aborted")
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        with _as_transport_error("a broadcast"):
+            if self.device.type == "cpu":
+                self._backend.broadcast([data], options).wait()
+                return
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                self._await(self._backend.broadcast([data], options))
+                self._stream.synchronize()
+
+    def _await(self, work: dist.Work) -> None:
+        deadline = time.monotonic() + self._timeout
+        while not work.is_completed():
+            if self.aborted or time.monotonic() > deadline:
+                self.abort()
+                raise TransportError("NCCL was aborted, or made no progress in time")
+            time.sleep(5e-5)
+        work.wait()
+
+    def abort(self) -> None:
+        """Fail the operation in flight, here and at every peer. The group is unusable afterwards."""
+        if self.aborted:
+            return
+        self.aborted = True
+        if self.device.type == "cuda":
+            with contextlib.suppress(RuntimeError):
+                self._backend.abort()
+            return
+        # Gloo has no abort, but a receive that times out closes all of the group's connections.
+        for peer in range(self._size):
+            if peer != self.rank:
+                with contextlib.suppress(RuntimeError):
+                    self._backend.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
+
+
+def _buffer(group: Group, largest: int) -> torch.Tensor:
+    """A broadcast is a chunk's parcel, and then its bytes."""
+    return torch.empty(PARCEL.size + largest, dtype=torch.uint8, device=group.device)
+
+
+def send(group: Group, own: Callable[[int], torch.Tensor], schedule: torch.Tensor) -> int:
+    """A rank's part in the broadcasts, given as rows of owner, chunk and size. Returns the bytes that it sent."""
+    rows, sent = schedule.tolist(), 0
+    buffer = _buffer(group, max((size for *_, size in rows), default=0))
+    for owner, chunk, size in rows:
+        data = buffer[: PARCEL.size + size]
+        if owner == group.rank:
+            payload = data[PARCEL.size :].copy_(own(chunk), non_blocking=True)
+            parcel = Parcel(chunk, size, checksum=checksum(payload, portable=True))
+            data[: PARCEL.size] = torch.frombuffer(bytearray(parcel.pack()), dtype=torch.uint8)
+            sent += size
+        group.broadcast(data, owner)
+    return sent
+
+
+class Transport:
+    """Only for streams: the bytes stay on the device."""
+
+    def __init__(self, address: str, reader: Reader) -> None:
+        assert reader.group is not None
+        self._group, self._reader = reader.group, reader
+
+    def fetch(self, want: Want, place: Place | None) -> Iterator[tuple[Parcel, torch.Tensor | None]]:
+        partition = self._reader.partition
+        buffer = _buffer(self._group, max(map(partition.size, want.chunks), default=0))
+        for chunk in want.chunks:
+            data = buffer[: PARCEL.size + partition.size(chunk)]
+            self._group.broadcast(data, partition.owner_of[chunk])
+            self._reader.tick()
+            parcel = Parcel.unpack(bytes(memory_of(data[: PARCEL.size].cpu())))
+            yield parcel._replace(chunk=chunk, checksum=parcel.checksum or "missing"), data[PARCEL.size :]
+
+    def abort(self) -> None:
+        self._group.abort()

@@ -1,0 +1,39 @@
+"""Copies chunks out of the snapshot of a rank on the same host. Its stamp vouches for them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from ...errors import ResendError, TransportError
+from ..protocol import Parcel, Want
+from ..segment import DIRTY, Segment
+from . import Place, Reader
+
+
+class Transport:
+    def __init__(self, address: str, reader: Reader) -> None:
+        self._address, self._reader = address.removeprefix("shm://"), reader
+        self._aborted = threading.Event()
+
+    def fetch(self, want: Want, place: Place | None) -> Iterator[tuple[Parcel, torch.Tensor | None]]:
+        segment, partition = Segment.open(self._address, populate=False), self._reader.partition
+        while segment.stamp == DIRTY and not self._aborted.wait(0.002):  # The first rank bounds a capture.
+            self._reader.tick()
+        for chunk in want.chunks:
+            offset, size = partition.offset(chunk), partition.size(chunk)
+            payload = segment.data[offset : offset + size].clone() if place is None else None
+            for view in place(chunk) if place else ():
+                segment.read_into(view, offset)
+                offset += len(view)
+            if self._aborted.is_set():
+                raise TransportError("the transfer was aborted")
+            if segment.stamp != want.id:
+                raise ResendError("the snapshot was replaced")
+            self._reader.tick()
+            yield Parcel(chunk, size), payload
+
+    def abort(self) -> None:
+        self._aborted.set()

@@ -1,0 +1,123 @@
+"""Plain sockets. Whole chunks go by ``sendfile`` and ``recv_into``, so neither end copies them or holds the GIL."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from ...errors import SyncError, TransportError
+from ...net.channel import Address, Channel
+from ...net.frames import memory_of
+from ..protocol import NO_MORE, PARCEL, STILL_THERE, Parcel, Want, encode
+from . import BEAT_SECONDS, Outgoing, Place, Reader
+
+_UNKNOWN_SECONDS = 3.0  # A reader may ask a relay before the relay has been told to fetch.
+
+
+def _block_for(sock: socket.socket, seconds: float) -> None:
+    """The kernel's own deadline: with Python's, each call returns after the first few bytes."""
+    sock.settimeout(None)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(seconds), int(seconds % 1 * 1e6)))
+
+
+def serve(
+    channel: Channel, want: Want, find: Callable[[Want], Iterator[Outgoing | None] | None], timeout: float
+) -> None:
+    sock = channel.socket
+    _block_for(sock, timeout)
+    with contextlib.suppress(SyncError, IndexError):  # The snapshot was given up, and the reader is told so.
+        spoke = time.monotonic()
+        for ready in _once_known(want, find):
+            if ready is not None:
+                _send(sock, ready)
+            elif time.monotonic() - spoke < BEAT_SECONDS / 2:
+                continue
+            else:
+                sock.sendall(STILL_THERE.pack())
+            spoke = time.monotonic()
+    sock.sendall(NO_MORE.pack())
+    sock.recv(1)  # The reader closes first, once it has everything.
+
+
+def _once_known(
+    want: Want, find: Callable[[Want], Iterator[Outgoing | None] | None]
+) -> Iterator[Outgoing | None]:
+    deadline = time.monotonic() + _UNKNOWN_SECONDS
+    while (chunks := find(want)) is None and want.wait and time.monotonic() < deadline:
+        yield None
+        time.sleep(0.005)
+    yield from chunks or ()
+
+
+def _send(sock: socket.socket, ready: Outgoing) -> None:
+    sock.sendall(ready.parcel.pack(), socket.MSG_MORE if ready.parcel.size else 0)
+    if ready.delta is not None:
+        sock.sendall(memory_of(ready.delta))
+        return
+    for start, size in ready.spans:
+        offset = ready.segment.file_offset(start)
+        while size:
+            sent = os.sendfile(sock.fileno(), ready.segment.fd, offset, size)
+            offset, size = offset + sent, size - sent
+
+
+class Transport:
+    def __init__(self, address: str, reader: Reader) -> None:
+        self._address, self._reader = Address.parse(address), reader
+        self._channel: Channel | None = None
+        self._aborted = False
+
+    def fetch(self, want: Want, place: Place | None) -> Iterator[tuple[Parcel, torch.Tensor | None]]:
+        channel = self._channel = Channel.connect(self._address, self._reader.silence)
+        try:
+            channel.send(encode(want))
+            _block_for(channel.socket, BEAT_SECONDS)
+            header, wanted = bytearray(PARCEL.size), set(want.chunks)
+            while wanted:
+                self._receive(channel.socket, memoryview(header))
+                if (parcel := Parcel.unpack(header)) == NO_MORE:
+                    return
+                if parcel == STILL_THERE:
+                    continue
+                size = self._reader.partition.size(parcel.chunk) if parcel.chunk in wanted else -1
+                if not (0 <= parcel.size < size if parcel.width else parcel.size == size):
+                    raise TransportError("it sent something other than what was asked for")
+                wanted.remove(parcel.chunk)
+                if place is None or parcel.width:
+                    payload = torch.empty(parcel.size, dtype=torch.uint8)
+                    self._receive(channel.socket, memory_of(payload))
+                    yield parcel, payload
+                    continue
+                for view in place(parcel.chunk):
+                    self._receive(channel.socket, view)
+                yield parcel, None
+        finally:
+            channel.close()
+
+    def _receive(self, sock: socket.socket, view: memoryview) -> None:
+        heard = time.monotonic()
+        while len(view):
+            if self._aborted:
+                raise TransportError("the transfer was aborted")
+            try:
+                count = sock.recv_into(view, 0, socket.MSG_WAITALL)
+            except BlockingIOError:
+                if time.monotonic() - heard > self._reader.silence:
+                    raise TimeoutError(f"it was silent for {self._reader.silence:g} s") from None
+                continue
+            if not count:
+                raise ConnectionResetError("it closed the connection")
+            view, heard = view[count:], time.monotonic()
+            self._reader.tick()
+
+    def abort(self) -> None:
+        self._aborted = True
+        if self._channel is not None:
+            self._channel.interrupt()
