@@ -28,10 +28,11 @@ from hosts import everywhere
 
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 from torchrl_vllm.net.store import serve_store
-from torchrl_vllm.sync import planner
+from torchrl_vllm.sync import planner, staging
 from torchrl_vllm.wire.checksum import checksum
 from torchrl_vllm.wire.chunks import Partition
 from torchrl_vllm.wire.layout import Layout, Spec
+from torchrl_vllm.wire.plan import LoadPlan, Use
 from torchrl_vllm.wire.segment import Segment
 
 WIDE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8, "tie_word_embeddings": True}
@@ -247,19 +248,24 @@ def loopback(cluster):
 
 
 def planning(cluster):
-    """A 70B model's 723 tensors, each cut over 512 ranks, for 64 hosts."""
+    """A 70B model's 723 tensors, each cut over 512 ranks, for 64 hosts of eight workers."""
     ranks, layout = 512, Layout(Spec.of(f"t{i}", torch.bfloat16, (12288, 8192)) for i in range(723))
     each, numbers = layout.specs[0].numel // ranks, torch.arange(723)
     claims = [
         torch.stack([numbers, 0 * numbers + rank * each, 0 * numbers + each], 1) for rank in range(ranks)
     ]
+    rows = [((first, first + 1536), (0, 8192)) for first in range(0, 12288, 1536)]
+    fleet = [
+        tuple(LoadPlan({name: Use(box, "", ()) for name in layout.spans}) for box in rows) for _ in range(64)
+    ]
     began = time.perf_counter()
     partition = Partition.of(layout, claims, 1 << 20)
-    # Each host's plans are objects of its own, so its needs are worked out anew.
-    for _ in range(64):
-        chunks = partition.covering(layout.bytes_around(spec.name, spec.box) for spec in layout.specs)
-    planner.plan(partition.owned_bytes, [planner.Host(0, len(chunks), f"tcp://{i}") for i in range(64)])
-    say("planning for 512 ranks and 64 hosts", seconds=time.perf_counter() - began, chunks=len(chunks))
+    needs = [staging.needs(partition, plans) for plans in fleet]
+    planner.plan(
+        partition.owned_bytes,
+        [planner.Host(key, len(own), f"tcp://{i}") for i, (key, own) in enumerate(needs)],
+    )
+    say("planning for 512 ranks and 64 hosts", seconds=time.perf_counter() - began, chunks=len(partition))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     moe = {
-        "num_experts": 6,
+        "num_experts": 8,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 384,
         "tie_word_embeddings": True,

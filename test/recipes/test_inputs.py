@@ -8,7 +8,7 @@ from helpers import PROBES, load, logprobs, save_tiny
 
 from torchrl_vllm import ConfigError
 from torchrl_vllm.cli import main
-from torchrl_vllm.recipes import crew
+from torchrl_vllm.recipes import supervisor
 from torchrl_vllm.recipes.config import make_config, parse_arguments
 from torchrl_vllm.recipes.learner import Learner
 from torchrl_vllm.recipes.prompts import read_prompts
@@ -190,6 +190,6 @@ def test_gradient_checkpointing_brings_no_dropout(tmp_path):
 
 
 def test_a_server_that_reports_other_log_probabilities_is_refused(http_engine):
-    crew._check_logprobs(http_engine, temperature=1.0)
+    supervisor._check_logprobs(http_engine, temperature=1.0)
     with pytest.raises(ConfigError, match="--logprobs-mode processed_logprobs"):
-        crew._check_logprobs(http_engine, temperature=0.7)
+        supervisor._check_logprobs(http_engine, temperature=0.7)

@@ -19,10 +19,10 @@ from .. import ConfigError, EngineError, RemoteReplayBuffer, SyncReport, vLLMRem
 from ..errors import loading_model, require
 from ..weights.export import save_merged
 from .config import Config, make_config
-from .crew import Crew
 from .learner import Learner
 from .outputs import Outputs
 from .rollouts import Rollouts
+from .supervisor import Supervisor
 from .task import Task
 
 METRICS = ("reward", "loss", "logprob_gap", "sync_seconds", "staleness", "seconds")
@@ -76,7 +76,7 @@ def _process_group(config: Config) -> Iterator[torch.device]:
 
 
 class Run:
-    """One rank's part. The first rank also has the crew, and writes the outputs."""
+    """One rank's part. The first rank also has the supervisor, and writes the outputs."""
 
     def __init__(
         self, config: Config, task: Task, outputs: Outputs, device: torch.device, stack: contextlib.ExitStack
@@ -93,25 +93,25 @@ class Run:
         outputs.check_resumable("layout", self._learner.layout)
         if outputs.resumed["step"]:
             self._learner.load(outputs.resumed_folder)
-        self._crew: Crew | None = None
+        self._supervisor: Supervisor | None = None
         if self._ranks == 1 or dist.get_rank() == 0:
             stack.enter_context(outputs.writing())
-            self._crew = stack.enter_context(contextlib.closing(Crew(config, outputs)))
+            self._supervisor = stack.enter_context(contextlib.closing(Supervisor(config, outputs)))
             print(f"Starting vLLM on {config.model} ...", flush=True)
-            self._crew.start()
-        address = self._from_first_rank(self._crew and self._crew.address)
+            self._supervisor.start()
+        address = self._from_first_rank(self._supervisor and self._supervisor.address)
         self._buffer = stack.enter_context(RemoteReplayBuffer(address, timeout=config.sync.timeout))
         in_flight = {"auto": "keep" if self._async else "wait"}.get(
             config.sync.in_flight, config.sync.in_flight
         )
         self._updater = stack.enter_context(
             vLLMRemoteWeightUpdater(
-                self._crew.engines if self._crew else [],
+                self._supervisor.engines if self._supervisor else [],
                 self._learner.model,
                 transport=config.sync.transport,
                 lora=config.sync.lora,
                 in_flight=in_flight,
-                min_engines=0 if self._async else 1,  # The crew replaces them.
+                min_engines=0 if self._async else 1,  # The supervisor replaces them.
                 first_version=outputs.resumed["version"] + 1,
                 timeout=config.sync.timeout,
             )
@@ -132,7 +132,7 @@ class Run:
         self._outputs.note("trainer", activity, start, time.time())
 
     def train(self, report: Callable[[dict[str, Any]], object]) -> None:
-        config, outputs, crew = self._config, self._outputs, self._crew
+        config, outputs, supervisor = self._config, self._outputs, self._supervisor
         done = outputs.resumed["step"]
         for earlier in outputs.lines:  # A sweep that resumes this trial counts its steps from the start.
             report(earlier)
@@ -142,23 +142,23 @@ class Run:
             "held_out_before": outputs.resumed["held_out_before"] if done else self._evaluate("before")
         }
         self._rollouts = None
-        if crew and self._async:
-            crew.supervise(self._updater)
-        elif crew:
-            self._rollouts = Rollouts(config, crew.engines, self._buffer, done, updater=self._updater)
+        if supervisor and self._async:
+            supervisor.supervise(self._updater)
+        elif supervisor:
+            self._rollouts = Rollouts(config, supervisor.engines, self._buffer, done, updater=self._updater)
         for step in range(done + 1, config.steps + 1):
             line = self._step(step)
-            if crew:
-                crew.step = step
+            if supervisor:
+                supervisor.step = step
                 outputs.log(line)
             if step % config.checkpoint_every == 0 or step == config.steps:
                 self._checkpoint(step, summary)
-            if crew:
+            if supervisor:
                 report(line)
         self._finish_sync()
         self._export()
         summary["held_out_after"] = self._evaluate("after")
-        if crew:
+        if supervisor:
             outputs.write_json("summary.json", summary)
             print(f"Wrote the model, metrics and plots to {outputs.folder}", flush=True)
 
@@ -195,8 +195,8 @@ class Run:
                     self._config.rows_per_step // self._ranks, timeout=2, min_version=oldest
                 )
             except TimeoutError:
-                if self._crew and self._crew.error:
-                    raise self._crew.error from None
+                if self._supervisor and self._supervisor.error:
+                    raise self._supervisor.error from None
                 if time.monotonic() > deadline:
                     raise
 
@@ -234,13 +234,13 @@ class Run:
 
     def _evaluate(self, when: str) -> float | None:
         """The engines' mean reward on the held-out prompts, with greedy decoding."""
-        rows, crew = self._task.held_out, self._crew
-        if not rows or not crew:
+        rows, supervisor = self._task.held_out, self._supervisor
+        if not rows or not supervisor:
             return None
         prompts = [self._task.tokens(row, self._tokenizer) for row in rows]
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
-            for engine in crew.engines:
+            for engine in supervisor.engines:
                 try:
                     if engine.version < self._version:
                         raise EngineError(f"{engine!r} has not reached version {self._version}.")
@@ -255,23 +255,23 @@ class Run:
                 )
                 print(f"Held-out reward {when} training: {mean:.3f} on {len(rows)} prompts", flush=True)
                 return mean
-            if not self._async or crew.error or time.monotonic() > deadline:
-                raise crew.error or failure
-            time.sleep(1)  # The crew is replacing them.
+            if not self._async or supervisor.error or time.monotonic() > deadline:
+                raise supervisor.error or failure
+            time.sleep(1)  # The supervisor is replacing them.
 
     def _checkpoint(self, step: int, summary: dict[str, Any]) -> None:
-        folder = Path(self._from_first_rank(self._crew and str(self._outputs.new_checkpoint(step))))
+        folder = Path(self._from_first_rank(self._supervisor and str(self._outputs.new_checkpoint(step))))
         with self._timed("checkpoint"), _quiet():
             self._learner.save(folder)
-        if self._crew:
+        if self._supervisor:
             self._outputs.point_at(
                 folder, step, version=self._version, layout=self._learner.layout, **summary
             )
 
     def _export(self) -> None:
-        draft = self._outputs.new_model() if self._crew else self._outputs.folder
-        save_merged(self._learner.model, draft, write=self._crew is not None)
-        if self._crew:
+        draft = self._outputs.new_model() if self._supervisor else self._outputs.folder
+        save_merged(self._learner.model, draft, write=self._supervisor is not None)
+        if self._supervisor:
             self._tokenizer.save_pretrained(draft)
             self._outputs.publish_model(draft, version=self._version)
 

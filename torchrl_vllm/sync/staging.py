@@ -65,11 +65,15 @@ def boxes_of(uses: Iterable[tuple[str, Box]]) -> dict[str, Box]:
 def needs(partition: Partition, plans: tuple[LoadPlan, ...] | None) -> tuple[int, torch.Tensor]:
     """A hash of the chunks that workers with these plans read, and those chunks. Without plans, all."""
     if plans is None:
-        chunks = torch.arange(len(partition))
-    else:
-        chunks = chunks_for(
-            partition, boxes_of((n, use.box) for plan in plans for n, use in plan.uses.items())
-        )
+        return _hashed_chunks(partition, tuple((spec.name, spec.box) for spec in partition.layout.specs))
+    boxes = boxes_of((name, use.box) for plan in plans for name, use in plan.uses.items())
+    return _hashed_chunks(partition, tuple(boxes.items()))
+
+
+@functools.lru_cache(maxsize=16)
+def _hashed_chunks(partition: Partition, boxes: tuple[tuple[str, Box], ...]) -> tuple[int, torch.Tensor]:
+    """Most hosts need the same."""
+    chunks = chunks_for(partition, dict(boxes))
     return hash(tuple(chunks.tolist())), chunks
 
 

@@ -36,7 +36,7 @@ _MOST_REPLACEMENTS = 20
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values of max_lora_rank that vLLM accepts.
 
 
-class Crew:
+class Supervisor:
     """Lives on the trainer's first rank. Everything that it starts ends with :meth:`close`."""
 
     def __init__(self, config: Config, outputs: Outputs) -> None:
