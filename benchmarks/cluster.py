@@ -15,7 +15,6 @@ import socket
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
 import hosts
 
@@ -172,31 +171,41 @@ class Setting:
         )
 
 
-def engines(cluster):
-    """The real thing: 1 trainer host to 5 engine hosts, and 4 to 2."""
-    servers = [cluster.host() for _ in range(5)]
+def settings(cluster, kind):
+    """Real engines on five hosts, with trainers for both settings."""
+    folder = cluster.enter_context(tempfile.TemporaryDirectory())
+    path, servers = (
+        roles.helpers.save_tiny(folder, **WIDE, **MODELS[kind]),
+        [cluster.host() for _ in range(5)],
+    )
+    started = everywhere(servers, "engine", path, kv_cache_memory_bytes=64 << 20)
     wide = Setting("1 to 5", cluster.trainer(1), 200, servers, 200)
     sharded = Setting("4 to 2", cluster.trainer(4), 50, servers[:2], 400)
-    folder = Path(cluster.enter_context(tempfile.TemporaryDirectory()))
-    for kind in ("moe", "dense"):
-        path = roles.helpers.save_tiny(folder / kind, **WIDE, **MODELS[kind])
-        handles = [handle for handle, _ in everywhere(servers, "engine", path)]
-        for setting, layout in ((sharded, "fsdp2"), (wide, "whole")):
-            rows = {kind: {"layout": layout}}
-            if kind == "dense":
-                rows["merged LoRA"] = {"layout": layout, "lora": True}
-                rows["1% of bfloat16"] = {"layout": layout, "dtype": torch.bfloat16}
-                rows["ZeRO-3"] = {"layout": "zero3"}
-            for case, model in rows.items():
-                setting.start(handles, path, **model)
-                setting.measure(case, 0.01 if "dtype" in model else 1.0)
-                if case == "dense":
-                    setting.peer()
-                setting.stop()
-    wide.start(handles, path, "whole")
-    wide.lose_a_relay(signal.SIGSTOP)
-    wide.join_late(handles[1])
-    wide.lose_a_relay(signal.SIGKILL)
+    return path, [engine for engine, _ in started], {sharded: "fsdp2", wide: "whole"}
+
+
+def moe(cluster):
+    path, engines, layouts = settings(cluster, "moe")
+    for setting, layout in layouts.items():
+        setting.start(engines, path, layout)
+        setting.measure("MoE")
+        setting.stop()
+
+
+def dense(cluster):
+    path, engines, layouts = settings(cluster, "dense")
+    for setting, layout in layouts.items():
+        rows = {"dense": {}, "merged LoRA": {"lora": True}, "1% of bfloat16": {"dtype": torch.bfloat16}}
+        for case, model in (*rows.items(), ("ZeRO-3", {"layout": "zero3"})):
+            setting.start(engines, path, **{"layout": layout, **model})
+            setting.measure(case, 0.01 if "dtype" in model else 1.0)
+            if case == "dense":
+                setting.peer()
+            setting.stop()
+    setting.start(engines, path, "whole")
+    setting.lose_a_relay(signal.SIGSTOP)
+    setting.join_late(engines[1])
+    setting.lose_a_relay(signal.SIGKILL)
 
 
 def weights():
@@ -269,7 +278,7 @@ def planning(cluster):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (planning, loopback, many, engines)}
+    cases = {case.__name__: case for case in (planning, loopback, many, dense, moe)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     torch.set_num_threads(1)

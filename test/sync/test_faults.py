@@ -1,6 +1,7 @@
 """Whatever happens to an engine, the others finish the sync, and it serves one whole version or nothing."""
 
 import copy
+import dataclasses
 import os
 import pickle
 import re
@@ -279,3 +280,23 @@ def test_a_short_chaos_campaign(engines, tied, fault_folder):
     outcome = chaos.Campaign(engines, tied, fault_folder, replace=None, seed=1, timeout=6).run(16, kills=0)
     assert outcome["faults"] == 16 and outcome["completions"] > 16
     assert outcome["wrong"] == 0
+
+
+@pytest.mark.parametrize(("ours", "older"), [(1, "trainer"), (3, "engine")])
+def test_releases_that_differ_say_which_side_to_upgrade(engines, model, monkeypatch, ours, older):
+    for module in ("fleet", "session"):
+        monkeypatch.setattr(f"torchrl_vllm.sync.{module}.VERSION", ours)
+    with Updater(engines[0], model) as updater, pytest.raises(SyncError, match=f"where the {older} runs"):
+        updater.push_weights()
+
+
+def test_a_collective_between_other_torch_releases_becomes_a_pull(engines, model, monkeypatch, caplog):
+    with Updater(engines[0], model, **MODES["streaming"]) as updater:
+        updater.push_weights()
+        worker = updater._fleet.sessions[0].workers[0]
+        monkeypatch.setattr(worker, "machine", dataclasses.replace(worker.machine, torch="2.1.0"))
+        with caplog.at_level("INFO", "torchrl_vllm"):
+            report = updater.push_weights(perturb(model))
+        assert "Upgrade torch where the engine runs" in caplog.text
+        assert f"{report.bytes_sent:,} bytes sent" in caplog.text
+        assert gap(engines[0], model) < 1e-4

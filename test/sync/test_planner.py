@@ -52,3 +52,8 @@ def test_fallbacks_lead_up_the_chain_and_holders_spare_the_owner():
 def test_few_chunks_make_a_tree():
     reads = plan([1], [Host(0, 2, name) for name in "abcdefg"])
     assert ["".join(upstream(own, 0)) for own in reads] == ["", "a", "a", "ba", "ba", "ca", "ca"]
+
+
+def test_hosts_that_only_dial_out_are_spread_over_the_others():
+    reads = plan([1], [Host(0, 100, name) for name in (None, "a", None, "b", None)])
+    assert ["".join(upstream(own, 0)[:1]) for own in reads] == ["b", "", "a", "a", "b"]

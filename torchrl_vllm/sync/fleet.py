@@ -61,7 +61,9 @@ class Fleet:
             self._sessions[engine] = Session(engine, self._options.timeout)
             self.failed.pop(engine, None)
         hosts = self.each([self._sessions[engine] for engine in lacking], self._host_toward)
-        addresses = {session.engine: self.listeners.on(host) for session, host in hosts.items()}
+        addresses = {
+            session.engine: self.listeners.on(host, for_engine=True) for session, host in hosts.items()
+        }
         self.each(
             list(hosts),
             lambda session: self._open(session, addresses[session.engine], session.engine in suspects),

@@ -26,18 +26,17 @@ class Listeners:
 
     Attributes:
         handlers: What serves a connection, by its first message.
-        public: This rank's address for other hosts; loopback for as long as there are none.
     """
 
     def __init__(self, options: Options, owner: Owner) -> None:
         self.handlers: dict[type[Message], Callable[[Channel, Any], None]] = {Want: owner.serve}
-        self.public = LOOPBACK
+        self._hosts: dict[bool, str] = {}
         self._options = options
         self._token = secrets.token_hex(16)
         self._open: dict[str, Listener] = {}
         self._lock = threading.Lock()
 
-    def on(self, host: str) -> str:
+    def on(self, host: str, for_engine: bool = False) -> str:
         """The address to give to those who reach this machine as ``host``."""
         options = self._options
         bind = options.bind_address or host
@@ -46,9 +45,14 @@ class Listeners:
             if bind not in self._open:
                 ports = options.master_port or range(first, last + 1)
                 self._open[bind] = Listener(self._serve, bind, ports, self._token)
-            if _is_loopback(self.public):
-                self.public = host
+            if not _is_loopback(host):
+                self._hosts.setdefault(for_engine, host)
         return str(Address(host, self._open[bind].address.port, self._token))
+
+    @property
+    def public(self) -> str:
+        """This rank's address for other hosts, on the engines' network if it can; loopback if there are none."""
+        return self._hosts.get(True) or self._hosts.get(False) or LOOPBACK
 
     @property
     def instruction(self) -> Listen:

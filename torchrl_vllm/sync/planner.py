@@ -72,11 +72,17 @@ def _chain(
     # A chain takes as many steps as it has hosts and chunks together, so one with few chunks becomes a tree.
     fanout = 1 if all(hosts[index].chunks >= len(order) for index in order[:1]) else 2
     paths: list[tuple[str, ...]] = []
-    chain = []
+    chain, leaves = [], itertools.count()
     for index in order:
-        upstream = paths[(len(paths) - 1) // fanout] if paths else tuple(holders[:_FALLBACKS])
+        relay = hosts[index].relay
+        if not paths:
+            upstream = tuple(holders[:_FALLBACKS])
+        elif relay:
+            upstream = paths[(len(paths) - 1) // fanout]
+        else:  # Those that pass nothing on are spread over the chain, from its idle end.
+            upstream = paths[-1 - next(leaves) % len(paths)]
         chain.append((index, upstream))
-        if relay := hosts[index].relay:
+        if relay:
             paths.append((relay, *upstream)[:_FALLBACKS])
     return chain
 

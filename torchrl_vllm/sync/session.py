@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import math
 import secrets
 import threading
 import time
@@ -50,7 +51,7 @@ class WorkerLink(Remote):
     Attributes:
         loaded: The snapshot in its model.
         staged: The snapshot in each of its own shadows.
-        unreachable: Whether another host has failed to read from it.
+        silent_since: When another host last failed to read from it.
         paused: Set before a broadcast. Resolves to the future that lets the worker go on.
     """
 
@@ -62,7 +63,7 @@ class WorkerLink(Remote):
         self.rank, self.shares_memory = hello.rank, hello.shares_memory
         self.loaded: int | None = None
         self.staged: dict[Slot, int] = {}
-        self.unreachable = False
+        self.silent_since = -math.inf
         self.paused: Future[Future[None]] = Future()
         self._learned: dict[Slot, tuple[Partition, bool]] = {}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import functools
+import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 
@@ -24,6 +25,7 @@ from .team import Rank
 from .versions import Snapshots
 
 _LISTEN_SECONDS = 1.0  # A host that takes longer to open its port relays nothing this time.
+_SHUNNED_SECONDS = 300.0  # A silent relay may be behind NAT, or may only have been busy.
 
 
 def beside(worker: WorkerLink, rank: Rank, options: Options) -> bool:
@@ -135,7 +137,8 @@ class Staging:
 
     def _relays(self, workers: list[WorkerLink]) -> dict[WorkerLink, str]:
         instruction = self._fleet.listeners.instruction
-        asked = {w: w.listen(instruction) for w in workers if len(workers) > 1 and not w.unreachable}
+        lately = time.monotonic() - _SHUNNED_SECONDS
+        asked = {w: w.listen(instruction) for w in workers if len(workers) > 1 and w.silent_since < lately}
         done, _ = concurrent.futures.wait(asked.values(), _LISTEN_SECONDS)
         return {worker: a.result() for worker, a in asked.items() if a in done and not a.exception()}
 
@@ -156,7 +159,8 @@ class Staging:
         staged = stager.ask(order).result()
         stager.staged[snapshots.slot] = snapshots.id
         for worker, address in relays.items():
-            worker.unreachable |= address in staged.silent
+            if address in staged.silent:
+                worker.silent_since = time.monotonic()
         return staged
 
     def share(self, session: Session) -> None:

@@ -53,7 +53,11 @@ class Division:
         self.digest = hashlib.sha256(f"{part.digest}{rows}".encode()).hexdigest()
 
     def _cut(self, item: Item) -> shards.Cut | None:
-        if len(self._ranks) == 1 or not self._sharing.shards or item.value is None:
+        if not self._sharing.shards or item.value is None:
+            return None
+        if (
+            len(self._ranks) == 1 and len(item.specs) == 1
+        ):  # Ranges spare a lone rank only the experts' copies.
             return None
         cut = shards.cut_of(item.inputs[0], self._ranks, self._rank)
         return cut if cut is not None and item.starts() is not None else None

@@ -163,7 +163,8 @@ def gather_together(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     for (group, _, device), batch in batches.items():
         sizes = [split.each for _, split in batch]
         own = torch.cat([pad(s.part.reshape(-1), (0, s.each - s.part.numel())).to(device) for _, s in batch])
-        rows = _Split(own, (group.size(), len(own)), len(own), group, device).gather(None)
+        rows = own.new_empty(group.size(), len(own))
+        dist.all_gather(list(rows), own, group=group)
         for (index, split), columns in zip(batch, rows.split(sizes, 1), strict=True):
             whole[index] = columns.reshape(-1)[: math.prod(split.shape)].view(split.shape)
     return [tensor for tensor in whole if tensor is not None]

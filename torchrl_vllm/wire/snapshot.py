@@ -45,7 +45,7 @@ class Snapshot:
         self._progress = threading.Condition()
         self._stream: torch.cuda.Stream | None = None
         self._copying: list[torch.Tensor] = []
-        self._sums: list[tuple[str, torch.Tensor]] = []
+        self._sums: list[tuple[str, float | torch.Tensor]] = []
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -101,7 +101,9 @@ class Snapshot:
     def _add_up(self, name: str, values: torch.Tensor) -> None:
         """A sum is finite only if every term is, and is cheap while the values are still in the cache."""
         if values.is_floating_point():
-            self._sums.append((name, (values.float() if values.itemsize == 1 else values).sum()))
+            total = (values.float() if values.itemsize == 1 else values).sum()
+            # A small tensor that is kept would pin the freed memory around it. Reading a GPU's would wait.
+            self._sums.append((name, float(total) if total.is_cpu else total))
 
     def _refuse_non_finite(self) -> None:
         for name, total in self._sums:
