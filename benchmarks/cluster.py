@@ -184,18 +184,26 @@ def settings(cluster, kind):
     return path, [engine for engine, _ in started], {sharded: "fsdp2", wide: "whole"}
 
 
-def moe(cluster):
-    path, engines, layouts = settings(cluster, "moe")
+def one_row(cluster, kind, case, **model):
+    path, engines, layouts = settings(cluster, kind)
     for setting, layout in layouts.items():
-        setting.start(engines, path, layout)
-        setting.measure("MoE")
+        setting.start(engines, path, layout, **model)
+        setting.measure(case)
         setting.stop()
+
+
+def moe(cluster):
+    one_row(cluster, "moe", "MoE")
+
+
+def lora(cluster):
+    one_row(cluster, "dense", "merged LoRA", lora=True)
 
 
 def dense(cluster):
     path, engines, layouts = settings(cluster, "dense")
     for setting, layout in layouts.items():
-        rows = {"dense": {}, "merged LoRA": {"lora": True}, "1% of bfloat16": {"dtype": torch.bfloat16}}
+        rows = {"dense": {}, "1% of bfloat16": {"dtype": torch.bfloat16}}
         for case, model in (*rows.items(), ("ZeRO-3", {"layout": "zero3"})):
             setting.start(engines, path, **{"layout": layout, **model})
             setting.measure(case, 0.01 if "dtype" in model else 1.0)
@@ -278,7 +286,7 @@ def planning(cluster):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (planning, loopback, many, dense, moe)}
+    cases = {case.__name__: case for case in (planning, loopback, many, dense, lora, moe)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     torch.set_num_threads(1)
