@@ -202,17 +202,18 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         agreed = time.monotonic()
         version, unfilled = self._prepare(call, contract)
         version.started, version.phases["agree"] = started, agreed - started
-        # In a blocking push hosts pull each chunk as soon as it is copied. Otherwise the copy goes first.
-        delivery = self._publisher.submit(version, connected, blocking=True) if wait else None
+        delivery = None
         try:
+            if wait:  # Hosts then pull each chunk as soon as it is copied. Otherwise the copy goes first.
+                delivery = self._publisher.submit(version, connected, blocking=True)
             if unfilled:
                 call.copy(contract.part, version.weights)
+            version.note("capture", agreed)
         except BaseException as error:
             version.captured.set_exception(error)
             if delivery is not None:
                 self._publisher.drain()
             raise
-        version.note("capture", agreed)
         version.captured.set_result(None)
         return delivery or self._publisher.submit(version, connected, blocking=False)
 

@@ -293,3 +293,18 @@ def test_many_syncs_leave_resources_flat(engines, model, mode):
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         Updater([], **options)
+
+
+def test_the_first_rank_may_listen_on_another_address_than_it_gives_out(engines, model, port):
+    addresses = {"master_address": "localhost", "bind_address": "127.0.0.1", "port_range": (port, port)}
+    with Updater(engines[0], model, transport="tcp", **addresses) as updater:
+        updater.push_weights()
+        assert updater._fleet.sessions[0].address.endswith(f"@localhost:{port}")
+        assert list(updater._fleet.listeners._open) == ["127.0.0.1"]
+        assert gap(engines[0], model) < 1e-4
+
+
+@pytest.mark.parametrize("ports", [29600, (2, 1), (0, 5), ("1", "2"), range(29600, 29700)])
+def test_a_wrong_port_range_is_refused(ports):
+    with pytest.raises(ValueError, match="a first and a last port"):
+        Updater([], port_range=ports)
