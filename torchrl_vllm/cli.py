@@ -53,7 +53,7 @@ def _check(arguments: list[str]) -> int:
     parser.add_argument("--tp", type=int, default=1, help="the tensor-parallel size of the engine to start")
     parser.add_argument("--url", help="check this running server instead; it gets its own weights back")
     parser.add_argument("--api_key", "--api-key", help="the server's; by default VLLM_API_KEY")
-    parser.add_argument("--transport", default="auto", choices=["auto", "shm", "gloo", "nccl", "ipc"])
+    parser.add_argument("--transport", default="auto", choices=["auto", "shm", "tcp", "gloo", "nccl", "ipc"])
     parser.add_argument("--device", help="the trainer's, such as cuda:1; by default a GPU if there is one")
     options = parser.parse_args(arguments)
     from .check import run

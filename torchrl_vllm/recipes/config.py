@@ -61,7 +61,7 @@ class Engines:
 @dataclass
 class Sync:
     enabled: bool = True
-    transport: Literal["auto", "shm", "gloo", "nccl", "ipc"] = "auto"
+    transport: Literal["auto", "shm", "tcp", "gloo", "nccl", "ipc"] = "auto"
     lora: Literal["auto", "merge", "adapter"] = "auto"
     in_flight: Literal["auto", "wait", "abort", "keep"] = "auto"
     timeout: float = 300.0
