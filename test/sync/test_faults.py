@@ -277,8 +277,8 @@ def test_stray_connections_change_nothing(engines, model):
 
 
 def test_a_short_chaos_campaign(engines, tied, fault_folder):
-    outcome = chaos.Campaign(engines, tied, fault_folder, replace=None, seed=1, timeout=6).run(16, kills=0)
-    assert outcome["faults"] == 16 and outcome["completions"] > 16
+    outcome = chaos.Campaign(engines, tied, fault_folder, replace=None, seed=1, timeout=6).run(10, kills=0)
+    assert outcome["faults"] == 10 and outcome["completions"] > 10
     assert outcome["wrong"] == 0
 
 

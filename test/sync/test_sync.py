@@ -285,7 +285,7 @@ def test_many_syncs_leave_resources_flat(engines, model, mode):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"transport": "tcp"}, "transport must be one of"),
+        ({"transport": "udp"}, "transport must be one of"),
         ({"delta": True, "staging": "none"}, "needs a shadow"),
         ({"timeout": 0}, "timeout must be positive"),
     ],
