@@ -67,7 +67,7 @@ def _planted(folder, phase):
 
 
 def _fire(folder, phase, data):
-    from torchrl_vllm.wire.link import Link
+    from torchrl_vllm.net.link import Link
 
     action = _planted(folder, phase)
     if action is None or (action == "flip" and not data) or disarm(folder, os.getpid(), phase):

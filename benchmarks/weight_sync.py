@@ -218,7 +218,7 @@ def shards(repeats):
     model, shares = load(), {}
     with LocalEngine(MODEL, 3, **OPTIONS) as engine:
         for staging in ("host", "none"):
-            with Updater(engine, model, transport="gloo", staging=staging, delta=False) as updater:
+            with Updater(engine, model, transport="tcp", staging=staging, delta=False) as updater:
                 updater.push_weights()
                 change(model)
                 shares[f"staging_{staging}"] = on_interface(updater.push_weights) / size_of(model)

@@ -65,7 +65,7 @@ def _perturb(model: Any) -> None:
 def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[None]:
     """The workers keep a host copy of what they hold, which need not be any checkpoint's weights."""
     label, probes = session.label, verify.probes(session)
-    before = torch.tensor(session.engine.score(probes))
+    before = verify.scores_of(session, probes)
     session.take_turn(KeepStash())
     try:
         yield
@@ -74,7 +74,7 @@ def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[N
         [session] = updater._fleet.sessions
         _, answers = session.commit([Commit(str(label), restore=True)] * session.size, "wait")
         errors = [answer.error[1] for answer in answers if answer.error]
-        after = None if errors else torch.tensor(session.engine.score(probes))
+        after = None if errors else verify.scores_of(session, probes)
         if after is None or (after - before).abs().mean() > verify.tolerance_for(session, updater.model):
             raise SyncError(f"The engine did not get its own weights back ({errors}). Restart or sync it.")
         print(f"The engine has its own weights back, as version {label.version}.")

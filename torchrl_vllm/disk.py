@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -44,6 +46,25 @@ def replace_bytes(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     replace_bytes(path, text.encode(errors="backslashreplace"))
+
+
+class DiskFullError(OSError):
+    """Its message is one line, for the user."""
+
+
+@contextlib.contextmanager
+def explaining_full_disk(folder: Path) -> Iterator[None]:
+    """Libraries report a full disk in many ways. torch.save gives only a position in the file."""
+    signs = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "unexpected pos", "file write failed"
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or not any(sign in str(error) for sign in signs):
+            raise
+        raise DiskFullError(
+            f"No space left on the disk of {folder}, or its quota is used up. Free some, and run the same command: "
+            "the last checkpoint is whole."
+        ) from None
 
 
 def try_lock(fd: int, shared: bool = False) -> bool:

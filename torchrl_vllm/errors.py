@@ -28,6 +28,10 @@ class ReplayError(RuntimeError):
     """A replay node is unreachable, out of disk space, or cannot use its directory."""
 
 
+class EpisodeError(RuntimeError):
+    """An episode has ended or expired, too many are open, or an agent keeps failing."""
+
+
 class EngineDiedError(EngineError):
     """An engine, or one of its workers, has ended for good."""
 

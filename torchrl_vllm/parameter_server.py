@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from .engines.attached import as_engine, as_engines, engine_to_json
 from .engines.base import Engine
-from .engines.hosted import HostedBackend
+from .engines.destination import Destination
+from .engines.hosted import ServiceLine
 from .errors import SyncError
 from .net.channel import LOOPBACK
 from .net.process import Child
@@ -18,6 +19,7 @@ from .net.rpc import Client
 from .sync.options import Options
 from .updater import vLLMRemoteWeightUpdater
 from .wire.label import PARAMETER_SERVER_ACTOR
+from .wire.protocol import Bring, Notices
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -59,7 +61,7 @@ class ParameterServer:
         namespace: str | None = None,
         host: str = LOOPBACK,
         transport: str = "auto",
-        in_flight: str = "wait",
+        in_flight: str | float = "wait",
         timeout: float = 120.0,
     ) -> None:
         options = Options(
@@ -87,7 +89,7 @@ class ParameterServer:
     def __setstate__(self, state: tuple[str, float]) -> None:
         self.address, self._timeout = state
         self._client = Client(self.address)
-        self._handle = Engine(HostedBackend(*state), "the parameter server", {"sizes": [1, 1, 1]})
+        self._handle = Destination(ServiceLine(*state), "the parameter server")
         self._updater: vLLMRemoteWeightUpdater | None = None
         self._floor = 0
         self._stack = contextlib.ExitStack()
@@ -107,16 +109,15 @@ class ParameterServer:
             WeightsError: They are not finite, or none of the server's engines would take them.
         """
         if self._updater is None:
-            self._updater = vLLMRemoteWeightUpdater([self._handle], lora="merge", timeout=self._timeout)
-        self._updater._publisher.skip_past(self._floor)
+            self._updater = vLLMRemoteWeightUpdater([], lora="merge", timeout=self._timeout)
         try:
-            return self._updater.push_weights(weights).version
+            return self._updater._publish_to(self._handle, weights, above=self._floor).version
         finally:
             self._log_notices(finish=False)
 
     def _log_notices(self, finish: bool) -> None:
         with contextlib.suppress(ConnectionError):  # Calls that need the server say that it is gone.
-            for notice in self._client.call("notices", self._timeout if finish else 1, finish=finish):
+            for notice in self._client.ask(Notices(finish), self._timeout if finish else 1):
                 logger.warning("%s", notice)
 
     def subscribe(self, engine: Any) -> int:
@@ -130,9 +131,7 @@ class ParameterServer:
     def _bring(self, engine: Engine, subscribe: bool) -> int:
         self._floor = max(self._floor, engine.version)  # An engine's versions only rise.
         try:
-            return self._client.call(
-                "bring", self._timeout, engine=engine_to_json(engine), subscribe=subscribe
-            )
+            return self._client.ask(Bring(engine_to_json(engine), subscribe), self._timeout)
         except ConnectionError as error:
             raise SyncError(f"The parameter server is gone: {error}") from None
 

@@ -19,7 +19,9 @@ from torch import nn
 from .collectors.updater_base import CollectorUpdater
 from .engines.attached import as_engine, as_engines
 from .engines.base import Engine
+from .engines.destination import Destination
 from .errors import EngineError, NoRoomError, SyncError, WeightsError
+from .net.messages import Json
 from .net.threads import background, settle
 from .sync import agreement, verify
 from .sync.agreement import Contract
@@ -31,16 +33,16 @@ from .sync.publisher import Publisher
 from .sync.report import SyncReport, report_from_json, report_to_json
 from .sync.team import Team
 from .sync.versions import Snapshots, Version
-from .weights import meeting, ranks
-from .weights.capture import Capture, SourceCache
-from .weights.member import Member
-from .weights.ranks import Weights
-from .weights.source import flatten
+from .trainer import meeting, ranks
+from .trainer.capture import Capture, SourceCache
+from .trainer.member import Member
+from .trainer.ranks import Weights
+from .trainer.source import flatten
 from .wire.chunks import Partition
 from .wire.device_segment import DeviceSegment
 from .wire.layout import BUCKET_BYTES
 from .wire.owner import Owner
-from .wire.protocol import Json, Probe, ReadModel, Sharing, Slot
+from .wire.protocol import Probe, ReadModel, Sharing, Slot
 from .wire.segment import Segment
 
 if TYPE_CHECKING:
@@ -74,7 +76,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             everything each time; ``True`` insists on a shadow.
         lora: ``"merge"``, ``"adapter"``, or ``"auto"`` for an adapter if every engine can apply it.
         in_flight: What a commit does with running requests: ``"wait"`` for them, ``"abort"`` them, or
-            ``"keep"`` them going under the new weights.
+            ``"keep"`` them going under the new weights. A number waits that many seconds, and keeps the rest.
         min_engines: A sync raises if fewer engines than this commit it.
         first_version: The lowest version to publish, for a resumed run. Versions also stay above the engines'.
         bucket_bytes: The size of one broadcast. Chunks that are pulled have at most 1 MiB.
@@ -97,7 +99,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         staging: str = "auto",
         delta: str | bool = "auto",
         lora: str = "auto",
-        in_flight: str = "wait",
+        in_flight: str | float = "wait",
         min_engines: int = 1,
         first_version: int = 1,
         bucket_bytes: int = BUCKET_BYTES,
@@ -140,7 +142,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
     @property
     def engines(self) -> list[Engine]:
         """The engines that it syncs. Failed ones stay, and each sync tries them again."""
-        return list(self._fleet.engines)
+        return [engine for engine in self._fleet.engines if isinstance(engine, Engine)]
 
     @property
     def last_report(self) -> SyncReport | None:
@@ -286,6 +288,13 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         fleet.require(len(fleet.sessions), "could be reached")
         if fleet.sessions:
             self._destination = agreement.destination(fleet)
+
+    def _publish_to(self, server: Destination, weights: object, above: int) -> SyncReport:
+        """Push to a parameter server, under a version above ``above``."""
+        if server not in self._fleet.engines:
+            self._fleet.engines.append(server)
+        self._publisher.skip_past(above)
+        return self.push_weights(weights)
 
     def _is_bystander(self) -> bool:
         """A rank other than 0, with weights that are whole on every rank and no engines to give them to."""

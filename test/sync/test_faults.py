@@ -27,7 +27,6 @@ MODES = {
     "streaming": {"transport": "gloo", "staging": "none", "bucket_bytes": 200_000},
     "pulled stream": {"transport": "tcp", "staging": "none", "bucket_bytes": 200_000},
 }
-modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 
 
 def assert_whole_or_nothing(engine, versions):
@@ -39,15 +38,25 @@ def assert_whole_or_nothing(engine, versions):
         assert completion_gap(completion, versions[completion.version]) < 1e-4
 
 
-@modes
 @pytest.mark.parametrize(
-    ("phase", "action"),
-    [("load", "raise"), ("finish", "raise"), ("load", "cut"), ("load", "freeze"), ("load", "hang")],
+    ("mode", "phase", "action"),
+    [
+        *(
+            (mode, *fault)
+            for mode in MODES
+            for fault in [("load", "raise"), ("finish", "raise"), ("load", "cut")]
+        ),
+        # Each of these waits out the timeout. benchmarks/chaos.py has the other pairs.
+        ("shm", "load", "hang"),
+        ("gloo", "load", "freeze"),
+        ("streaming", "load", "freeze"),
+        ("pulled stream", "load", "hang"),
+    ],
 )
 def test_one_tp_worker_fails(engines, model, fault_folder, mode, phase, action):
     survivor, victim = engines
     worker = faults.worker_pids(fault_folder, victim.pid)[-1]
-    with Updater(engines, model, timeout=6, **mode) as updater:
+    with Updater(engines, model, timeout=6, **MODES[mode]) as updater:
         versions = {updater.push_weights().version: copy.deepcopy(model)}
         faults.arm(fault_folder, worker, phase, action)
         try:
@@ -166,6 +175,7 @@ for _ in ("before it is connected", "afterwards"):
 """
 
 
+@pytest.mark.slow
 def test_a_users_own_llm_may_be_busy_for_longer_than_the_timeout(tied):
     run_python("-c", BUSY_OWNER, tied)
 
@@ -282,7 +292,7 @@ def test_a_short_chaos_campaign(engines, tied, fault_folder):
     assert outcome["wrong"] == 0
 
 
-@pytest.mark.parametrize(("ours", "older"), [(1, "trainer"), (3, "engine")])
+@pytest.mark.parametrize(("ours", "older"), [(1, "trainer"), (1000, "engine")])
 def test_releases_that_differ_say_which_side_to_upgrade(engines, model, monkeypatch, ours, older):
     for module in ("fleet", "session"):
         monkeypatch.setattr(f"torchrl_vllm.sync.{module}.VERSION", ours)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -116,8 +117,15 @@ def test_streamed_boxes_arrive_exactly(seed, device, stack):
     chunks = partition.covering(trainer.layout.bytes_around(*item) for item in boxes.items()).tolist()
     reader = Reader(partition, 5, lambda: None)
     order = Stream(0, list(boxes), chunks, trainer.addresses)
-    arriving = stream.checked_chunks(1, order, partition, lambda address: open_transport(address, reader))
-    received = dict(stream.tensors(partition, boxes, arriving, torch.device(device)))
+    if seed % 3:
+        arrived = list(
+            stream.checked_chunks(1, order, partition, boxes, lambda at: open_transport(at, reader))
+        )
+        needed = sum(math.prod(b - a for a, b in boxes[n]) * t.dtype.itemsize for n, t in tensors.items())
+        assert sum(len(data) for _, data in arrived) <= needed / 0.9
+    else:  # As a collective gives them.
+        arrived = [(c, trainer.owners[partition.owner_of[c]].snapshot(1).chunk(c)) for c in chunks]
+    received = dict(stream.tensors(partition, boxes, arrived, torch.device(device)))
     assert received.keys() == tensors.keys()
     for name, box in boxes.items():
         found, expected = received[name], tensors[name]

@@ -1,10 +1,13 @@
 """Inside a worker: every tensor lands or the sync says so, and vLLM's own steps come in its own order."""
 
+import asyncio
+
+import numpy as np
 import psutil
 import pytest
 from helpers import OVERLAY, gap, own_llm, perturb
 
-from torchrl_vllm import EngineError, SyncError, WeightsError
+from torchrl_vllm import EngineError, EnginePool, SyncError, WeightsError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 
 pytestmark = pytest.mark.newest
@@ -80,6 +83,30 @@ def test_the_cache_is_emptied_before_the_load_and_in_connectors_too(spied, model
             )
         updater.push_weights(perturb(model))
     assert calls == [True, None]
+
+
+def test_routed_experts_reach_a_row_as_they_were_in_each_turn(spied, monkeypatch):
+    """No engine on a CPU gives them, so they are planted in its outputs: the token, and the turn."""
+    llm, engine = spied
+    step, messages = llm.llm_engine.step, []
+
+    def step_with_experts():
+        outputs = step()
+        for output in outputs:
+            tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids][:-1]
+            output.outputs[0].routed_experts = np.array([[[t, len(messages)]] for t in tokens], np.int16)
+        return outputs
+
+    monkeypatch.setattr(llm.llm_engine, "step", step_with_experts)
+    with EnginePool(engine) as pool:
+        episode = pool.episode(max_tokens=4, ignore_eos=True)
+        for text in "ab":
+            messages.append({"role": "user", "content": text})
+            messages.append(asyncio.run(episode.chat(messages)))
+        [row] = episode.finish(0).unbind(0)
+    tokens, turns = row["routed_experts"][:, 0].T
+    assert tokens.tolist() == row["tokens", "full"][:-1].tolist()
+    assert turns[row["masks", "all_assistant_mask"][1:]].tolist() == [1] * 4 + [3] * 4
 
 
 def test_expert_load_balancing_is_refused(spied, model):

@@ -57,10 +57,17 @@ class Address:
         return f"tcp://{self.token}@{self.where}"
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def local_address_toward(host: str) -> str:
     """The address under which ``host`` can reach this machine. No packet is sent."""
     family, _, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
-    if ipaddress.ip_address(target[0]).is_loopback:
+    if is_loopback(str(target[0])):
         return LOOPBACK
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)

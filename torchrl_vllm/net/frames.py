@@ -79,6 +79,6 @@ def decode(text: bytes | bytearray, body: torch.Tensor) -> Any:
 
     try:
         # JSON can write the NUL in a tensor's key in one way only. Without a hook, parsing is twice as fast.
-        return json.loads(text, object_hook=restore if b"\\u0000" in text else None)
+        return json.loads(text.decode(), object_hook=restore if b"\\u0000" in text else None)
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise ValueError(f"Malformed frame: {error}") from None

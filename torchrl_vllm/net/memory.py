@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
-_SMALLEST, _LARGEST, _KEPT = 1 << 16, 1 << 26, 3
+_SMALLEST, _LARGEST, _KEPT = 1 << 16, 1 << 29, 3
 _users = torch._C._storage_Use_Count
 
 
@@ -15,11 +13,12 @@ class Recycler:
 
     def __init__(self) -> None:
         self._buffers: list[tuple[torch.Tensor, int, int]] = []  # With its storage, and that number.
+        self._last = 0
 
-    def take(self, *shape: int) -> torch.Tensor:
+    def take(self, size: int) -> torch.Tensor:
         """Uninitialised bytes."""
-        if not _SMALLEST <= math.prod(shape) <= _LARGEST:
-            return torch.empty(shape, dtype=torch.uint8, device="cpu")
+        if not _SMALLEST <= size <= _LARGEST:
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
         try:
             # Each is out of the list while it is looked at, so two threads never take the same one.
             busy = []
@@ -27,12 +26,15 @@ class Recycler:
                 entry = buffer, storage, idle = self._buffers.pop()
                 if _users(storage) > idle:
                     busy.append(entry)
-                elif buffer.shape == shape and not buffer.is_shared():  # Shared: another process may hold it.
+                elif (
+                    size <= len(buffer) <= size * 3 // 2 and not buffer.is_shared()
+                ):  # Or another process may hold it.
                     break
         except IndexError:
-            buffer = torch.empty(shape, dtype=torch.uint8, device="cpu")
+            spare = size // 8 if self._last not in (0, size) else 0  # Sizes vary, so the next may be larger.
+            buffer = torch.empty(size + spare, dtype=torch.uint8, device="cpu")
             storage = buffer.untyped_storage()._cdata
             entry = buffer, storage, _users(storage)
-        view = buffer.detach()
+        view, self._last = buffer.detach()[:size], size
         self._buffers += [*busy[: _KEPT - 1], entry]
         return view

@@ -122,6 +122,10 @@ class Child:
     def exit_code(self) -> int | None:
         return self._process.poll()
 
+    @property
+    def log_path(self) -> Path:
+        return self._log.path
+
     def log_tail(self) -> str:
         return self._log.tail()
 

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib.util
+import logging
 import os
 import secrets
 import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from ..errors import ConfigError, require
 from .channel import LOOPBACK
 from .process import Child, ChildError
+
+logger = logging.getLogger("torchrl_vllm")
+_private: set[str] = set()
+_CLIENT_ATTEMPTS = 4
+_PATIENCE_SECONDS = 5.0  # Before a wait is worth a word.
 
 
 def node_address() -> str:
@@ -38,7 +47,7 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address is not None:
         _check_reachable(address)
-        ray.init(address=address, **{key: value for key, value in options.items() if key != "num_cpus"})
+        _join(address, {key: value for key, value in options.items() if key != "num_cpus"})
         return True
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
@@ -55,7 +64,89 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
         ray.init(
             address="local", _node_ip_address=LOOPBACK, _temp_dir=folder, include_dashboard=False, **options
         )
+    _private.add(ray.get_runtime_context().gcs_address)
     return True
+
+
+def _join(address: str, options: Mapping[str, object]) -> None:
+    """Ray Client's server forks for each client, and now and then gRPC ends that child at once."""
+    import ray
+
+    for _ in range(_CLIENT_ATTEMPTS):
+        try:
+            ray.init(address=address, **options)
+            return
+        except ConnectionAbortedError as error:
+            reason = str(error).strip().splitlines()[-1]
+            ray.shutdown()
+    raise ConfigError(
+        f"The Ray Client server at {address} could not start a session ({reason}). "
+        "See ray_client_server*.err in its logs, or give the cluster's own address."
+    )
+
+
+def is_private() -> bool:
+    """Whether this is a Ray that we started, which no node will ever join."""
+    import ray
+
+    return not ray.util.client.ray.is_connected() and ray.get_runtime_context().gcs_address in _private
+
+
+def nodes_alive() -> list[dict[str, float]]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def resolve(address: str) -> str:
+    """With ``ray://`` in front, if it is a Ray Client server that listens there. Only that knows this method."""
+    if address == "auto" or "://" in address or importlib.util.find_spec("grpc") is None:
+        return address
+    _check_reachable(address)
+    import grpc
+    from ray.core.generated import ray_client_pb2 as messages
+
+    ping = messages.ClusterInfoRequest(type=messages.ClusterInfoType.PING)
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            channel.unary_unary("/ray.rpc.RayletDriver/ClusterInfo")(ping.SerializeToString(), timeout=5)
+        except grpc.RpcError as error:
+            if error.code() in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNAVAILABLE):
+                return address
+    return f"ray://{address}"
+
+
+@contextlib.contextmanager
+def reserved(
+    bundles: list[dict[str, float]],
+    strategy: str,
+    what: str,
+    timeout: float,
+    error: type[Exception] = ConfigError,
+) -> Iterator[Any]:
+    """A placement group. Asking for it is what makes an autoscaler start nodes, so nothing is counted first."""
+    import ray
+
+    group = ray.util.placement_group(bundles, strategy)
+    try:
+        began = time.monotonic()
+        while not group.wait(max(0.1, min(_PATIENCE_SECONDS, began + timeout - time.monotonic()))):
+            free = describe(ray.available_resources())
+            if time.monotonic() >= began + timeout:
+                raise error(
+                    f"Ray did not provide {what} within {timeout:g} s. Free now: {free}. "
+                    "Add nodes, ask for less, or allow more time."
+                )
+            logger.warning("Waiting up to %g s for Ray to provide %s. Free now: %s.", timeout, what, free)
+            group.wait(max(0.1, min(60, began + timeout - time.monotonic())))
+        yield group
+    finally:
+        if ray.is_initialized():
+            ray.util.remove_placement_group(group)
+
+
+def describe(resources: Mapping[str, float]) -> str:
+    return " and ".join(f"{resources.get(name, 0):g} {name}s" for name in ("CPU", "GPU"))
 
 
 Launch = Callable[[], Child]
@@ -64,10 +155,10 @@ Launch = Callable[[], Child]
 class _ChildActor:
     """Holds the child's resources. The child ends with it."""
 
-    def start(self, launch: Launch, timeout: float) -> tuple[Any, int]:
+    def start(self, launch: Launch, timeout: float) -> tuple[Any, int, Path]:
         self._child = launch()
         self._value = self._child.ready(timeout)
-        return self._value, self._child.pid
+        return self._value, self._child.pid, self._child.log_path
 
     def address(self) -> str:
         """For those who find the actor by its name."""
@@ -101,7 +192,8 @@ class RayChild:
         import ray
 
         try:
-            value, self.pid = ray.get(self._actor.start.remote(self._launch, timeout), timeout=timeout + 60)
+            starting = self._actor.start.remote(self._launch, timeout)
+            value, self.pid, self.log_path = ray.get(starting, timeout=timeout + 60)
         except ray.exceptions.RayError as error:
             raise ChildError(str(getattr(error, "cause", error))) from None
         return value

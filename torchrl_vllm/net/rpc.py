@@ -1,4 +1,4 @@
-"""Calls over channels. A timeout is time without a sign of life, so a slow call may take longer."""
+"""Servers and clients over links. A timeout is time without a sign of life, so a slow call may take longer."""
 
 from __future__ import annotations
 
@@ -8,21 +8,29 @@ import select
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import errors
-from .channel import LOOPBACK, MAX_MESSAGE_BYTES, Address, Channel, Listener, OversizeError
+from .channel import LOOPBACK, MAX_MESSAGE_BYTES, Address, Channel, Listener
+from .link import Link, Reply
+from .messages import Json, Request, T, arguments_of, decode, make
 from .threads import background
 
-T = TypeVar("T")
+Methods = Mapping[str, Callable[..., Any]]
+LATER = object()
+"""What a method returns once it has taken over :func:`current_reply`."""
 _caller = threading.local()
+
+
+def current_reply() -> Reply | None:
+    """The reply to the call that this thread is answering, if that came over a link."""
+    return getattr(_caller, "reply", None)
 
 
 def pulse() -> None:
     """Tell the client of the current call that it is progressing. Raises OSError if the client left."""
-    channel = getattr(_caller, "channel", None)
-    if channel is not None:
-        channel.send({})
+    if (reply := current_reply()) is not None and not reply.link.send({}):
+        raise ConnectionResetError("the client has left")
 
 
 def patiently(future: Future[T]) -> T:
@@ -34,7 +42,7 @@ def patiently(future: Future[T]) -> T:
 
 def pulsing(function: Callable[..., T], *arguments: object) -> T:
     """Run slow work with pulses. It has ended when this returns or raises."""
-    if getattr(_caller, "channel", None) is None:
+    if current_reply() is None:
         return function(*arguments)
     future = background(function, *arguments)
     try:
@@ -45,30 +53,40 @@ def pulsing(function: Callable[..., T], *arguments: object) -> T:
 
 def caller_left() -> bool:
     """Whether the client of the current call has given up on it."""
-    if (channel := getattr(_caller, "channel", None)) is None:
+    if (reply := current_reply()) is None:
         return False
     poller = select.poll()
-    poller.register(channel.socket, select.POLLRDHUP)
+    poller.register(reply.link.channel.socket, select.POLLRDHUP)
     return bool(poller.poll(0))
 
 
 def reply_limit() -> int | None:
     """The size of the largest reply that the current call can get, if it came over a channel."""
-    channel = getattr(_caller, "channel", None)
-    return channel and channel.limit
+    reply = current_reply()
+    return None if reply is None else reply.link.channel.limit
 
 
 def if_undelivered(undo: Callable[[], None]) -> None:
     """Have ``undo`` run if the reply to the current call cannot be sent."""
-    _caller.undo = undo
+    if (reply := current_reply()) is not None:
+        reply.undo = undo
 
 
 class SilenceError(ConnectionError):
     """The other end is there, but says nothing: it is frozen, or cut off."""
 
 
+def by_type(handlers: Mapping[type[Request[Any]], Callable[[Any], object]]) -> Methods:
+    """Methods that each take one typed request."""
+
+    def method(kind: type[Request[Any]]) -> Callable[..., object]:
+        return lambda **arguments: handlers[kind](make(kind.op, arguments))
+
+    return {kind.op: method(kind) for kind in handlers}
+
+
 def serve(
-    methods: Mapping[str, Callable[..., Any]],
+    methods: Methods,
     host: str = LOOPBACK,
     port: int = 0,
     token: str | None = None,
@@ -76,22 +94,22 @@ def serve(
 ) -> Listener:
     """Answer calls to ``methods``, on one thread for each connection."""
 
+    def handle(method: str, arguments: Json, reply: Reply) -> None:
+        _caller.reply = reply
+        try:
+            result = methods[method](**arguments)
+        except Exception as error:
+            reply.set_exception(error)
+        else:
+            if result is not LATER:
+                reply.set_result(result)
+        finally:
+            _caller.reply = None  # The result may be large, and the next request may be long in coming.
+
     def answer(channel: Channel) -> None:
-        _caller.channel = channel
-        channel.socket.settimeout(None)  # An idle client may stay; TCP keep-alive finds dead ones.
-        while True:
-            request, _caller.undo = channel.receive(), None
-            try:
-                reply = {"result": methods[request["method"]](**request["args"])}
-            except Exception as error:
-                reply = {"error": errors.to_message(error)}
-            try:
-                channel.send(reply)
-            except (OversizeError, TypeError, OSError) as error:
-                if _caller.undo is not None:
-                    _caller.undo()
-                channel.send({"error": errors.to_message(error)})
-            del request, reply  # They may be large, and the next request may be long in coming.
+        link = Link(channel, None, describe=errors.to_message)
+        link.run(handle)
+        link.cancel_owed()
 
     return Listener(answer, host, port, token, limit)
 
@@ -111,14 +129,15 @@ class Client:
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self.address,)
 
+    def ask(self, request: Request[T], timeout: float) -> T:
+        return decode(self.call(request.op, timeout, **arguments_of(request)))
+
     def call(self, method: str, timeout: float, /, **args: Any) -> Any:
         channel = None
         try:
             channel = self._channel(timeout)
             self._busy.add(channel)
-            channel.send({"method": method, "args": args})
-            while not (reply := channel.receive()):
-                pass
+            reply = Link.ask_alone(channel, method, args)
         except BaseException as error:
             if channel is not None:
                 self._busy.discard(channel)

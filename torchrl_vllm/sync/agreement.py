@@ -10,9 +10,9 @@ import torch
 
 from ..errors import EngineError, WeightsError
 from ..net.frames import parse_dtype
-from ..weights import names
-from ..weights.capture import Capture
-from ..weights.source import Source
+from ..trainer import names
+from ..trainer.capture import Capture
+from ..trainer.source import Source
 from ..wire.layout import Layout, Manifest, Spec, enclose
 from ..wire.plan import LoadPlan
 from ..wire.protocol import Agree, ReadModel, Sharing
@@ -138,7 +138,7 @@ def _cannot_hold(session: Session, adapter: Layout) -> str | None:
         return "it was started without enable_lora=True (--enable-lora)"
     if rank > limit:
         return f"its max_lora_rank of {limit} is below the adapter's rank of {rank}"
-    return session.engine._info.get("adapter_problem")
+    return session.engine._adapter_problem
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ..errors import TransportError
-from ..wire.protocol import Abort, Broadcast, Join, T
+from ..net.messages import T
+from ..wire.protocol import Abort, Broadcast, Join
 from ..wire.transports.collective import Rendezvous
 from .fleet import Fleet
 from .options import Options

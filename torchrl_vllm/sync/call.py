@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-import secrets
 from collections.abc import Sequence
 
 import torch
 
 from ..errors import SyncError
-from ..weights.capture import Capture
+from ..net.messages import Request, T
+from ..trainer.capture import Capture
 from ..wire.chunks import Partition
 from ..wire.layout import Layout
-from ..wire.protocol import Allocate, Claim, Copy, Discard, Dismiss, Request, Sharing, Slot, T
+from ..wire.protocol import Allocate, Claim, Copy, Discard, Dismiss, Sharing, Slot
+from ..wire.snapshot import new_id
 from . import team
 from .team import Rank
 from .versions import Snapshots
@@ -27,9 +28,11 @@ class Partitions:
 
 
 class Call:
-    """Args:
-    ranks: This one first.
-    capture: This rank's own.
+    """The ranks that wait in one call of the updater.
+
+    Args:
+        ranks: This one first.
+        capture: This rank's own.
     """
 
     def __init__(self, ranks: list[Rank], capture: Capture, partitions: Partitions, timeout: float) -> None:
@@ -72,7 +75,7 @@ class Call:
 
     def allocate(self, slot: Slot, part: str, partition: Partition, keep: list[int]) -> Snapshots:
         """Empty snapshots of what was last divided, in the memory of those that are not in ``keep``."""
-        number, layout, requests = 1 + secrets.randbits(62), partition.layout, []
+        number, layout, requests = new_id(), partition.layout, []
         for index, rank in enumerate(self.ranks):
             text = None if rank.layouts.pop(slot, None) is layout else layout.to_json()
             first = partition.first_chunk[min(index, len(partition.owned_bytes))]

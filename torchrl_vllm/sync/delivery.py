@@ -62,7 +62,7 @@ class Delivery:
         self._sent: list[int] = []
         self._mapped: dict[Snapshots, int] = {}
         self.committed: list[Session] = []
-        self.ordered = False
+        self.ordered = self._shared = False
         self.stall_seconds = 0.0
         self.bytes_relayed = 0
 
@@ -74,9 +74,15 @@ class Delivery:
         self._fleet.each([s for s in sessions if self._options.transport != "auto"], self._check_transport)
         if self._version.adapter is not None:
             self._adopt([s for s in sessions if s.label == Label() and s.workers[0].loaded is None])
-        while pending := [s for s in sessions if s not in self.committed and s in self._fleet.sessions]:
-            self._judge(self._attempt(pending))
-            self._may_broadcast = False
+        self._shared = len(sessions) > 1
+        try:
+            while pending := [s for s in sessions if s not in self.committed and s in self._fleet.sessions]:
+                self._judge(self._attempt(pending))
+                self._may_broadcast = False
+        finally:
+            if self._shared:  # Pools stop using the engines that were left behind.
+                alive = [session for session in self.committed if session.error is None]
+                concurrent.futures.wait([background(session.settle) for session in alive])
         self._sealed.result()
 
     def _check_transport(self, session: Session) -> None:
@@ -212,7 +218,7 @@ class Delivery:
             for w in session.workers
         ]
         self.ordered = True
-        stall, answers = session.commit(orders, self._options.in_flight, on_failure)
+        stall, answers = session.commit(orders, self._options.in_flight, self._shared, on_failure)
         self._sent += [answer.pulled for answer in answers]
         if session.label.state:
             self._down_since.setdefault(session, began)

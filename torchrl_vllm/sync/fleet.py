@@ -8,11 +8,12 @@ import socket
 import warnings
 from collections.abc import Callable, Iterable
 
-from ..engines.base import Engine
+from ..engines.destination import Destination
 from ..errors import EngineError, SyncError, WeightsError
 from ..net.channel import Channel, local_address_toward
+from ..net.messages import T
 from ..net.threads import background
-from ..wire.protocol import VERSION, Connect, T, WorkerHello
+from ..wire.protocol import VERSION, Connect, WorkerHello
 from ..wire.segment import Segment, host_id
 from ..wire.transports.collective import Rendezvous
 from .listeners import Listeners
@@ -27,13 +28,13 @@ _PROBE_SECONDS = 3.0
 class Fleet:
     """An engine either has a live session, or an entry in ``failed`` until the next attempt to connect."""
 
-    def __init__(self, engines: Iterable[Engine], options: Options, listeners: Listeners) -> None:
+    def __init__(self, engines: Iterable[Destination], options: Options, listeners: Listeners) -> None:
         self.engines, self.listeners = list(engines), listeners
         self.group: tuple[list[Remote], Rendezvous] | None = None  # The last collective's.
-        self.failed: dict[Engine, Exception] = {}
+        self.failed: dict[Destination, Exception] = {}
         self._options = options
         self._name = f"updater {secrets.token_hex(3)} of process {os.getpid()} on {socket.gethostname()}"
-        self._sessions: dict[Engine, Session] = {}
+        self._sessions: dict[Destination, Session] = {}
         listeners.handlers[WorkerHello] = self._serve
         self._probe = Segment.create(1)
 
@@ -46,10 +47,10 @@ class Fleet:
         """Tensors that the trainer holds apart and some engine ties."""
         return {pair for session in self.sessions if (agreed := session.agreed) for pair in agreed.must_equal}
 
-    def name(self, engine: Engine) -> str:
+    def name(self, engine: Destination) -> str:
         return f"engine {self.engines.index(engine)}, {engine!r},"
 
-    def connect(self, engines: Iterable[Engine] | None = None) -> None:
+    def connect(self, engines: Iterable[Destination] | None = None) -> None:
         """Open a session with each engine that has none, side by side."""
         lacking = [
             engine
@@ -128,7 +129,7 @@ class Fleet:
                 stacklevel=1,
             )
 
-    def remove(self, engine: Engine) -> None:
+    def remove(self, engine: Destination) -> None:
         self.engines.remove(engine)
         self.failed.pop(engine, None)
         if (session := self._sessions.pop(engine, None)) is not None:

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import ipaddress
 import secrets
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..net.channel import LOOPBACK, Address, Channel, Listener
+from ..net.channel import LOOPBACK, Address, Channel, Listener, is_loopback
+from ..net.messages import Message, decode
 from ..wire.owner import Owner
-from ..wire.protocol import Listen, Message, Want, decode
+from ..wire.protocol import Listen, Want
 from .options import Options
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Listeners:
@@ -45,7 +38,7 @@ class Listeners:
             if bind not in self._open:
                 ports = options.master_port or range(first, last + 1)
                 self._open[bind] = Listener(self._serve, bind, ports, self._token)
-            if not _is_loopback(host):
+            if not is_loopback(host):
                 self._hosts.setdefault(for_engine, host)
         return str(Address(host, self._open[bind].address.port, self._token))
 

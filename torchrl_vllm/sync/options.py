@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
 
 from ..errors import check_choice
 from ..wire.layout import ALIGN, BUCKET_BYTES
+from ..wire.protocol import InFlight
 
 _CHUNK_BYTES = 1 << 20
 
@@ -22,7 +24,7 @@ class Options:
     staging: str = "auto"
     delta: str | bool = "auto"
     lora: str = "auto"
-    in_flight: str = "wait"
+    in_flight: InFlight = "wait"
     min_engines: int = 1
     bucket_bytes: int = BUCKET_BYTES
     timeout: float = 120.0
@@ -32,7 +34,11 @@ class Options:
         check_choice("staging", self.staging, ("auto", "host", "none"))
         check_choice("delta", self.delta, ("auto", True, False))
         check_choice("lora", self.lora, ("auto", "merge", "adapter"))
-        check_choice("in_flight", self.in_flight, ("wait", "abort", "keep"))
+        is_seconds = type(self.in_flight) in (int, float) and 0 <= float(self.in_flight) < math.inf
+        if not is_seconds and self.in_flight not in ("wait", "abort", "keep"):
+            raise ValueError(
+                f"in_flight must be one of 'wait', 'abort', 'keep' or a number of seconds, not {self.in_flight!r}."
+            )
         if self.timeout <= 0 or self.min_engines < 0 or self.bucket_bytes < 1024:
             raise ValueError(
                 "timeout must be positive, min_engines at least 0, and bucket_bytes at least 1024."

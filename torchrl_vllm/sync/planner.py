@@ -11,7 +11,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..wire.protocol import Read, T
+from ..net.messages import T
+from ..wire.protocol import Read
 
 _FALLBACKS = 3
 _MOST_CONNECTIONS = 4

@@ -9,7 +9,7 @@ import time
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ..engines.base import Engine
+from ..engines.destination import Destination
 from ..net.threads import spawn
 from . import agreement
 from .delivery import Delivery
@@ -128,7 +128,7 @@ class Publisher:
         logger.info("%s", summary(report))
         return report
 
-    def catch_up(self, engine: Engine) -> bool:
+    def catch_up(self, engine: Destination) -> bool:
         """Give one engine the current version. False if that needs a new version instead."""
         fleet, version = self._fleet, self.current
         fleet.connect([engine])

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ..wire.protocol import Listen, Machine, Request, T
+from ..net.messages import Request, T
+from ..wire.protocol import Listen, Machine
 
 
 class Remote:

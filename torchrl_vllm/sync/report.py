@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..wire.protocol import Json
+from ..net.messages import Json
 
 PHASES = ("agree", "capture", "stage", "seal", "commit")
 

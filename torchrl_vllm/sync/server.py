@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import secrets
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -16,6 +16,7 @@ from ..engines.attached import engine_from_json
 from ..engines.base import Engine
 from ..errors import EngineError, SyncError, WeightsError
 from ..net import rpc
+from ..net.messages import Json, encode
 from ..net.threads import background, spawn
 from ..wire.chunks import Partition, Portion, whole_claim
 from ..wire.endpoint import Endpoint
@@ -23,8 +24,22 @@ from ..wire.label import Label
 from ..wire.layout import Manifest
 from ..wire.owner import Owner
 from ..wire.plan import LoadPlan, Use
-from ..wire.protocol import Agree, Agreement, Commit, Json, ModelInfo
+from ..wire.protocol import (
+    Agree,
+    Agreement,
+    Bring,
+    CallWorkers,
+    CloseVersion,
+    Commit,
+    CommitTurn,
+    ModelInfo,
+    Notices,
+    OpenVersion,
+    ReadTensor,
+    Status,
+)
 from ..wire.receiver import Receiver
+from ..wire.snapshot import new_id
 from . import agreement
 from .delivery import Delivery
 from .fleet import Fleet
@@ -126,7 +141,7 @@ class WeightServer(Endpoint):
                 *(v for o in outlets for v in (o.delivered, o.delivering)),
             ]
             keep = [version.weights.id for version in held if version]
-            snapshot = self._owner.allocate("weights", 1 + secrets.randbits(62), self._division[1], keep)
+            snapshot = self._owner.allocate("weights", new_id(), self._division[1], keep)
         with snapshot.writing():
             snapshot.segment.data.copy_(shadow.segment.data)
             shadow.check()
@@ -173,19 +188,17 @@ class WeightServer(Endpoint):
                 self._notices.append(f"Version {version.number} did not reach the subscribers: {error}")
             self._distributed = version
 
-    def notices(self, finish: bool) -> list[str]:
-        """What went wrong since the last call. With ``finish``, the latest version is delivered first."""
-        if finish:
+    def notices(self, request: Notices) -> list[str]:
+        if request.finish:
             rpc.pulsing(self._distribute)
         return [self._notices.popleft() for _ in range(len(self._notices))]
 
-    def bring(self, engine: Json, subscribe: bool) -> int:
-        """Give one engine the latest version now, and every later one too if it subscribes."""
-        handle = engine_from_json(engine)
+    def bring(self, request: Bring) -> int:
+        handle = engine_from_json(request.engine)
 
         def work() -> int:
             outlet = self._subscribers
-            if not subscribe and handle not in outlet.fleet.engines:
+            if not request.subscribe and handle not in outlet.fleet.engines:
                 with self._lock:
                     outlet = self._pullers.get(handle) or _Outlet(self._owner, self._options)
                     self._pullers[handle] = outlet
@@ -207,22 +220,21 @@ class WeightServer(Endpoint):
 
         return rpc.patiently(background(work))
 
-    def open(self, reader: str | None = None) -> Json:
-        """The latest version's tensors. It stays readable for this reader until it opens another."""
+    def open(self, _: OpenVersion) -> Json:
         with self._lock:
             if self._latest is None:
                 raise SyncError("The parameter server has no weights yet. Publish some first.")
-            key = reader or secrets.token_hex(8)
+            key = secrets.token_hex(8)
             self._readers[key] = self._latest
             return {"reader": key, "manifest": self._latest.contract.manifest.to_json()}
 
-    def read(self, reader: str, name: str) -> torch.Tensor:
-        version = self._readers[reader]
+    def read(self, request: ReadTensor) -> torch.Tensor:
+        version = self._readers[request.reader]
         data = self._owner.snapshot(version.weights.id).segment.data
-        return version.contract.layout.tensor(data, version.contract.manifest.by_name()[name].name)
+        return version.contract.layout.tensor(data, version.contract.manifest.by_name()[request.name].name)
 
-    def done(self, reader: str) -> None:
-        self._readers.pop(reader, None)
+    def done(self, request: CloseVersion) -> None:
+        self._readers.pop(request.reader, None)
 
 
 @contextlib.contextmanager
@@ -230,16 +242,21 @@ def run_server(host: str, options: Options) -> Iterator[str]:
     """The body of a parameter server's process."""
     server = WeightServer(options)
 
-    def commit(order: Json, in_flight: str) -> Json:
-        return {"label": rpc.patiently(background(server.call, order))["label"], "stall": 0.0}
+    def commit(request: CommitTurn) -> tuple[str, float]:
+        return rpc.patiently(background(server.call, encode(request.turn)))["label"], 0.0
 
-    methods: dict[str, Callable[..., object]] = {
-        "describe": lambda: {"sizes": [1, 1, 1]},
-        "status": lambda: {"label": server.label, "load": 0, "stuck": 0},
-        "call_workers": lambda message: [server.call(message)],
-        "commit": commit,
-        **{name: getattr(server, name) for name in ("bring", "notices", "open", "read", "done")},
-    }
+    methods = rpc.by_type(
+        {
+            Status: lambda _: {"label": server.label},
+            CallWorkers: lambda request: [server.call(encode(request.message))],
+            CommitTurn: commit,
+            Bring: server.bring,
+            Notices: server.notices,
+            OpenVersion: server.open,
+            ReadTensor: server.read,
+            CloseVersion: server.done,
+        }
+    )
     listener = rpc.serve(methods, host, limit=1 << 62)
     spawn(server.distribute, name="distributor")
     try:

@@ -12,37 +12,39 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from .. import errors
-from ..engines.base import Engine
+from ..engines.destination import Destination
 from ..errors import EngineDiedError, EngineError, ResendError, TransportError
 from ..net.channel import Channel
+from ..net.link import DIED, Link, typed
+from ..net.messages import Request, T
 from ..net.threads import background
 from ..wire.chunks import Partition
 from ..wire.label import Label
-from ..wire.link import DIED, Link
 from ..wire.plan import LoadPlan
 from ..wire.protocol import (
     VERSION,
     Commit,
     Committed,
+    CommitTurn,
     Connect,
     Forget,
+    InFlight,
     Learn,
     ModelInfo,
-    Request,
     Server,
     Slot,
-    T,
     Turn,
     Watch,
     WorkerHello,
     WorkerState,
-    encode,
     upgrade_advice,
 )
 from .remote import Remote
 
 if TYPE_CHECKING:
     from .agreement import Agreed
+
+_SETTLE_SECONDS = 3.0
 
 
 class WorkerLink(Remote):
@@ -94,10 +96,10 @@ class Session:
     label: Label
     address: str
 
-    def __init__(self, engine: Engine, timeout: float) -> None:
+    def __init__(self, engine: Destination, timeout: float) -> None:
         self.engine, self.backend, self.timeout = engine, engine._backend, timeout
         self.key = secrets.token_hex(16)
-        self.size = engine.tensor_parallel_size * engine.pipeline_parallel_size * engine.data_parallel_size
+        self.size = engine._workers
         self.workers: list[WorkerLink] = []
         self.error: Exception | None = None
         self.agreed: Agreed | None = None
@@ -122,7 +124,7 @@ class Session:
             if len(self.workers) == self.size:
                 self._complete.set_result(None)
         worker.link.lost.add_done_callback(lambda lost: self.end(lost.result(), unreachable=True))
-        worker.link.run(worker.handle)
+        worker.link.run(typed(worker.handle))
 
     def open(self, invitation: Connect) -> None:
         """Have every worker connect back."""
@@ -141,7 +143,7 @@ class Session:
         self.wait([self._complete], self.timeout)
 
     def _call_workers(self, call: Connect | Turn) -> list[WorkerState]:
-        [replies] = self.wait([background(self.backend.call_workers, encode(call), self.timeout)])
+        [replies] = self.wait([background(self.backend.call_workers, call, self.timeout)])
         return [WorkerState(r.get("label"), r.get("error"), r.get("protocol", 1)) for r in replies]
 
     def wait(self, futures: Iterable[Future[T]], timeout: float | None = None) -> list[T]:
@@ -167,7 +169,11 @@ class Session:
         return self.wait(replies, self.timeout)
 
     def commit(
-        self, orders: list[Commit], in_flight: str, on_failure: Callable[[], None] = lambda: None
+        self,
+        orders: list[Commit],
+        in_flight: InFlight,
+        shared: bool = False,
+        on_failure: Callable[[], None] = lambda: None,
     ) -> tuple[float, list[Committed]]:
         """One order for each worker. Returns the seconds paused and their answers, and sets ``label``."""
 
@@ -180,9 +186,12 @@ class Session:
             commit.add_done_callback(watch)
         turn = Turn(self.key, orders[0].label, streaming=orders[0].stream is not None)
         [(self.label, stall)] = self.wait(
-            [background(self.backend.commit, turn, in_flight, self, self.timeout)]
+            [background(self.backend.commit, CommitTurn(turn, in_flight, shared), self, self.timeout)]
         )
         return stall, self.wait(self._commits, self.timeout)
+
+    def settle(self) -> None:
+        self.backend.settle(min(self.timeout, _SETTLE_SECONDS))
 
     def watch_pause(self, server: Server | None) -> None:
         self.wait([self.workers[0].ask(Watch(server))])
@@ -192,7 +201,7 @@ class Session:
 
     @property
     def replicas(self) -> int:
-        return self.engine.data_parallel_size
+        return self.engine._replicas
 
     def holds(self, snapshot: int | None) -> bool:
         return snapshot is not None and all(worker.loaded == snapshot for worker in self.workers)

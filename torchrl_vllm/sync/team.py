@@ -12,13 +12,14 @@ from typing import Any
 
 from ..errors import NoRoomError, SyncError, WeightsError
 from ..net.channel import Channel
+from ..net.link import Link, typed
+from ..net.messages import Request, T
 from ..net.threads import background, forward
-from ..weights import meeting
+from ..trainer import meeting
 from ..wire.layout import Layout
-from ..wire.link import Link
 from ..wire.node import machine
 from ..wire.owner import Owner
-from ..wire.protocol import VERSION, Arrive, Begin, RankHello, Request, Slot, T
+from ..wire.protocol import VERSION, Arrive, Begin, RankHello, Slot
 from .listeners import Listeners
 from .options import Options
 from .remote import Remote
@@ -98,7 +99,7 @@ class Team:
             self._news.set()
 
         self._others[hello.rank] = rank
-        link.run(note)
+        link.run(typed(note))
 
     def meet(self, numbers: list[int], outcome: Future[Any]) -> list[Rank]:
         """This rank, and the others of ``numbers`` once they have all made the call. Each gets its outcome."""

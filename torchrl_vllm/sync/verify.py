@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..engines.base import Engine
+from ..engines.destination import Destination
 from ..errors import SyncError
 from .fleet import Fleet
 from .session import Session
@@ -33,6 +34,11 @@ def probes(session: Session) -> list[list[int]]:
     return ordinary[torch.randint(len(ordinary), shape, generator=torch.Generator().manual_seed(0))].tolist()
 
 
+def scores_of(session: Session, token_ids: list[list[int]]) -> torch.Tensor:
+    assert isinstance(session.engine, Engine)
+    return torch.tensor(session.engine.score(token_ids))
+
+
 def tolerance_for(session: Session, model: nn.Module) -> float:
     if session.model.quantization:
         return _QUANTIZED_TOLERANCE
@@ -47,13 +53,13 @@ def compare(
     token_ids: list[list[int]],
     expected: torch.Tensor,
     tolerance: float | None,
-) -> dict[Engine, float]:
+) -> dict[Destination, float]:
     """Each engine's mean gap. Raises SyncError if one is too large, or an engine cannot be asked."""
 
     def gap(session: Session) -> float:
         # Sent together, the copies spread over the replicas of a data-parallel engine.
-        copies = 2 * session.engine.data_parallel_size - 1
-        scores = torch.tensor(session.engine.score(token_ids * copies)).view(copies, *expected.shape)
+        copies = 2 * session.engine._replicas - 1
+        scores = scores_of(session, token_ids * copies).view(copies, *expected.shape)
         return float((scores - expected).abs().mean((1, 2)).max())
 
     gaps = fleet.each(fleet.sessions, gap)

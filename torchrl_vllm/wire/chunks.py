@@ -65,12 +65,15 @@ class Portion:
             raise IndexError(f"Chunk {chunk} has another owner.")
         return start, min(start + self.chunk_bytes, self.nbytes)
 
-    def width(self, chunk: int) -> int:
-        """The widest integers in which this chunk can be compared and patched."""
+    def held_in(self, chunk: int) -> list[Held]:
         start, stop = self.bounds(chunk)
-        inside = self._ordered[
+        return self._ordered[
             bisect.bisect(self._offsets, start) - 1 : bisect.bisect_left(self._offsets, stop)
         ]
+
+    def width(self, chunk: int) -> int:
+        """The widest integers in which this chunk can be compared and patched."""
+        inside = self.held_in(chunk)
         return math.gcd(8, *(number for held in inside for number in (held.spec.dtype.itemsize, held.offset)))
 
 

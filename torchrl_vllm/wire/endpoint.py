@@ -10,6 +10,7 @@ import torch
 
 from .. import errors
 from ..errors import EngineError, ResendError
+from ..net.messages import Json, Message, decode
 from .node import machine
 from .protocol import (
     VERSION,
@@ -18,13 +19,10 @@ from .protocol import (
     Commit,
     Committed,
     Connect,
-    Json,
-    Message,
     ModelInfo,
     Turn,
     WorkerHello,
     WorkerState,
-    decode,
     upgrade_advice,
 )
 from .receiver import Receiver

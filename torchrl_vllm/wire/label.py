@@ -9,6 +9,9 @@ WORKER_METHOD = "torchrl_vllm_call"
 PARAMETER_SERVER_ACTOR = "torchrl_vllm_parameter_server"
 ADAPTER_PATH = "torchrl-vllm:memory"
 
+UNSETTLED = "~"
+"""Ends a server's label while other engines are still being given its version."""
+
 SERVING, UPDATING, BROKEN, ASLEEP, STALE = "", "updating", "broken", "asleep", "stale"
 
 
@@ -22,7 +25,7 @@ class Label(NamedTuple):
     @classmethod
     def parse(cls, text: str | None) -> Label:
         """Text that is not ours, such as vLLM's initial ``default``, is version 0."""
-        match = re.fullmatch(r"(\d+)(\+adapter)?(?:!(\w+))?", text or "")
+        match = re.fullmatch(r"(\d+)(\+adapter)?(?:!(\w+))?~?", text or "")
         return cls(int(match[1]), bool(match[2]), match[3] or SERVING) if match else cls()
 
     def __str__(self) -> str:

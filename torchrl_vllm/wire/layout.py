@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ..net.frames import parse_dtype
-from .protocol import Json
+from ..net.messages import Json
 
 BUCKET_BYTES = 16 << 20
 ALIGN = 64

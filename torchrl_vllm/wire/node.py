@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import collections
 import contextlib
-import ipaddress
 import os
 import threading
 from collections.abc import Iterator
@@ -13,8 +12,9 @@ from concurrent.futures import Future, InvalidStateError
 
 import torch
 
-from ..net.channel import Address, Channel, Listener
-from .protocol import Abort, Join, Listen, Machine, Want, decode
+from ..net.channel import Address, Channel, Listener, is_loopback
+from ..net.messages import decode
+from .protocol import Abort, Join, Listen, Machine, Want
 from .segment import host_id
 from .transports import Outgoing, tcp
 from .transports.collective import Group
@@ -55,7 +55,7 @@ class Node(abc.ABC):
 
     def _own_address(self, beside_first_rank: str) -> str:
         """Loopback is never offered to others: a node that reaches the first rank by it is on that rank's host."""
-        return beside_first_rank if ipaddress.ip_address(self.interface).is_loopback else self.interface
+        return beside_first_rank if is_loopback(self.interface) else self.interface
 
     def listen(self, request: Listen) -> str:
         bind, advertise = self._own_address(request.bind), self._own_address(request.advertise)

@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterator
 import torch
 
 from ..errors import SyncError, WeightsError
+from ..net.messages import Message
 from . import fault_points
 from .checksum import checksum
 from .chunks import Portion
 from .node import Node
-from .protocol import Abort, Broadcast, Checksums, Discard, Join, Listen, Message, Seal, Slot, Want
+from .protocol import Abort, Broadcast, Checksums, Discard, Join, Listen, Seal, Slot, Want
 from .segment import Segment
 from .snapshot import Snapshot
 from .transports import Outgoing, collective

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..net.messages import Json
 from .layout import Box, as_box
-from .protocol import Json
 
 
 class Use(NamedTuple):

@@ -1,57 +1,24 @@
-"""Every message of a sync. ``docs/protocol.md`` says in which order they come.
-
-A message travels as JSON, with its class's name under ``op``, and with tensors as raw bytes beside it.
-"""
+"""Every message to an engine, a worker, a rank or the parameter server. ``docs/protocol.md`` gives their order."""
 
 from __future__ import annotations
 
 import struct
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, dataclass_transform
+from dataclasses import field
+from typing import Literal, NamedTuple
 
 import torch
 
-VERSION = 2
+from ..net.messages import Json, Message, Request
+from .layout import Box
+
+VERSION = 3
 """Both ends must have the same. The first release sent no number, and counts as 1."""
 
-T = TypeVar("T")
-Json = dict[str, Any]
 Slot = Literal["weights", "adapter"]
 """The two things that a version can have, each with snapshots and shadows of its own."""
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(field,))
-class Message:
-    """Every subclass is a frozen dataclass."""
-
-    kinds: ClassVar[dict[str, type[Message]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        dataclass(frozen=True)(cls)
-        Message.kinds[cls.__name__.lower()] = cls
-
-
-class Request(Message, Generic[T]):
-    """A message that is answered with a ``T``, or with an error."""
-
-
-def encode(value: object) -> Any:
-    if isinstance(value, Message):
-        return {"op": type(value).__name__.lower(), **{k: encode(v) for k, v in vars(value).items()}}
-    if isinstance(value, list) and value and isinstance(value[0], Message):
-        return list(map(encode, value))
-    return value
-
-
-def decode(value: Any) -> Any:
-    if isinstance(value, dict) and "op" in value:
-        if value["op"] not in Message.kinds:
-            raise ValueError(f"{value['op']!r} is no message of protocol {VERSION}.")
-        return Message.kinds[value["op"]](**{k: decode(v) for k, v in value.items() if k != "op"})
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return list(map(decode, value))
-    return value
+InFlight = str | float
+"""What a commit does with running requests; a number is the seconds to wait before it keeps the rest."""
+Prompt = str | list[int]
 
 
 def upgrade_advice(trainer: int, engine: int) -> str:
@@ -62,8 +29,8 @@ def upgrade_advice(trainer: int, engine: int) -> str:
 # Through an engine's handle, to the main thread of each worker. Each is answered with a WorkerState.
 
 
-class Describe(Message):
-    pass
+class Describe(Request[Json]):
+    """Also asked of the engine as a whole."""
 
 
 class Connect(Message):
@@ -95,6 +62,103 @@ class WorkerState(NamedTuple):
     protocol: int = 1
     sampling: list[str] | None = None
     asleep: bool | None = None
+
+
+# Through an engine's handle, to its service. The parameter server answers the first three too.
+
+
+class Status(Request[Json]):
+    """The answer has the fields of ``EngineStatus``."""
+
+
+class CallWorkers(Request[list[Json]]):
+    message: Message
+
+
+class CommitTurn(Request[tuple[str, float]]):
+    """Pause, give the workers their turn, and resume. The answer is the new label and the seconds paused.
+
+    With ``shared``, other engines are being given the same version, until a ``Settle``.
+    """
+
+    turn: Turn
+    in_flight: InFlight
+    shared: bool = False
+
+
+class Settle(Request[None]):
+    """The sync is over: an engine that lacks this one's version is not going to get it."""
+
+
+class Sleep(Request[None]):
+    level: int
+
+
+class WakeUp(Request[None]):
+    pass
+
+
+class Generate(Request[list[Json]]):
+    """``n`` samples of each prompt, numbered through. Notes and the answer are lists of their pieces.
+
+    A piece has its sample's ``index`` and the next of each list in a ``Completion``; the last has the other
+    fields too. ``every`` is the seconds between notes, or None for none. ``session`` names an episode.
+    """
+
+    prompts: list[Prompt]
+    sampling: Json
+    every: float | None = None
+    session: str | None = None
+
+
+class Subscribe(Request[None]):
+    """Never answered. Its notes give the engine's status whenever that changes."""
+
+    timeout: float
+
+
+class Counters(Request[Json]):
+    pass
+
+
+# To the parameter server
+
+
+class Bring(Request[int]):
+    """Give one engine the latest version now, and every later one too if it subscribes."""
+
+    engine: Json
+    subscribe: bool
+
+
+class Notices(Request[list[str]]):
+    """What went wrong since the last call. With ``finish``, the latest version is delivered first."""
+
+    finish: bool
+
+
+class OpenVersion(Request[Json]):
+    """The latest version's ``manifest``, and a ``reader`` for which it stays until ``CloseVersion``."""
+
+
+class ReadTensor(Request[torch.Tensor]):
+    reader: str
+    name: str
+
+
+class CloseVersion(Request[None]):
+    reader: str
+
+
+# From a pickled updater to the original
+
+
+class ReportEngines(Request[None]):
+    engines: list[Json]
+
+
+class Push(Request[Json]):
+    weights: dict[str, torch.Tensor] | None
 
 
 # The first message on a connection to a node
@@ -136,12 +200,16 @@ class RankHello(Message):
 
 
 class Want(Message):
-    """Chunks of snapshot ``id``, as deltas against ``base`` where possible. With ``wait``, also those to come."""
+    """Chunks of snapshot ``id``, as deltas against ``base`` where possible. With ``wait``, also those to come.
+
+    With ``boxes``, a chunk may be trimmed to the bytes that lie inside them. It is then shorter.
+    """
 
     id: int
     base: int | None
     chunks: list[int]
     wait: bool = True
+    boxes: dict[str, Box] | None = None
 
 
 class Parcel(NamedTuple):
@@ -164,26 +232,6 @@ class Parcel(NamedTuple):
 
 PARCEL = struct.Struct("<qqqq40s")
 STILL_THERE, NO_MORE = Parcel(-1), Parcel(-2)
-
-
-# The envelopes on a link
-
-
-class Ask(Message):
-    number: int
-    request: Request[Any]
-
-
-class Answer(Message):
-    number: int
-    result: object = None
-    error: list[str] | None = None
-
-
-class Beat(Message):
-    """``stalled`` is the time for which the sender's work has made no progress."""
-
-    stalled: float
 
 
 # To any node

@@ -14,13 +14,14 @@ import torch
 
 from ..errors import ResendError, SyncError
 from ..net.channel import Address, Channel
+from ..net.link import Link, typed
+from ..net.messages import Message, Request, encode
 from ..net.threads import settle, spawn
 from . import fault_points, stream
 from .chunks import Partition
 from .device_segment import open_segment
 from .fetch import Fetch
 from .layout import Box, Layout
-from .link import Link
 from .node import Node
 from .protocol import (
     Abort,
@@ -32,9 +33,7 @@ from .protocol import (
     KeepStash,
     Learn,
     Listen,
-    Message,
     Paused,
-    Request,
     Share,
     Slot,
     Stage,
@@ -42,7 +41,6 @@ from .protocol import (
     Stream,
     Want,
     WorkerHello,
-    encode,
 )
 from .segment import Segment
 from .shadow import Shadow
@@ -117,7 +115,7 @@ class Receiver(Node):
         return 0.0 if since is None else time.monotonic() - since
 
     def _listen(self) -> None:
-        self.link.run(self._route)
+        self.link.run(typed(self._route))
         self._channel.close()
         self.close()
         self._staging.put(None)
@@ -226,7 +224,7 @@ class Receiver(Node):
 
         def chunks() -> Iterator[tuple[int, torch.Tensor]]:
             self.rest()  # Waiting for others is no stall of ours. Each transport has a deadline.
-            for chunk, data in stream.checked_chunks(number, order, partition, connect):
+            for chunk, data in stream.checked_chunks(number, order, partition, boxes, connect):
                 self.pulled += len(data) if order.owners else 0
                 self.tick()
                 yield chunk, data

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
 from ..errors import WeightsError
-from . import delta
+from . import boxes, delta
 from .checksum import checksum
 from .chunks import Held, Portion
+from .layout import Box
 from .protocol import Parcel, Want
 from .segment import DIRTY, Segment
 from .transports import BEAT_SECONDS, Outgoing
@@ -21,6 +23,10 @@ from .transports import BEAT_SECONDS, Outgoing
 _STEP_BYTES = 4 << 20  # Readers learn of progress in steps of this size.
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+def new_id() -> int:
+    return 1 + secrets.randbits(62)
 
 
 class Snapshot:
@@ -176,6 +182,11 @@ class Snapshot:
             start, stop = self.portion.bounds(chunk)
             while not self._has(stop):
                 yield None
+            if want.boxes is not None and (trimmed := self._trimmed(chunk, want.boxes)) is not None:
+                parcel = Parcel(chunk, len(trimmed), checksum=checksum(trimmed))
+                self.check()
+                yield Outgoing(parcel, self.segment, [], trimmed)
+                continue
             new = self.segment.data[start:stop]
             whole = Outgoing(
                 Parcel(chunk, stop - start, checksum=checksum(new)), self.segment, [[start, stop - start]]
@@ -184,9 +195,22 @@ class Snapshot:
                 width = self.portion.width(chunk)
                 if sparse := delta.encode(new, base.segment.data[start:stop], width):
                     parcel = whole.parcel._replace(size=len(sparse[1]), width=width, changes=sparse[0])
-                    whole = whole._replace(parcel=parcel, delta=sparse[1])
+                    whole = whole._replace(parcel=parcel, payload=sparse[1])
             self.check()
             yield whole
+
+    def _trimmed(self, chunk: int, wanted: Mapping[str, Box]) -> torch.Tensor | None:
+        """The chunk's bytes that lie inside these boxes. None if that saves too little to pay for the copy."""
+        (start, stop), views = self.portion.bounds(chunk), list[torch.Tensor]()
+        for held in self.portion.held_in(chunk):
+            low, high = max(start, held.offset), min(stop, held.offset + held.nbytes)
+            if held.spec.name in wanted and low < high:
+                first = held.first * held.spec.dtype.itemsize + low - held.offset
+                views += boxes.inside(held.spec, wanted[held.spec.name], first, self.segment.data[low:high])
+        size = sum(view.numel() for view in views)
+        return (
+            boxes.join(views, torch.empty(size, dtype=torch.uint8)) if size < 0.9 * (stop - start) else None
+        )
 
     def changes(self, base: Snapshot) -> list[str]:
         """The tensors that differ from ``base``."""

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from ..errors import ResendError, TransportError
 from ..net.frames import memory_of
 from . import fault_points
+from .boxes import bytes_before, inside, join
 from .checksum import matches
 from .chunks import Partition
 from .layout import Box, Spec
@@ -66,46 +67,34 @@ class Boxed(torch.Tensor):
         return func(*args, **kwargs)
 
 
-def _put(part: torch.Tensor, box: Box, shape: tuple[int, ...], first: int, values: torch.Tensor) -> None:
-    """Copy what lies in ``box`` of a tensor's flat elements from ``first`` on, into ``part``."""
-    (low, high), inner = box[0], math.prod(shape[1:])
-    while len(values):
-        row, offset = divmod(first, inner)
-        if offset or len(values) < inner:
-            count = min(len(values), inner - offset)
-            if low <= row < high:
-                _put(part[row - low], box[1:], shape[1:], offset, values[:count])
-        else:
-            count = len(values) - len(values) % inner
-            start, stop = max(low, row), min(high, row + count // inner)
-            if start < stop:
-                sides = (slice(start - row, stop - row), *(slice(*side) for side in box[1:]))
-                part[start - low : stop - low] = values[:count].view(-1, *shape[1:])[sides]
-        first, values = first + count, values[count:]
-
-
 class _Assembly:
-    """One tensor's box, in bytes: a chunk may end in the middle of a value."""
+    """One tensor's box, while its bytes arrive."""
 
     def __init__(self, spec: Spec, box: Box, device: torch.device) -> None:
-        self._spec, self._box, size = spec, box, spec.dtype.itemsize
-        *outer, (low, high) = box or ((0, 1),)
-        self._byte_box = (*outer, (low * size, high * size))
-        self._byte_shape = (*spec.shape[:-1], (spec.shape or (1,))[-1] * size)
-        self._bytes = torch.empty([b - a for a, b in self._byte_box], dtype=torch.uint8, device=device)
-        self._span = spec.bytes_around(box)
-        self.missing = self._span[1] - self._span[0]
+        self._spec, self._box, self._extent = spec, box, [high - low for low, high in box]
+        self.missing = math.prod(self._extent) * spec.dtype.itemsize
+        self._bytes = torch.empty(self.missing, dtype=torch.uint8, device=device)
+
+    def _place(self, first: int, size: int) -> torch.Tensor:
+        start, stop = (bytes_before(self._spec, self._box, edge) for edge in (first, first + size))
+        self.missing -= stop - start
+        return self._bytes[start:stop]
 
     def put(self, first: int, data: torch.Tensor) -> None:
-        _put(self._bytes, self._byte_box, self._byte_shape, first, data)
-        self.missing -= max(0, min(first + len(data), self._span[1]) - max(first, self._span[0]))
+        """Keep what lies inside the box, of the tensor's bytes from ``first`` on."""
+        join(list(inside(self._spec, self._box, first, data)), self._place(first, len(data)))
+
+    def put_trimmed(self, first: int, size: int, data: torch.Tensor) -> torch.Tensor:
+        """``data`` begins with what lies inside the box, of so many bytes. Returns the rest of it."""
+        place = self._place(first, size)
+        place.copy_(data[: len(place)])
+        return data[len(place) :]
 
     def tensor(self) -> torch.Tensor:
-        extent = [high - low for low, high in self._box]
         if not self._bytes.numel():
-            part = self._bytes.new_empty(extent, dtype=self._spec.dtype)
+            part = self._bytes.new_empty(self._extent, dtype=self._spec.dtype)
         else:
-            part = self._bytes.view(self._spec.dtype).view(extent)
+            part = self._bytes.view(self._spec.dtype).view(self._extent)
         return Boxed.of(part, self._box, self._spec.shape)
 
 
@@ -132,12 +121,17 @@ def tensors(
             yield name, assemblies.pop(name).tensor()
 
     for chunk, data in chunks:
+        trimmed, offset = len(data) < partition.size(chunk), 0
         for address, size in partition.spans(chunk):
             for spec, start, stop in layout.pieces(address, address + size):
-                if spec.name in unfinished:
-                    first = start - layout.spans[spec.name].start
-                    assembly(spec.name).put(first, data[start - address : stop - address])
-            data = data[size:]
+                if spec.name not in unfinished:
+                    continue
+                first, shift = start - layout.spans[spec.name].start, offset - address
+                if trimmed:
+                    data = assembly(spec.name).put_trimmed(first, stop - start, data)
+                else:
+                    assembly(spec.name).put(first, data[start + shift : stop + shift])
+            offset += size
         yield from finished()
     yield from finished()
     if waiting:
@@ -145,9 +139,13 @@ def tensors(
 
 
 def checked_chunks(
-    number: int, stream: Stream, partition: Partition, connect: Callable[[str], Transport]
+    number: int,
+    stream: Stream,
+    partition: Partition,
+    boxes: Mapping[str, Box],
+    connect: Callable[[str], Transport],
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """The stream's chunks of snapshot ``number``, in its order."""
+    """The stream's chunks of snapshot ``number``, in its order. An owner may trim them to ``boxes``."""
     sources = [
         stream.owners[partition.owner_of[c]] if stream.owners else collective.ADDRESS for c in stream.chunks
     ]
@@ -157,7 +155,8 @@ def checked_chunks(
     for source, chunk in zip(sources, stream.chunks, strict=True):
         wanted[source].append(chunk)
     arrivals = {
-        source: connect(source).fetch(Want(number, None, own), None) for source, own in wanted.items()
+        source: connect(source).fetch(Want(number, None, own, boxes=dict(boxes)), None)
+        for source, own in wanted.items()
     }
     for source, chunk in zip(sources, stream.chunks, strict=True):
         try:

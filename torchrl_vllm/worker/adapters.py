@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from .compat import Worker, model_of
+
+if TYPE_CHECKING:
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.request import LoRARequest
+    from vllm.model_executor.models.utils import WeightsMapper
 
 
 def adapter_problem(worker: Worker, names: list[str]) -> str | None:
@@ -30,7 +35,7 @@ def _on_another_stage(worker: Worker, module: str) -> bool:
     return is_pp_missing_parameter(f"{module}.weight", model_of(worker))
 
 
-def _name_mapper(worker: Worker) -> Any:
+def _name_mapper(worker: Worker) -> WeightsMapper | None:
     mapper = getattr(model_of(worker), "hf_to_vllm_mapper", None)
     return mapper and mapper.get_rename_mapper()
 
@@ -57,9 +62,9 @@ class MemoryAdapter:
         for name in tensors:
             module, is_a = parse_fine_tuned_lora_name(name, mapper)
             self.tensors[name] = template.loras[module].lora_a if is_a else template.loras[module].lora_b
-        from_disk: Callable[[Any], Any] = type(manager)._load_adapter.__get__(manager)
+        from_disk: Callable[[LoRARequest], LoRAModel] = type(manager)._load_adapter.__get__(manager)
 
-        def load(request: Any) -> Any:
+        def load(request: LoRARequest) -> LoRAModel:
             if request.lora_path != path:
                 return from_disk(request)
             adapter = template.clone(request.lora_int_id)

@@ -8,12 +8,12 @@ import dataclasses
 import functools
 import os
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
 from ..errors import ResendError
+from ..net.messages import Message
 from ..net.threads import spawn
 from ..wire import fault_points
 from ..wire.checksum import matches
@@ -27,7 +27,6 @@ from ..wire.protocol import (
     Commit,
     Forget,
     KeepStash,
-    Message,
     ModelInfo,
     Server,
     Watch,
@@ -72,7 +71,7 @@ class Agent(Endpoint):
     def state(self) -> WorkerState:
         return super().state()._replace(sampling=compat.sampling_fields(), asleep=self._weights_asleep)
 
-    def _sleep_and_forget(self, *args: Any, **kwargs: Any) -> Any:
+    def _sleep_and_forget(self, *args: object, **kwargs: object) -> object:
         self.forget()
         self._weights_asleep = True
         self.label = str(Label.parse(self.label)._replace(state=STALE))

@@ -7,16 +7,22 @@ import functools
 import importlib
 import inspect
 import json
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..net.messages import Json
 from ..wire.layout import Spec
 from ..wire.protocol import ModelInfo
+
+if TYPE_CHECKING:
+    from vllm import LLMEngine, SamplingParams
+    from vllm.logprobs import Logprob
+    from vllm.model_executor.models import VllmModel
 
 Worker = Any
 """vLLM's worker. Its class depends on the platform."""
@@ -54,7 +60,7 @@ def sampling_fields() -> list[str]:
     return list(SamplingParams.__struct_fields__)
 
 
-def sampling_parameters(sampling: dict[str, Any]) -> Any:
+def sampling_parameters(sampling: Json) -> SamplingParams:
     """From options that have been through JSON, which has no classes and only text for keys."""
     from vllm.sampling_params import (
         RepetitionDetectionParams,
@@ -63,7 +69,7 @@ def sampling_parameters(sampling: dict[str, Any]) -> Any:
         StructuredOutputsParams,
     )
 
-    restore: dict[str, Callable[[Any], Any]] = {
+    restore: dict[str, Callable[[Json], object]] = {
         "structured_outputs": lambda value: StructuredOutputsParams(**value),
         "repetition_detection": lambda value: RepetitionDetectionParams(**value),
         "logit_bias": lambda value: {int(token): bias for token, bias in value.items()},
@@ -72,7 +78,32 @@ def sampling_parameters(sampling: dict[str, Any]) -> Any:
     return SamplingParams(**{**sampling, **restored, "output_kind": RequestOutputKind.FINAL_ONLY})
 
 
-def model_of(worker: Worker) -> Any:
+class SoFar(NamedTuple):
+    """A request's output. ``versions`` has each label that it ran under, with the number of its first token."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[Mapping[int, Logprob]] | None
+    versions: list[tuple[str, int]]
+    text: str
+
+
+def output_so_far(engine: LLMEngine, request: str) -> SoFar | None:
+    """vLLM's own partial outputs cost time at every step, and name no versions."""
+    processor = engine.output_processor
+    for internal in processor.external_req_ids.get(request, ()):
+        if (state := processor.request_states.get(internal)) is not None:
+            tokens, text = state.detokenizer.output_token_ids, getattr(state.detokenizer, "output_text", "")
+            return SoFar(tokens, state.logprobs_processor.logprobs, state.weight_version_starts, text)
+    return None
+
+
+def cache_usage(engine: LLMEngine) -> float | None:
+    """The share of the KV cache that running requests hold; None if the scheduler is in another process."""
+    core = getattr(engine.engine_core, "engine_core", None)
+    return None if core is None else float(core.scheduler.kv_cache_manager.usage)
+
+
+def model_of(worker: Worker) -> VllmModel:
     return worker.model_runner.get_model()
 
 
@@ -82,7 +113,7 @@ def rank_of(worker: Worker) -> int:
     return parallel.data_parallel_index * parallel.world_size + worker.rank
 
 
-def current_config(worker: Worker) -> contextlib.AbstractContextManager[Any]:
+def current_config(worker: Worker) -> contextlib.AbstractContextManager[None]:
     from vllm.config import set_current_vllm_config
 
     return set_current_vllm_config(worker.vllm_config)
@@ -294,7 +325,7 @@ def loads_in_place(worker: Worker, layer: nn.Module) -> bool:
     from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
-    def form(tensor: torch.Tensor) -> Any:
+    def form(tensor: torch.Tensor) -> object:
         return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, hasattr(tensor, "weight_loader")
 
     plain = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod, type(None))

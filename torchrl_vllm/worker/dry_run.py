@@ -104,7 +104,7 @@ class _Tracer(TorchDispatchMode):
         self._scalars: set[str] = set()
         self._sources: dict[int, tuple[str, tuple[int, ...]]] = {}
         self._origins: dict[int, set[str]] = {}
-        self._alive: list[Any] = []  # A freed storage's address could come back as another's.
+        self._alive: list[object] = []  # A freed storage's address could come back as another's.
 
     def source(self, name: str, spec: Spec) -> torch.Tensor:
         tensor = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
@@ -113,7 +113,9 @@ class _Tracer(TorchDispatchMode):
         self._alive.append(tensor)
         return tensor
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: torch._ops.OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = dict(kwargs or {})
         inputs = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
         copying = func is torch.ops.aten.copy_.default
@@ -229,7 +231,7 @@ def shared_weights(model: nn.Module) -> list[list[str]]:
     return [names for names in holders.values() if len(names) > 1]
 
 
-def dry_run(worker: Any, manifest: Manifest) -> tuple[LoadPlan, Trace]:
+def dry_run(worker: compat.Worker, manifest: Manifest) -> tuple[LoadPlan, Trace]:
     specs = manifest.by_name()
     # A tied model's checkpoint has no head, and some loaders fail on one.
     headless = {name: spec for name, spec in specs.items() if not name.endswith("lm_head.weight")}
@@ -240,8 +242,8 @@ def dry_run(worker: Any, manifest: Manifest) -> tuple[LoadPlan, Trace]:
     return _run(worker, specs)
 
 
-def _run(worker: Any, specs: dict[str, Spec]) -> tuple[LoadPlan, Trace]:
-    model: Any = compat.model_of(worker)
+def _run(worker: compat.Worker, specs: dict[str, Spec]) -> tuple[LoadPlan, Trace]:
+    model = compat.model_of(worker)
     tied_layers = {name for names in shared_weights(model) for name in names}
     problems = compat.unsupported(worker)
     with torch.no_grad(), compat.loading(worker), _on_meta(model) as targets:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -15,9 +15,11 @@ import torch.distributed as dist
 from ..errors import SyncError, WeightsError
 from ..net.channel import bind
 from ..net.frames import parse_dtype
+from ..net.messages import Request, T
 from ..net.rpc import Client
 from ..wire.label import PARAMETER_SERVER_ACTOR
 from ..wire.layout import Manifest, Spec
+from ..wire.protocol import CloseVersion, OpenVersion, ReadTensor
 from . import compat
 from .agent import agent_of
 from .loader import Loader
@@ -25,7 +27,7 @@ from .loader import Loader
 
 @dataclass
 class _Membership:
-    group: Any
+    group: dist.ProcessGroup
     rank: int
     device: torch.device
     timeout: float
@@ -34,12 +36,11 @@ class _Membership:
     loader: Loader | None = None
 
     def barrier(self) -> None:
-        on_gpu: dict[str, Any] = {"device_ids": [self.device.index]} if self.device.type == "cuda" else {}
-        dist.barrier(group=self.group, **on_gpu)
+        dist.barrier(group=self.group, device_ids=[self.device.index] if self.device.type == "cuda" else None)
 
-    def ask(self, method: str, **arguments: Any) -> Any:
+    def ask(self, request: Request[T]) -> T:
         assert self.server is not None
-        return self.server.call(method, self.timeout, **arguments)
+        return self.server.ask(request, self.timeout)
 
 
 class WorkerExtension:
@@ -57,7 +58,7 @@ class WorkerExtension:
         group_name: str,
         backend: str = "nccl",
         timeout: float = 1200,
-        state_dict_meta: list[Any] | None = None,
+        state_dict_meta: list[tuple[str, str, Sequence[int]]] | None = None,
         explorer_name: str | None = None,
         namespace: str | None = None,
     ) -> None:
@@ -102,7 +103,7 @@ class WorkerExtension:
         member: _Membership | None = getattr(self, "_torchrl_vllm_group", None)
         if member is None:
             raise SyncError("Call init_process_group before update_weight.")
-        opened = member.ask("open") if member.server else {}
+        opened = member.ask(OpenVersion()) if member.server else {}
         manifest = member.manifest or Manifest.from_json(opened["manifest"])
         if member.loader is None or member.loader.manifest != manifest:
             member.loader = Loader(self, manifest)
@@ -112,7 +113,7 @@ class WorkerExtension:
             for spec in manifest.specs:
                 tensor = torch.empty(spec.shape, dtype=spec.dtype, device=member.device)
                 if member.rank == 0:
-                    tensor.copy_(member.ask("read", reader=opened["reader"], name=spec.name))
+                    tensor.copy_(member.ask(ReadTensor(opened["reader"], spec.name)))
                 dist.broadcast(tensor, 0, group=member.group)
                 if spec.name in loader.plan.uses:
                     yield spec.name, tensor
@@ -127,7 +128,7 @@ class WorkerExtension:
         finally:
             collections.deque(tensors, maxlen=0)  # The others wait for us in each broadcast that is left.
             if opened:
-                member.ask("done", reader=opened["reader"])
+                member.ask(CloseVersion(opened["reader"]))
             member.barrier()
         if problems:
             raise WeightsError(f"The engine {problems[0]}. It was not changed.")
@@ -150,7 +151,9 @@ def _find_server(namespace: str | None, timeout: float) -> Client:
     return Client(ray.get(actor.address.remote(), timeout=timeout))
 
 
-def _join(host: str, port: int, rank: int, size: int, name: str, backend: str, timeout: float) -> Any:
+def _join(
+    host: str, port: int, rank: int, size: int, name: str, backend: str, timeout: float
+) -> dist.ProcessGroup:
     """A second top-level group, under the store keys that Trinity's and OpenRLHF's senders use."""
     limit = timedelta(seconds=timeout)
     listening = bind(host, port).detach() if rank == 0 else None

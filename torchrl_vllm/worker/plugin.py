@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from ..net import process
+from ..net.messages import Json
 from ..wire.label import WORKER_METHOD
 from . import compat
 
 
-def _call(worker: Any, message: str) -> dict[str, Any]:
+def _call(worker: object, message: str) -> Json:
     from .agent import agent_of
 
     return agent_of(worker).call(json.loads(message))

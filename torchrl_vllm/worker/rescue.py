@@ -7,8 +7,9 @@ import logging
 import time
 
 from ..net.http import HTTPClient
+from ..net.messages import encode
 from ..wire.label import BROKEN, WORKER_METHOD, Label, agreed
-from ..wire.protocol import Describe, Server, encode
+from ..wire.protocol import Describe, Server
 
 logger = logging.getLogger("torchrl_vllm")
 

@@ -6,73 +6,79 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
-import itertools
 import json
 import logging
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic
 from unittest import mock
 
 import torch
 
 from ..errors import EngineDiedError, EngineError
 from ..net import process, rpc
+from ..net.messages import Json, Message, T, encode
 from ..net.threads import settle, spawn
-from ..wire.label import ADAPTER_PATH, ASLEEP, BROKEN, STALE, WORKER_METHOD, Label, agreed
-from ..wire.protocol import Describe, Json, Turn, decode, encode
+from ..wire.label import ASLEEP, BROKEN, STALE, WORKER_METHOD, Label, agreed
+from ..wire.protocol import (
+    CallWorkers,
+    CommitTurn,
+    Connect,
+    Counters,
+    Describe,
+    Generate,
+    Settle,
+    Sleep,
+    Status,
+    Subscribe,
+    WakeUp,
+)
 from . import compat
+from .generation import Batch, Generation, adapter_request, check_serving
+from .subscribers import Subscribers
+
+if TYPE_CHECKING:
+    from vllm import LLM
 
 logger = logging.getLogger("torchrl_vllm")
 
 _OWNER_SECONDS = 1.0  # Enough for the engine's thread to take the lock.
-_ADAPTER_IDS = 1 << 20  # Ours start here, clear of those that a user gives to adapters on disk.
 
 
 @dataclass(eq=False)
-class _Batch:
-    """The prompts of one call, from when they are queued until the last is answered."""
+class _Task(Generic[T]):
+    """Work for the engine's thread. It lets requests finish until ``drain_until``, and none begin meanwhile."""
 
-    prompts: list[Any]
-    sampling: dict[str, Any]
-    future: Future[list[Any]] = field(default_factory=Future)
-    outputs: dict[str, Any] = field(default_factory=dict)
-    version: int = 0
-
-
-@dataclass(eq=False)
-class _Task:
-    """Work for the engine's thread. While a ``drain`` task waits its turn, no request is admitted."""
-
-    function: Callable[[], Any]
-    drain: bool
-    future: Future[Any] = field(default_factory=Future)
+    function: Callable[[], T]
+    drain_until: float
+    future: Future[T] = field(default_factory=Future)
 
 
 class EngineService:
     """Only its own thread touches the engine, unless it is idle and the LLM's owner calls ``generate``."""
 
-    def __init__(self, llm: Any, host: str, own_thread: bool = True) -> None:
+    def __init__(self, llm: LLM, host: str, own_thread: bool = True) -> None:
         """Without ``own_thread``, the caller's thread must :meth:`run` it."""
         self._engine = llm.llm_engine
         self._label = Label.parse(self._engine.get_weight_version())
         self._failure: str | None = None
-        self._waiting: collections.deque[_Batch] = collections.deque()
-        self._running: dict[str, _Batch] = {}
-        self._tasks: collections.deque[_Task] = collections.deque()
+        self._generation = Generation(self._engine)
+        self._subscribers = Subscribers(self._status, self._generation.loads)
+        self._unsettled = False
+        self._tasks: collections.deque[_Task[Any]] = collections.deque()
         self._wake = threading.Event()
         self._engine_lock = threading.RLock()
-        self._ids = itertools.count()
         self._ticks = 0
         self._turn_began = 0.0
         self._in_task = False
         self._owner: int | None = None  # The thread inside the LLM's own generate.
         try:
-            self._call_workers(encode(Describe()))
+            self._call_workers(Describe())
         except (NotImplementedError, RuntimeError) as error:
             raise EngineError(
                 f"vLLM has not loaded our plug-in ({error}). Install torchrl-vllm where it runs, and name "
@@ -81,8 +87,21 @@ class EngineService:
         self._asleep: set[str] = set()  # vLLM's tags.
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._thread = spawn(self.run, threading.Event(), name="engine") if own_thread else None
-        methods = ("describe", "status", "generate", "call_workers", "commit", "sleep", "wake_up")
-        self._listener = rpc.serve({name: getattr(self, name) for name in methods}, host)
+        methods = rpc.by_type(
+            {
+                Describe: self._describe,
+                Status: lambda _: self._status(),
+                Subscribe: self._subscribe,
+                Counters: lambda _: {**self._generation.counters(), "label": self._status()["label"]},
+                Generate: self._generate,
+                CallWorkers: self._relay,
+                CommitTurn: self._commit_turn,
+                Settle: self._settle,
+                Sleep: lambda request: self.sleep(request.level),
+                WakeUp: lambda _: self.wake_up(),
+            }
+        )
+        self._listener = rpc.serve(methods, host)
         self.address = str(self._listener.address)
 
     def close(self) -> None:
@@ -92,7 +111,7 @@ class EngineService:
             self._thread.join(5)
         self._listener.close()
 
-    def describe(self) -> Json:
+    def _describe(self, _: Describe) -> Json:
         config = self._engine.vllm_config
         parallel = config.parallel_config
         return {
@@ -102,41 +121,71 @@ class EngineService:
             "pid": os.getpid(),
             "seed": config.model_config.seed,
             "logprobs_mode": config.model_config.logprobs_mode,
+            "max_model_len": config.model_config.max_model_len,
+            "generated_tokens": self._generation.counters()["generated_tokens"],
             "sampling": compat.sampling_fields(),
         }
 
-    def status(self) -> Json:
+    def _stuck(self) -> float:
+        began = self._turn_began
+        return time.monotonic() - began if began else 0.0
+
+    def _status(self) -> Json:
         if self._failure:
             raise EngineDiedError(self._failure)
-        load = len(self._running) + sum(len(batch.prompts) for batch in list(self._waiting))
-        began = self._turn_began
-        return {"label": str(self._label), "load": load, "stuck": time.monotonic() - began if began else 0}
-
-    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Json]:
-        batch = _Batch(prompts, sampling)
-        self._waiting.append(batch)
-        try:
-            outputs = self._await(batch.future, patient=False)
-        except OSError:  # The caller has left.
-            self._tasks.append(_Task(lambda: self._abort([batch]), drain=False))
-            raise
-        return [_completion(output, sample, batch) for output in outputs for sample in output.outputs]
-
-    def call_workers(self, message: Json) -> list[Json]:
-        # Until it has connected, a worker has no link that would tell the trainer of a freeze.
-        return self._run(lambda: self._call_workers(message), drain=False, patient=message["op"] != "connect")
-
-    def commit(self, order: Json, in_flight: str) -> Json:
-        """Pause, have the workers load, drop the caches, take the new label and resume."""
-        turn = decode(order)
-        if Label.parse(turn.label).adapter != self._label.adapter and in_flight == "keep":
-            in_flight = "wait"  # A running request cannot gain or lose an adapter.
-        asked = time.monotonic()
-        began = self._run(lambda: self._commit(turn, in_flight), drain=in_flight == "wait")
         return {
             "label": str(self._label),
-            "stall": time.monotonic() - (asked if in_flight == "wait" else began),
+            "load": self._generation.loads().total(),
+            "stuck": self._stuck(),
+            "pausing": bool(self._tasks) or self._in_task,
+            "unsettled": self._unsettled,
         }
+
+    def _subscribe(self, request: Subscribe) -> object:
+        reply = rpc.current_reply()
+        assert reply is not None
+        # The workers' links watch over a task, however long it takes.
+        reply.link.stalled = lambda: 0.0 if self._in_task else self._stuck()
+        reply.link.send_in_background(request.timeout)
+        self._subscribers.add(reply)
+        return rpc.LATER
+
+    def _generate(self, request: Generate) -> object:
+        """A subscriber is answered later. Another client's thread waits here."""
+        reply = rpc.current_reply()
+        batch = Batch(request, reply if reply is not None and reply.number is not None else Future())
+        batch.future.add_done_callback(
+            lambda done: self._generation.withdrawn.append(batch) if done.cancelled() else None
+        )
+        self._generation.waiting.append(batch)
+        self._wake.set()
+        return rpc.LATER if batch.future is reply else self._await(batch.future, patient=False)
+
+    def _relay(self, request: CallWorkers) -> list[Json]:
+        # Until it has connected, a worker has no link that would tell the trainer of a freeze.
+        patient = not isinstance(request.message, Connect)
+        return self._run(lambda: self._call_workers(request.message), patient=patient)
+
+    def _commit_turn(self, request: CommitTurn) -> tuple[str, float]:
+        """Pause, have the workers load, drop the caches, take the new label and resume."""
+        in_flight = request.in_flight
+        if Label.parse(request.turn.label).adapter != self._label.adapter and in_flight != "abort":
+            in_flight = "wait"  # A running request cannot gain or lose an adapter.
+        drain = (
+            {"wait": math.inf, "abort": 0.0, "keep": 0.0}[in_flight]
+            if isinstance(in_flight, str)
+            else in_flight
+        )
+        asked = time.monotonic()
+        try:
+            began = self._run(lambda: self._commit(request), drain)
+        finally:
+            self._subscribers.tell(wait=True)
+        return str(self._label), time.monotonic() - (asked if drain else began)
+
+    def _settle(self, _: Settle) -> None:
+        self._unsettled = False
+        self._subscribers.tell(wait=True)
 
     def sleep(self, level: int) -> None:
         def sleep() -> None:
@@ -144,7 +193,7 @@ class EngineService:
             self._engine.sleep(level)
             self._asleep = {"weights", "kv_cache"} if level else {"scheduling"}
 
-        self._run(sleep, drain=True)
+        self._run(sleep, drain=math.inf)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         def wake_up() -> None:
@@ -152,27 +201,26 @@ class EngineService:
             if self._label.state == ASLEEP:
                 self._label = self._label._replace(state=STALE)
 
-        self._run(wake_up, drain=False)
+        self._run(wake_up)
 
     def _wake_parts(self, tags: set[str]) -> None:
         if tags := tags & self._asleep:
             self._engine.wake_up(sorted(tags))
             self._asleep -= tags
 
-    def guard(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+    def guard(self, generate: Callable[..., T]) -> Callable[..., T]:
         """Wrap the LLM's own ``generate``, so that its owner's calls never overlap a commit."""
 
         @functools.wraps(generate)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            if (
-                self._owner != threading.get_ident()
-            ):  # What waits goes first, or a busy owner would starve it.
-                waiting: list[_Task | _Batch] = [*self._tasks, *self._waiting]
+        def guarded(*args: object, **kwargs: object) -> T:
+            # What waits goes first, or a busy owner would starve it.
+            if self._owner != threading.get_ident():
+                waiting: list[_Task[Any] | Batch] = [*self._tasks, *self._generation.waiting]
                 concurrent.futures.wait([work.future for work in waiting], _OWNER_SECONDS)
             with self._engine_lock, self._counting_steps():
-                self._check_serving()
+                check_serving(self._label)
                 if self._label.adapter and kwargs.get("lora_request") is None:
-                    kwargs["lora_request"] = self._adapter_request()
+                    kwargs["lora_request"] = adapter_request(self._label)
                 return generate(*args, **kwargs)
 
         return guarded
@@ -181,7 +229,7 @@ class EngineService:
     def _counting_steps(self) -> Iterator[None]:
         """The steps that the owner takes are signs of life too, for those who wait their turn."""
 
-        def counted(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def counted(method: Callable[..., T], *args: object, **kwargs: object) -> T:
             self._ticks += 1
             return method(*args, **kwargs)
 
@@ -195,25 +243,25 @@ class EngineService:
         finally:
             self._owner = outer
 
-    def _run(self, function: Callable[[], Any], drain: bool, patient: bool = True) -> Any:
-        task = _Task(function, drain)
+    def _run(self, function: Callable[[], T], drain: float = 0.0, patient: bool = True) -> T:
+        task = _Task(function, time.monotonic() + drain)
         self._tasks.append(task)
-        try:
-            return self._await(task.future, patient)
-        except OSError:
-            task.future.cancel()
-            raise
+        return self._await(task.future, patient)
 
-    def _await(self, future: Future[Any], patient: bool) -> Any:
+    def _await(self, future: Future[T], patient: bool) -> T:
         """Pulse while the engine steps. The workers' links watch over a task, so its caller is ``patient``."""
         self._wake.set()
         seen = self._ticks
-        while not concurrent.futures.wait([future], 0.25).done:
-            if self._failure:
-                raise EngineDiedError(self._failure)
-            if self._ticks != seen or (patient and self._in_task):
-                seen = self._ticks
-                rpc.pulse()
+        try:
+            while not concurrent.futures.wait([future], 0.25).done:
+                if self._failure:
+                    raise EngineDiedError(self._failure)
+                if self._ticks != seen or (patient and self._in_task):
+                    seen = self._ticks
+                    rpc.pulse()
+        except OSError:  # The caller has left.
+            future.cancel()
+            raise
         return future.result()
 
     def run(self, stop: threading.Event) -> None:
@@ -225,87 +273,48 @@ class EngineService:
                 self._wake.wait(0.1)
                 self._wake.clear()
                 with self._engine_lock:
-                    while (self._tasks or self._waiting or self._running) and not (
-                        self._failure or stop.is_set()
-                    ):
+                    while self._has_work() and not (self._failure or stop.is_set()):
                         self._turn_began = time.monotonic()
                         self._turn()
                         self._turn_began = 0.0
                         self._ticks += 1
+                        self._subscribers.tell_if_due()
+                self._subscribers.tell_if_due()
         except Exception as error:
             logger.exception("The engine has died.")
             self._failure = f"it has died ({type(error).__name__}: {error})"
+        self._subscribers.fail(EngineDiedError(self._failure or "it was closed"))
+
+    def _has_work(self) -> bool:
+        generation = self._generation
+        return bool(self._tasks or generation.waiting or generation.running or generation.withdrawn)
 
     def _turn(self) -> None:
-        while self._tasks and not (self._tasks[0].drain and self._running):
+        generation = self._generation
+        generation.drop_withdrawn()
+        while self._tasks and not (generation.running and self._tasks[0].drain_until > time.monotonic()):
             task = self._tasks.popleft()
             if task.future.set_running_or_notify_cancel():
                 self._in_task = True
+                self._subscribers.tell()
                 settle(task.future, task.function)
                 self._in_task = False
-            self._admit_waiting()  # Between two tasks too, or back-to-back syncs would starve requests.
+                self._subscribers.tell()
+            # Between two tasks too, or back-to-back syncs would starve requests.
+            generation.admit(self._label)
         if not self._tasks:
-            self._admit_waiting()
-        if self._running:
-            for output in self._engine.step():
-                if output.finished:
-                    self._finish(output.request_id, output)
+            generation.admit(self._label)
+        if generation.running:
+            generation.step()
 
-    def _admit_waiting(self) -> None:
-        while self._waiting:
-            self._admit(self._waiting.popleft())
+    def _call_workers(self, message: Message) -> list[Json]:
+        return self._engine.collective_rpc(WORKER_METHOD, args=(json.dumps(encode(message)),))
 
-    def _check_serving(self) -> None:
-        if self._label.state:
-            raise EngineError(f"it is out of service ({self._label.state}) until a sync gives it weights")
-
-    def _adapter_request(self) -> Any:
-        from vllm.lora.request import LoRARequest
-
-        return LoRARequest(self._label.adapter_name, _ADAPTER_IDS + self._label.version, ADAPTER_PATH)
-
-    def _admit(self, batch: _Batch) -> None:
-        try:
-            self._check_serving()
-            parameters = compat.sampling_parameters(batch.sampling)
-            adapter = self._adapter_request() if self._label.adapter else None
-            batch.version = self._label.version
-            prompts = [{"prompt" if isinstance(p, str) else "prompt_token_ids": p} for p in batch.prompts]
-            for prompt in self._engine.renderer.render_cmpl(prompts):
-                request = f"torchrl-vllm-{next(self._ids)}"
-                self._engine.add_request(request, prompt, parameters, lora_request=adapter)
-                self._running[request], batch.outputs[request] = batch, None
-        except Exception as error:
-            self._engine.abort_request(list(batch.outputs))
-            for request in batch.outputs:
-                del self._running[request]
-            known = isinstance(error, EngineError | TypeError)
-            batch.future.set_exception(error if known else ValueError(str(error)))
-
-    def _finish(self, request: str, output: Any) -> None:
-        batch = self._running.pop(request, None)
-        if batch is not None:
-            batch.outputs[request] = output
-            if all(batch.outputs.values()):
-                batch.future.set_result(list(batch.outputs.values()))
-
-    def _abort(self, batches: list[_Batch]) -> None:
-        for batch in batches:
-            if batch in self._waiting:
-                self._waiting.remove(batch)
-            requests = [request for request in batch.outputs if request in self._running]
-            self._engine.abort_request(requests)
-            for request in requests:
-                self._finish(request, _Aborted(batch.sampling.get("n", 1)))
-
-    def _call_workers(self, message: Json) -> list[Json]:
-        return self._engine.collective_rpc(WORKER_METHOD, args=(json.dumps(message),))
-
-    def _commit(self, turn: Turn, in_flight: str) -> float:
+    def _commit(self, request: CommitTurn) -> float:
         began = time.monotonic()
         before = self._label
-        if in_flight == "abort":
-            self._abort(list(set(self._running.values())))
+        if request.in_flight == "abort":
+            self._generation.abort_all()
         if before.state == ASLEEP:
             before = before._replace(state=STALE)
         try:
@@ -315,23 +324,23 @@ class EngineService:
                 if not self._engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
                     raise EngineError("it could not drop its prefix cache")
                 self._engine.reset_encoder_cache()
-                replies = self._call_workers(encode(replace(turn, before=str(before))))
+                replies = self._call_workers(replace(request.turn, before=str(before)))
                 label = agreed(before, [reply["label"] for reply in replies])
                 self._wake_parts(self._asleep)
                 self._engine.set_weight_version(str(label))
-                self._label = label
+                self._unsettled, self._label = request.shared, label
         except BaseException:
             self._label = before._replace(state=BROKEN)
             raise
         finally:
             if self._label.state:
-                self._abort(list(set(self._running.values())))
+                self._generation.abort_all()
         return began
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
         """An engine core in a process of its own would go on stepping the requests that are kept."""
-        if not self._running:
+        if not self._generation.running:
             yield
             return
         self._engine.sleep(level=0, mode="keep")
@@ -341,46 +350,8 @@ class EngineService:
             self._engine.wake_up(["scheduling"])
 
 
-class _Aborted:
-    """Stands for the output of an aborted request: ``n`` empty samples."""
-
-    prompt_token_ids = prompt_logprobs = logprobs = weight_versions = None
-    text, token_ids, finish_reason = "", (), "abort"
-
-    def __init__(self, n: int) -> None:
-        self.outputs = [self] * n
-
-
-def _completion(output: Any, sample: Any, batch: _Batch) -> Json:
-    def chosen(tokens: Any, logprobs: Any) -> list[float]:
-        return [top[token].logprob for token, top in zip(tokens, logprobs, strict=True) if top]
-
-    def tables(logprobs: Any) -> list[list[tuple[int, float]]]:
-        return [[(token, entry.logprob) for token, entry in top.items()] for top in logprobs or () if top]
-
-    spans = sample.weight_versions or []
-    versions = [Label.parse(span.version).version for span in spans for _ in range(span.start, span.end)]
-    prompt = output.prompt_token_ids or []
-    return {
-        "text": sample.text,
-        "token_ids": list(sample.token_ids),
-        "logprobs": chosen(sample.token_ids, sample.logprobs) if sample.logprobs else [],
-        "version": versions[0] if versions else batch.version,
-        "token_versions": versions,
-        "finish_reason": sample.finish_reason,
-        "prompt_token_ids": prompt,
-        "prompt_logprobs": chosen(prompt, output.prompt_logprobs) if output.prompt_logprobs else None,
-        "top_logprobs": tables(sample.logprobs)
-        if batch.sampling.get("logprobs") or batch.sampling.get("logprob_token_ids")
-        else None,
-        "top_prompt_logprobs": tables(output.prompt_logprobs)
-        if batch.sampling.get("prompt_logprobs")
-        else None,
-    }
-
-
 @contextlib.contextmanager
-def run_engine(host: str, options: dict[str, Any]) -> Iterator[str]:
+def run_engine(host: str, options: Json) -> Iterator[str]:
     """The body of a local engine's process."""
     from vllm import LLM
 

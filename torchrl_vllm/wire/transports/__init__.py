@@ -23,12 +23,12 @@ Place = Callable[[int], list[memoryview]]
 
 
 class Outgoing(NamedTuple):
-    """A chunk that a node is ready to send: ``delta`` if there is one, or else these spans of its memory."""
+    """A chunk that is ready to be sent: ``payload`` if it is a delta or trimmed, or else these spans of memory."""
 
     parcel: Parcel
     segment: Segment
     spans: list[list[int]]
-    delta: torch.Tensor | None = None
+    payload: torch.Tensor | None = None
 
 
 class Reader(NamedTuple):

@@ -14,7 +14,8 @@ import torch
 from ...errors import SyncError, TransportError
 from ...net.channel import Address, Channel
 from ...net.frames import memory_of
-from ..protocol import NO_MORE, PARCEL, STILL_THERE, Parcel, Want, encode
+from ...net.messages import encode
+from ..protocol import NO_MORE, PARCEL, STILL_THERE, Parcel, Want
 from . import BEAT_SECONDS, Outgoing, Place, Reader
 
 _UNKNOWN_SECONDS = 3.0  # A reader may ask a relay before the relay has been told to fetch.
@@ -58,8 +59,8 @@ def _once_known(
 
 def _send(sock: socket.socket, ready: Outgoing) -> None:
     sock.sendall(ready.parcel.pack(), socket.MSG_MORE if ready.parcel.size else 0)
-    if ready.delta is not None:
-        sock.sendall(memory_of(ready.delta))
+    if ready.payload is not None:
+        sock.sendall(memory_of(ready.payload))
         return
     for start, size in ready.spans:
         offset = ready.segment.file_offset(start)
@@ -87,7 +88,8 @@ class Transport:
                 if parcel == STILL_THERE:
                     continue
                 size = self._reader.partition.size(parcel.chunk) if parcel.chunk in wanted else -1
-                if not (0 <= parcel.size < size if parcel.width else parcel.size == size):
+                shorter = parcel.width or (want.boxes is not None and parcel.size != size)
+                if not (0 <= parcel.size < size if shorter else parcel.size == size):
                     raise TransportError("it sent something other than what was asked for")
                 wanted.remove(parcel.chunk)
                 if place is None or parcel.width:

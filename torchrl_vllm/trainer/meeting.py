@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import ipaddress
 import itertools
 import json
 import os
@@ -17,9 +16,9 @@ import torch.distributed as dist
 
 from .. import errors
 from ..errors import SyncError
-from ..net.channel import LOOPBACK, local_address_toward
+from ..net.channel import LOOPBACK, is_loopback, local_address_toward
+from ..net.messages import Json
 from ..net.threads import spawn
-from ..wire.protocol import Json
 from ..wire.segment import host_id
 
 PATIENCE_SECONDS = 1.0
@@ -79,9 +78,7 @@ def answer_knock(rank: int, master_address: str | None, listen_on: Callable[[str
         if host == host_id():
             own = LOOPBACK
         else:
-            own = (
-                _own_address() if ipaddress.ip_address(address).is_loopback else local_address_toward(address)
-            )
+            own = _own_address() if is_loopback(address) else local_address_toward(address)
         store.compare_set(key, value, listen_on(master_address or own))
 
 

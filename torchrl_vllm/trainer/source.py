@@ -186,7 +186,7 @@ class Source:
             )
         self._given = {id(own[name]): tensor for name, tensor in given.items() if name in own}
 
-    def signature(self) -> list[Any]:
+    def signature(self) -> list[object]:
         """Equal for two sources whose parts are interchangeable: the same tensor objects, in the same roles."""
         tensors = [
             (n, id(t), _identity(t), shards.shape_of(t), t.dtype) for n, (t, _) in self._tensors.items()
@@ -227,7 +227,7 @@ class Source:
         steps = names.conversions(None, [specs[name] for name in ready])
         steps = steps + names.conversions(self._model, [s for name, s in specs.items() if name not in ready])
         items, ties = [], []
-        first: dict[Any, str] = {}
+        first: dict[object, str] = {}
         for step in steps:
             if step.renames_only and values[step.inputs[0]].compute is None:
                 name = step.outputs[0].name
@@ -289,7 +289,7 @@ def _compute(values: list[Value], gathered: Iterator[torch.Tensor]) -> Iterator[
         yield value.compute(*inputs) if value.compute else inputs[0]
 
 
-def _identity(tensor: torch.Tensor) -> Any:
+def _identity(tensor: torch.Tensor) -> object:
     """Equal for two names of one tensor, also after ``state_dict()`` has detached them."""
     if shards.is_sharded(tensor) or tensor.is_meta or not tensor.numel():
         return id(tensor)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import nn
 
 from ..errors import WeightsError
 from .shards import is_a, shape_of
+
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
 
 
 class Value(NamedTuple):
@@ -62,7 +65,7 @@ def lora_of(name: str, layer: nn.Module) -> Lora:
 class Lora:
     """One adapted layer, with the adapters that its forward pass would apply now."""
 
-    def __init__(self, name: str, layer: Any) -> None:
+    def __init__(self, name: str, layer: LoraLayer) -> None:
         self.name, self._layer = name, layer
         base = layer.get_base_layer()
         self._key: str = getattr(layer, "parameter_name", "weight")
@@ -96,7 +99,7 @@ class Lora:
         return self._layer.lora_A[adapter].weight, self._layer.lora_B[adapter].weight
 
     @property
-    def signature(self) -> list[Any]:
+    def signature(self) -> list[object]:
         return [
             (a, self._layer.scaling[a], *((id(f), f.dtype, shape_of(f)) for f in self._factors(a)))
             for a in self.adapters

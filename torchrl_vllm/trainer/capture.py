@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..net.messages import Request, T
 from ..wire import fault_points
 from ..wire.chunks import Portion
 from ..wire.layout import Layout
+from ..wire.node import machine
 from ..wire.owner import Owner
-from ..wire.protocol import Allocate, Claim, Claims, Copy, Probe, ReadModel, Request, Slot, T
+from ..wire.protocol import Allocate, Claim, Claims, Copy, Probe, ReadModel, Slot
 from ..wire.snapshot import Snapshot
 from . import ownership, shards
 from .ownership import Division, Stretch
@@ -52,10 +54,8 @@ def _copy(division: Division, snapshot: Snapshot, tick: Callable[[], None]) -> N
 
 
 def _free_cached_memory(gpus: list[str]) -> None:
-    if gpus and torch.cuda.is_initialized():
-        own = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
-        if own in gpus:
-            torch.cuda.empty_cache()
+    if gpus and torch.cuda.is_initialized() and machine(torch.device("cuda")).gpu in gpus:
+        torch.cuda.empty_cache()
 
 
 @dataclass

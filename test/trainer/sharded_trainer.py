@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from torchrl_vllm import SyncError, vLLMRemoteWeightUpdater
-from torchrl_vllm.weights import shards
+from torchrl_vllm.trainer import shards
 from torchrl_vllm.wire import fault_points
 
 engines, path = pickle.loads(bytes.fromhex(sys.argv[1]))

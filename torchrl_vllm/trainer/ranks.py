@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 from ..errors import SyncError
+from ..net.messages import T
 from ..net.threads import background
-from ..wire.protocol import T
 from . import shards
 
 Weights = nn.Module | dict[str, torch.Tensor]

@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from ..errors import SyncError
 from ..net.channel import Address, Channel
+from ..net.link import Link, typed
+from ..net.messages import Request, encode
 from ..net.threads import settle, spawn
-from ..wire.link import Link
 from ..wire.node import machine
 from ..wire.owner import Owner
 from ..wire.protocol import (
@@ -32,8 +33,6 @@ from ..wire.protocol import (
     Probe,
     RankHello,
     ReadModel,
-    Request,
-    encode,
 )
 from . import meeting
 from .capture import Capture
@@ -51,7 +50,7 @@ class Member:
         self._calls = itertools.count()
         self._awaited: tuple[int, Future[Work]] | None = None
         self._work: Work | None = None
-        self._outcomes: list[Future[Any]] = []
+        self._outcomes: list[Future[object]] = []
         self._lock = threading.Lock()
 
     def follow(self, device: torch.device, capture_into: Callable[[Owner], Capture]) -> Future[Any]:
@@ -125,7 +124,7 @@ class Member:
         owner.interface = link.interface
 
         def run() -> None:
-            link.run(lambda request, answer: self._route(owner, request, answer))
+            link.run(typed(lambda request, answer: self._route(owner, request, answer)))
             channel.close()
             owner.close()
 

@@ -9,7 +9,7 @@ import math
 import re
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import nn
@@ -17,6 +17,9 @@ from torch import nn
 from ..errors import WeightsError
 from ..wire.layout import Spec
 from .shards import is_a
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 VALUE_HEADS = frozenset({"v_head", "value_head"})
@@ -79,10 +82,12 @@ class Conversion(NamedTuple):
     renames_only: bool
 
 
-_conversions: weakref.WeakKeyDictionary[nn.Module, tuple[Any, list[Conversion]]] = weakref.WeakKeyDictionary()
+_conversions: weakref.WeakKeyDictionary[nn.Module, tuple[object, list[Conversion]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def to_checkpoint(model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def to_checkpoint(model: PreTrainedModel, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """What ``save_pretrained`` would write for these tensors."""
     from transformers.core_model_loading import revert_weight_conversion
 

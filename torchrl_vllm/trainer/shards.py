@@ -74,7 +74,7 @@ class _Split(NamedTuple):
     part: torch.Tensor
     shape: tuple[int, ...]
     each: int
-    group: Any
+    group: dist.ProcessGroup
     device: torch.device
 
     @property

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from helpers import save_tiny, torchrun
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

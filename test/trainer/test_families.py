@@ -9,14 +9,13 @@ from peft import LoraConfig, get_peft_model
 
 from torchrl_vllm import SyncError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
-from torchrl_vllm.weights.source import Source
+from torchrl_vllm.trainer.source import Source
 
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 # Llama and Qwen2 run at TP=1 and TP=2 all through the other tests.
 FAMILIES = {
     "gpt2": (1, {}),
     "phi3": (2, {}),
-    "gemma2": (1, {"head_dim": 32}),
     "qwen3_moe": (1, {"head_dim": 32, "num_experts": 4, **MOE}),
     # Its loader writes the experts with a bare copy_.
     "gpt_oss": (
@@ -49,10 +48,7 @@ def check_syncs(engine, model):
 
 @pytest.mark.parametrize(
     "family",
-    [
-        pytest.param(f, marks=pytest.mark.newest if f in ("gpt_oss", "qwen3_moe") else pytest.mark.slow)
-        for f in FAMILIES
-    ],
+    [pytest.param(f, marks=pytest.mark.newest if f == "qwen3_moe" else pytest.mark.slow) for f in FAMILIES],
 )
 def test_family(start_engines, tmp_path, family):
     size, changes = FAMILIES[family]

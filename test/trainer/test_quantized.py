@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 from torchrl_vllm import SyncError, WeightsError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
-from torchrl_vllm.weights.quantize import Quantizer
-from torchrl_vllm.weights.source import Source
+from torchrl_vllm.trainer.quantize import Quantizer
+from torchrl_vllm.trainer.source import Source
 from torchrl_vllm.wire.layout import Spec
 
 INT8, FP8 = {"num_bits": 8, "type": "int"}, {"num_bits": 8, "type": "float"}

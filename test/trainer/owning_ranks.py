@@ -11,8 +11,8 @@ from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from torchrl_vllm.weights import shards
-from torchrl_vllm.weights.capture import Capture, SourceCache
+from torchrl_vllm.trainer import shards
+from torchrl_vllm.trainer.capture import Capture, SourceCache
 from torchrl_vllm.wire.chunks import Partition
 from torchrl_vllm.wire.layout import Layout
 from torchrl_vllm.wire.owner import Owner

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from . import names, shards
 from .source import Source
 
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import PreTrainedModel
+
 _FILE_BYTES = 4 << 30
 
 
 @torch.no_grad()
-def save_merged(model: Any, folder: Path, write: bool) -> None:
+def save_merged(model: nn.Module, folder: Path, write: bool) -> None:
     """Every rank calls this, and one has ``write``. No rank holds more than one file's worth."""
     from safetensors.torch import save_file
 
@@ -45,6 +49,6 @@ def save_merged(model: Any, folder: Path, write: bool) -> None:
         (folder / "model.safetensors.index.json").write_text(
             json.dumps({"metadata": {}, "weight_map": files})
         )
-    core: Any = names.language_model(model)
+    core: PreTrainedModel = names.language_model(model)
     core.config.save_pretrained(folder)
     core.generation_config.save_pretrained(folder)

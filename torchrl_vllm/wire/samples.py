@@ -1,0 +1,23 @@
+"""How a ``Generate`` becomes one request to vLLM for each sample, so that each can end or move by itself."""
+
+from __future__ import annotations
+
+from ..net.messages import Json
+
+_GREEDY_BELOW = 1e-5  # As in vLLM.
+
+
+def sampling_of_each(sampling: Json) -> list[Json]:
+    """The options of a prompt's ``n`` samples. Their seeds count up, as vLLM's own do."""
+    n, seed = sampling.get("n", 1), sampling.get("seed")
+    if n == 1:
+        return [sampling]
+    if sampling.get("temperature", 1.0) < _GREEDY_BELOW:
+        raise ValueError(f"n must be 1 at a temperature of 0, where all {n} samples would be the same.")
+    if seed in (None, -1):
+        return [{**sampling, "n": 1}] * n
+    return [{**sampling, "n": 1, "seed": (seed + index + 2**63) % 2**64 - 2**63} for index in range(n)]
+
+
+def about_prompt(error: Exception, number: int, prompts: int) -> ValueError:
+    return ValueError(f"Prompt {number}: {error}" if prompts > 1 else str(error))
