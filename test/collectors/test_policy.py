@@ -48,6 +48,7 @@ def test_it_yields_the_keys_of_torchrls_wrapper(engines, mode, generate, pad_out
     ours, theirs = (wrapper(inputs(mode, "prompt" if generate else "full")) for wrapper in (policy, stock))
     for mine, other in zip(ours.unbind(0), theirs.unbind(0), strict=True):
         assert set(mine.keys(True, True)) == {*other.keys(True, True), "weight_version"}
+        assert not generate or mine["finish_reason"] in ("length", "stop")
         if not (pad_output and mode == "history"):
             key = ("tokens", "response" if generate else "full")
             assert mine[key].tolist() == other[key].tolist()
@@ -84,17 +85,13 @@ def test_options_that_the_stock_wrapper_drops_arrive(engines):
         generate(temprature=1)
 
 
-def test_a_prompts_samples_stay_together_and_stale_engines_are_avoided(engines, model, monkeypatch):
-    seen = {engine: [] for engine in engines}
-    for engine in engines:
-        monkeypatch.setattr(
-            engine, "generate", lambda p, e=engine, g=engine.generate, **k: seen[e].extend(p) or g(p, **k)
-        )
+def test_a_prompts_samples_stay_together_and_stale_engines_are_avoided(engines, model):
     policy = vLLMPolicy(engines, input_mode="tokens", num_samples=2, generate_kwargs={"max_new_tokens": 2})
     with Updater(engines, model) as updater:
         version = updater.push_weights().version
-        assert policy(tokens([5], [6], [5], [6]))["weight_version"].tolist() == [[version] * 2] * 4
-        assert sorted(seen.values()) == [[[5], [5]], [[6], [6]]]
+        before = [engine.stats()["prompt_tokens"] for engine in engines]
+        assert policy(tokens([5], [6, 7], [5], [6, 7]))["weight_version"].tolist() == [[version] * 2] * 4
+        assert sorted(e.stats()["prompt_tokens"] - n for e, n in zip(engines, before, strict=True)) == [4, 8]
         updater.remove_engine(engines[0])
         updater.push_weights()
         assert policy(tokens([5], [6]))["weight_version"].unique().tolist() == [version + 1]
@@ -112,7 +109,7 @@ def test_a_sync_during_a_call(engines, model, in_flight):
         updater.push_weights(perturb(model))
         row = call.result(60)[0]
     assert len(row["token_versions"]) == len(row["tokens", "response"]) == 250
-    assert row["token_versions"].unique().tolist() == ([old, old + 1] if in_flight == "keep" else [old + 1])
+    assert row["token_versions"].unique().tolist() == [old, old + 1]
     assert row["weight_version"] == row["token_versions"][0]
 
 

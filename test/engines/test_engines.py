@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import PROBES, SMALL, completion_gap, gap, is_gone, perturb, shared_files, tokenizer, wait_until
 
-from torchrl_vllm import EngineError, HTTPEngine, LocalEngine, RayEngine, SyncError
+from torchrl_vllm import EngineError, EnginePool, HTTPEngine, LocalEngine, RayEngine, SyncError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 
 
@@ -42,7 +42,7 @@ def test_generate_gives_one_stamped_completion_for_each_prompt_and_sample(engine
     with Updater(engine, model) as updater:
         version = updater.push_weights().version
     completions = engine.generate(
-        ["hello", [7, 8, 9]], n=2, max_tokens=5, ignore_eos=True, skip_special_tokens=False
+        ["hello", [7, 8, 9]], n=2, max_tokens=5, allowed_token_ids=tokenizer().encode("abc")
     )
     assert [c.prompt_token_ids for c in completions] == [tokenizer().encode("hello")] * 2 + [[7, 8, 9]] * 2
     for completion in completions:
@@ -111,6 +111,16 @@ def test_one_updater_syncs_every_kind_at_once(engines, ray_engine, http_engine, 
         for _ in range(2):
             report = updater.push_weights(perturb(model))
             assert all(engine.version == report.version and gap(engine, model) < 1e-4 for engine in fleet)
+
+
+def test_one_pool_spreads_over_every_kind(engines, ray_engine, http_engine, model):
+    fleet = [engines[0], ray_engine, http_engine]
+    with Updater(fleet, model) as updater, EnginePool(fleet) as pool:
+        updater.push_weights()
+        before = [engine.stats()["generated_tokens"] for engine in fleet]
+        completions = pool.generate([[5, n] for n in range(12)], max_tokens=30, ignore_eos=True)
+        assert all(completion_gap(completion, model) < 1e-4 for completion in completions)
+        wait_until(lambda: all(e.stats()["generated_tokens"] > n for e, n in zip(fleet, before, strict=True)))
 
 
 def test_a_ray_engine_that_can_never_fit_is_refused(ray_cluster, tied):

@@ -10,7 +10,7 @@ from torch import nn
 from ..engines.attached import as_engine, is_llm
 from ..engines.base import Engine
 from ..errors import SyncError
-from ..weights.shards import is_a
+from ..trainer.shards import is_a
 
 STARTUP_SECONDS = 1800.0  # A worker answers only once it has built its engine.
 

@@ -34,7 +34,7 @@ def assistant_mask(
         if not index:
             return None
         prompt, turn = encode(index, True), encode(index + 1, False)
-        start, stop = (_shared_length(ids, tokens) for ids in (prompt, turn))
+        start, stop = (shared_length(ids, tokens) for ids in (prompt, turn))
         if start < len(prompt) - 1 or stop < len(turn) - 1:  # The last token may merge with the next.
             return None
         ends = [position + 1 for position in range(start, stop) if tokens[position] in special]
@@ -42,5 +42,5 @@ def assistant_mask(
     return mask
 
 
-def _shared_length(a: list[int], b: list[int]) -> int:
+def shared_length(a: list[int], b: list[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

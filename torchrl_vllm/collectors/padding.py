@@ -18,16 +18,23 @@ def pad(rows: list[TensorDictBase], tokens: Any, log_probs: Any, masks: Any, pad
     none = [0] * len(rows)
     responses = lengths("response") or none
     prompts = lengths("prompt") or (none if lengths("response") else lengths("full")) or none
-    for row, prompt, response in zip(rows, prompts, responses, strict=True):
+    # In history mode, a template's closing follows the response.
+    tails = (
+        [full - prompt for full, prompt in zip(fulls, prompts, strict=True)]
+        if (fulls := lengths("full"))
+        else responses
+    )
+    for row, prompt, response, tail in zip(rows, prompts, responses, tails, strict=True):
         left, right = max(prompts) - prompt, max(responses) - response
         sides = {"prompt": (left, 0), "response": (0, right)}
+        whole = (left, max(tails) - tail)
         for key, value in ((tokens, pad_token), (log_probs, 0), (masks, 0)):
             group = row.get(key, None)
             if group is None:
                 continue
             for field, tensor in list(group.items()):
                 if isinstance(tensor, torch.Tensor):
-                    padded = torch.nn.functional.pad(tensor, sides.get(field, (left, right)), value=value)
+                    padded = torch.nn.functional.pad(tensor, sides.get(field, whole), value=value)
                     group.set(field, padded)
             group.set("padded", True)
 

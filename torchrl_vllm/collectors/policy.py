@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
+import math
 import re
 import threading
 from typing import Any
@@ -11,13 +13,16 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torchrl.modules.llm import vLLMWrapper
-from torchrl.modules.llm.policies import vllm_wrapper
+from torchrl.modules.llm.policies import Text, vllm_wrapper
 
 from ..engines.attached import as_engines
-from ..engines.base import Completion, Engine
+from ..engines.base import Engine
+from ..engines.completion import Completion
+from ..engines.sampling import check_prompts
 from ..errors import require
+from ..rollouts.pool import EnginePool
 from . import masks, padding
-from .router import Router
+from .history import Closed, Turns, fit, mend_incremental_tokenizer, messages_of
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -36,16 +41,21 @@ class _Engines:
 class vLLMPolicy(vLLMWrapper):
     """A TorchRL policy that generates on vLLM engines, with ``vLLMWrapper``'s options and output keys.
 
-    It also writes ``weight_version``: for each sample, the version that generated its first token, as the
-    engine reports it. Requests go to the least loaded engines that serve the newest version; equal prompts
-    stay together, and requests that fail or are aborted are tried again. Copies use the same engines.
+    It also writes ``finish_reason``, and ``weight_version``: the version that generated each sample's first
+    token, as the engine reports it. Requests go through an :class:`EnginePool`. Copies use the same engines.
+
+    In history mode, ``("tokens", "full")`` ends with whatever the template puts after the reply, masked off,
+    and the next turn's prompt extends it. Those tokens have log-probabilities if the prompt's do.
 
     Args:
-        engines: One engine or several; a ``vllm.LLM`` counts as one.
+        engines: An :class:`EnginePool`, or engines to make one of; a ``vllm.LLM`` counts as one.
         generate_kwargs: TorchRL's generation options, or any field of ``vllm.SamplingParams``.
             ``prompt_logprobs=None`` lets the engines use their prefix caches. ``logprobs=k`` with k above 1
             also writes ``top_token_ids`` and ``top_log_probs``: the k likeliest tokens at each generated one.
-        return_token_versions: Also write ``token_versions``, the version of each generated token.
+        return_token_versions: Also write ``token_versions``, the version of each generated token. A request
+            that is interrupted then goes on from its tokens. Without it, it starts again under one version.
+        retokenize: In history mode, make ``full`` the tokens of the rendered history even where those differ
+            from the sampled ones, which are then masked off. A trainer in history mode needs this.
         timeout: Seconds to wait when no engine is in service.
         **kwargs: As for ``vLLMWrapper``. The tokenizer defaults to the engines', and keeps its chat template.
 
@@ -63,16 +73,22 @@ class vLLMPolicy(vLLMWrapper):
         generate_kwargs: dict[str, Any] | None = None,
         return_token_versions: bool = False,
         timeout: float = 300.0,
+        retokenize: bool = False,
         **kwargs: Any,
     ) -> None:
         require("vllm", "vllm")
         from transformers import AutoTokenizer
         from vllm import SamplingParams
 
-        handles = as_engines(engines)
+        handles = engines.engines if isinstance(engines, EnginePool) else as_engines(engines)
         if not handles:
             raise ValueError("vLLMPolicy needs at least one engine.")
-        arguments = {**kwargs, "return_token_versions": return_token_versions, "timeout": timeout}
+        arguments = {
+            **kwargs,
+            "return_token_versions": return_token_versions,
+            "timeout": timeout,
+            "retokenize": retokenize,
+        }
         tokenizer = kwargs.pop("tokenizer", None) or handles[0]._info["tokenizer"]
         if isinstance(tokenizer, str):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer)
@@ -112,15 +128,22 @@ class vLLMPolicy(vLLMWrapper):
         self._pad_token, self.padding_value = tokenizer.pad_token_id, _NO_TOKEN
         self._padded = padded
         self._arguments = {**arguments, "generate_kwargs": generate_kwargs, "tokenizer": tokenizer}
-        self.engines: list[Engine] = handles
-        self._router = Router(self.engines, timeout)
+        self._pool = (
+            engines
+            if isinstance(engines, EnginePool)
+            else EnginePool(handles, tokenizer=tokenizer, timeout=timeout)
+        )
+        self.engines: list[Engine] = self._pool.engines
+        template = {"chat_template": self.chat_template, "chat_template_name": self.chat_template_name}
+        self._turns = Turns(tokenizer, template, retokenize)
         self._stamps = ["weight_version", *["token_versions"] * return_token_versions]
         self._stamps += ["top_token_ids", "top_log_probs"] if self._top and self.generate else []
+        self._stamps += ["finish_reason"] if self.generate else []
         self.out_keys = [*self.out_keys, *self._stamps]
 
     def get_new_version(self, **kwargs: Any) -> vLLMPolicy:
         """A policy on the same engines, with some options changed."""
-        return type(self)(kwargs.pop("model", self.engines), **{**self._arguments, **kwargs})
+        return type(self)(kwargs.pop("model", self._pool), **{**self._arguments, **kwargs})
 
     def _call_generate(
         self, prompts: Any = None, *, sampling_params: Any, prompt_token_ids: Any = None
@@ -130,11 +153,14 @@ class vLLMPolicy(vLLMWrapper):
             sampling[key] = None if sampling.get(key) is None else 0
         if "top_token_ids" in self._stamps:
             sampling["logprobs"] = self._top
-        if (
-            prompt_token_ids is None
-        ):  # As when scoring. The engine would add special tokens, whatever was asked.
+        # As when scoring. The engine would add special tokens, whatever was asked.
+        if prompt_token_ids is None:
             prompt_token_ids = self.tokenizer(prompts, **self.tokenizer_kwargs)["input_ids"]
-        samples = self._router.generate(prompt_token_ids, sampling)
+        samples = self._pool._generate(
+            check_prompts(prompt_token_ids),
+            self._pool._checked(sampling),
+            resume="token_versions" in self._stamps,
+        )
         if sampling["prompt_logprobs"] is None:  # They were not asked for, so their absence is no news.
             vllm_wrapper._PROMPT_LOGPROBS_MISSING_WARNED = True
         _replies.samples = samples
@@ -142,10 +168,12 @@ class vLLMPolicy(vLLMWrapper):
 
     def _stamp(self, out: TensorDictBase) -> TensorDictBase:
         samples = [sample for group in _replies.samples for sample in group]
-        rows = [row for part in out.unbind(0) for row in (part.unbind(0) if part.ndim else [part])]
+        rows = _rows(out)
         width = max(len(sample.token_versions) for sample in samples)
         for row, sample in zip(rows, samples, strict=True):
             row.set("weight_version", torch.tensor(sample.version))
+            if self.generate:
+                row.set("finish_reason", sample.finish_reason)
             if "token_versions" in self._stamps:
                 filler = [-1] * (width - len(sample.token_versions)) * self._padded
                 row.set("token_versions", torch.tensor(sample.token_versions + filler, dtype=torch.long))
@@ -157,11 +185,84 @@ class vLLMPolicy(vLLMWrapper):
             padding.pad(rows, self.tokens_key, self.log_probs_key, self.masks_key, self._pad_token)
         return out
 
+    def _from_vllm_generate_history(
+        self, td: TensorDictBase, sampling_params: Any, out: TensorDictBase
+    ) -> TensorDictBase:
+        if self.input_key not in td:
+            raise ValueError(
+                f"History mode needs {self.input_key}, and the input has only {list(td.keys())}."
+            )
+        histories = [row.get(self.input_key) for row in td.unbind(0)]
+        prompts = [
+            self._history_prompt(row, history) for row, history in zip(td.unbind(0), histories, strict=True)
+        ]
+        out = self._generate_from_tokens(
+            [torch.tensor(prompt) for prompt in prompts], None, sampling_params, out
+        )
+        samples = [
+            (history, sample)
+            for history, group in zip(histories, _replies.samples, strict=True)
+            for sample in group
+        ]
+        turns = [
+            self._turns.close(history, s.prompt_token_ids, s.token_ids, s.finish_reason == "stop")
+            for history, s in samples
+        ]
+        for row, (_, sample), closed in zip(_rows(out), samples, turns, strict=True):
+            self._close_turn(row, sample, closed)
+        if sampling_params.prompt_logprobs is not None:
+            self._score_endings(_rows(out), turns)
+        return self._stamp(out)
+
+    def _history_prompt(self, row: TensorDictBase, history: Any) -> list[int]:
+        """An environment carries the last turn's tokens over, unless a transform has put a new prompt there."""
+        prompt, full = (row.get((self.tokens_key, field), None) for field in ("prompt", "full"))
+        real = row.get((self.masks_key, "all_attention_mask"), None)
+        last = (
+            []
+            if full is None
+            else (full[real.bool()] if real is not None and real.shape == full.shape else full).tolist()
+        )
+        if (
+            self.prefer_tokens
+            and prompt is not None
+            and (full is None or not full[: len(prompt)].equal(prompt))
+        ):
+            return prompt.tolist()
+        return self._turns.prompt(history, last)
+
+    def _score_endings(self, rows: list[TensorDictBase], turns: list[Closed]) -> None:
+        """The log-probabilities of what the template has put after each reply."""
+        key, limit = (self.log_probs_key, "full"), self._pool._info.get("max_model_len", math.inf)
+        wanted = [
+            (row, turn)
+            for row, turn in zip(rows, turns, strict=True)
+            if turn.kept < len(turn.full) < limit and row.get(key, None) is not None
+        ]
+        sampling = self._pool._checked({"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False})
+        scored = self._pool._generate([turn.full for _, turn in wanted], sampling, resume=False)
+        for (row, turn), [found] in zip(wanted, scored, strict=True):
+            row[key][max(1, turn.kept) :] = torch.tensor(found.prompt_logprobs)[max(0, turn.kept - 1) :]
+
+    def _close_turn(self, row: TensorDictBase, sample: Completion, closed: Closed) -> None:
+        prompt, response = sample.prompt_token_ids, sample.token_ids
+        row.set((self.tokens_key, "full"), torch.tensor(closed.full))
+        fillers = {
+            (self.masks_key, "all_attention_mask"): True,
+            (self.masks_key, "all_assistant_mask"): False,
+            (self.log_probs_key, "full"): torch.nan,
+        }
+        for key, filler in fillers.items():
+            if (values := row.get(key, None)) is not None:
+                row.set(key, fit(values, closed, filler))
+        texts = {"prompt": prompt, "response": response, "full": closed.full}
+        row.set(self.text_key, Text(**{field: self._turns.decode(tokens) for field, tokens in texts.items()}))
+        row.set(self.history_key, closed.history)
+
     def _mark_assistant(self, row: TensorDictBase) -> None:
         """For a template that marks nothing, TorchRL searches for the replies' text and misses their last token."""
         if self.chat_template and not re.search(r"{%-?\s*generation\s*-?%}", self.chat_template):
-            history = row[self.history_key].full.view(-1).tolist(tolist_first=True)
-            messages = [message for message in history if message["role"] != "<none>"]
+            messages = messages_of(row[self.history_key].full)
             tokens = row[self.tokens_key, "full"].tolist()
             if (
                 mask := masks.assistant_mask(self.tokenizer, self.chat_template, messages, tokens)
@@ -178,6 +279,10 @@ class vLLMPolicy(vLLMWrapper):
         return padding.unpad(
             td, self.input_key, mask_keys, self._pad_token if self._padded else _NO_TOKEN, ends_turn
         )
+
+
+def _rows(out: TensorDictBase) -> list[TensorDictBase]:
+    return [row for part in out.unbind(0) for row in (part.unbind(0) if part.ndim else [part])]
 
 
 def _likeliest(sample: Completion, count: int, length: int) -> dict[str, torch.Tensor]:
@@ -201,12 +306,21 @@ def _stamped(name: str) -> Any:
 # vLLMWrapper has one method for each kind of input and of work, and no hook after them.
 for _work in ("generate", "logprobs"):
     for _input in ("history", "text", "tokens"):
-        setattr(vLLMPolicy, f"_from_vllm_{_work}_{_input}", _stamped(f"_from_vllm_{_work}_{_input}"))
+        if (_name := f"_from_vllm_{_work}_{_input}") not in vars(vLLMPolicy):
+            setattr(vLLMPolicy, _name, _stamped(_name))
+mend_incremental_tokenizer()
+
+
+@functools.cache
+def _defaults() -> object:
+    from vllm import SamplingParams
+
+    return SamplingParams()
 
 
 def _fields(parameters: Any) -> dict[str, Any]:
     """The fields of a SamplingParams that differ from the defaults, as JSON values."""
-    default = type(parameters)()
+    default = _defaults()
     fields = {name: getattr(parameters, name) for name in parameters.__struct_fields__}
     return {
         name: dataclasses.asdict(value) if dataclasses.is_dataclass(value) else value  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrl.weight_update import WeightSyncScheme
 
-from ..weights.shards import is_a
+from ..trainer.shards import is_a
 from .updater_base import CollectorUpdater, UpdaterProxy
 
 

@@ -7,21 +7,23 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from torch import nn
-from torchrl.collectors import WeightUpdaterBase
+from torch import Tensor, nn
+from torchrl import collectors as torchrl_collectors
 
 from ..engines.attached import engine_from_json, engine_to_json
 from ..engines.base import Engine
 from ..errors import SyncError
 from ..net import rpc
 from ..net.channel import Listener
+from ..net.messages import Json, Request, T
 from ..net.ray import node_address
 from ..net.threads import background
 from ..sync.report import SyncReport, report_from_json, report_to_json
-from ..weights.shards import is_a
-from ..weights.source import flatten
+from ..trainer.shards import is_a
+from ..trainer.source import flatten
+from ..wire.protocol import Push, ReportEngines
 from . import discovery
 
 CALLBACK_SECONDS = 60.0
@@ -34,6 +36,26 @@ class _QuietSubclassing:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             super().__init_subclass__()
+
+
+class _OwnBase(abc.ABC):  # noqa: B024
+    """What we use of ``WeightUpdaterBase``, for a TorchRL that has dropped it."""
+
+    _collector_wrs: list[Any] | None = None
+    _hooks: tuple[Callable[[], object], ...] = ()
+
+    def register_collector(self, collector: object) -> None:
+        self._collector_wrs = [*(self._collector_wrs or ()), weakref.ref(collector)]
+
+    def register_post_hook(self, hook: Callable[[], object]) -> None:
+        self._hooks += (hook,)
+
+    def _call_post_hooks(self) -> None:
+        for hook in self._hooks:
+            hook()
+
+
+WeightUpdaterBase: Any = getattr(torchrl_collectors, "WeightUpdaterBase", _OwnBase)
 
 
 class _Updater(_QuietSubclassing, WeightUpdaterBase):
@@ -91,7 +113,7 @@ class CollectorUpdater(_Updater):
     def _callback_address(self) -> str:
         with self._callback_lock:
             if self._callbacks is None:
-                methods = {"report": _weakly(self._report), "push": _weakly(self._push)}
+                methods = rpc.by_type({ReportEngines: _weakly(self._report), Push: _weakly(self._push)})
                 # No size limit: TorchRL hands a proxy whatever weights the user gave the collector.
                 self._callbacks = rpc.serve(methods, self._callback_host or node_address(), limit=1 << 62)
                 self._close_callbacks = weakref.finalize(self, self._callbacks.close)
@@ -101,9 +123,9 @@ class CollectorUpdater(_Updater):
         if self._callbacks is not None:
             self._close_callbacks()
 
-    def _report(self, engines: list[dict[str, Any]]) -> None:
+    def _report(self, request: ReportEngines) -> None:
         if self._discover:
-            self._reported += map(engine_from_json, engines)
+            self._reported += map(engine_from_json, request.engines)
         with self._reporting:
             self._reports += 1
             self._reporting.notify_all()
@@ -116,8 +138,8 @@ class CollectorUpdater(_Updater):
             ):
                 raise SyncError(f"Only {self._reports} of the collector's {count} workers have started.")
 
-    def _push(self, weights: Any) -> dict[str, Any]:
-        return report_to_json(rpc.patiently(background(self.push_weights, weights)))
+    def _push(self, request: Push) -> Json:
+        return report_to_json(rpc.patiently(background(self.push_weights, request.weights)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UpdaterProxy, (self._callback_address(),)
@@ -132,10 +154,10 @@ class CollectorUpdater(_Updater):
 def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     reference = weakref.WeakMethod(method)
 
-    def call(**arguments: Any) -> Any:
+    def call(request: Request[T]) -> Any:
         if (bound := reference()) is None:
             raise SyncError("The trainer's updater no longer exists. Keep a reference to it.")
-        return bound(**arguments)
+        return bound(request)
 
     return call
 
@@ -149,9 +171,9 @@ class UpdaterProxy(_Updater):
     def __reduce__(self) -> tuple[Any, ...]:
         return UpdaterProxy, (str(self._client.address),)
 
-    def _call(self, method: str, **arguments: Any) -> Any:
+    def _ask(self, request: Request[T]) -> T:
         try:
-            return self._client.call(method, CALLBACK_SECONDS, **arguments)
+            return self._client.ask(request, CALLBACK_SECONDS)
         except ConnectionError as error:
             raise SyncError(
                 f"The trainer's updater cannot be reached ({error}). It must stay open and referenced; from "
@@ -161,7 +183,7 @@ class UpdaterProxy(_Updater):
     def report(self, policy: Any) -> None:
         """Tell the original about the engines of a policy in this process."""
         engines = discovery.engines_of_policy(policy)
-        self._call("report", engines=[engine_to_json(engine) for engine in engines])
+        self._ask(ReportEngines([engine_to_json(engine) for engine in engines]))
 
     def register_collector(self, collector: Any) -> None:
         super().register_collector(collector)
@@ -170,6 +192,8 @@ class UpdaterProxy(_Updater):
     def push_weights(self, weights: Any = None) -> SyncReport:
         if isinstance(weights, nn.Module):
             weights = weights.state_dict()
-        report = report_from_json(self._call("push", weights=None if weights is None else flatten(weights)))
+        report = report_from_json(
+            self._ask(Push(None if weights is None else cast(dict[str, Tensor], flatten(weights))))
+        )
         self._call_post_hooks()
         return report

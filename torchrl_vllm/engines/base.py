@@ -2,109 +2,77 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+import asyncio
+import collections
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self, TypedDict
 
 import torch
 
-from ..errors import EngineDiedError, EngineError
-from ..net.rpc import SilenceError
+from ..errors import EngineError
+from ..net.messages import Json
 from ..wire.label import Label
-from ..wire.protocol import Json, Server, Turn
-from .sampling import check_prompts, check_sampling
+from ..wire.protocol import Generate
+from .completion import Completion, samples_for
+from .destination import Destination, EngineStatus, Line
+from .sampling import check_prompts, check_sampling, with_logprobs
+
+_RATE_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
-class Completion:
-    """One sample for one prompt.
+class Stream(Protocol):
+    """A connection for any number of requests at once. It lives on one event loop, for as long as it runs."""
 
-    Attributes:
-        text: The generated text.
-        token_ids: The generated tokens.
-        logprobs: The log-probability of each generated token.
-        version: The weight version that generated the first token.
-        token_versions: The version that generated each token. They differ only with ``in_flight="keep"``.
-        finish_reason: ``"stop"``, ``"length"`` or ``"abort"``.
-        prompt_token_ids: The prompt, as the engine saw it.
-        prompt_logprobs: For each prompt token after the first, if ``prompt_logprobs=0`` was asked for.
-        top_logprobs: With ``logprobs=k``, for each generated token the log-probabilities of the k likeliest
-            tokens by id. The one that was sampled is always among them.
-        top_prompt_logprobs: The same for the prompt, with ``prompt_logprobs=k``.
-    """
-
-    text: str
-    token_ids: list[int]
-    logprobs: list[float]
-    version: int
-    token_versions: list[int]
-    finish_reason: str
-    prompt_token_ids: list[int]
-    prompt_logprobs: list[float] | None
-    top_logprobs: list[dict[int, float]] | None = None
-    top_prompt_logprobs: list[dict[int, float]] | None = None
-
-
-def _from_reply(reply: Json) -> Completion:
-    """JSON has no numbers for keys, so tables come as pairs."""
-    tables: Json = {
-        key: list(map(dict, reply[key])) for key in ("top_logprobs", "top_prompt_logprobs") if reply.get(key)
-    }
-    return Completion(**reply | tables)
-
-
-class Status(NamedTuple):
-    label: Label
-    load: int
-    stuck: float = 0.0
-    """Seconds that its current step has taken so far, where that is known."""
-
-
-class Workers(Protocol):
-    """The updater's own line to an engine's workers, for backends whose replies do not cover them all."""
+    async def run(self, on_status: Callable[[EngineStatus], None]) -> None:
+        """Connect, and pass on each change of status. Raises when the engine is lost, as its requests then do."""
 
     @property
-    def replicas(self) -> int: ...
+    def silent(self) -> float:
+        """Seconds since the engine last said anything."""
 
-    def watch_pause(self, server: Server | None) -> None:
-        """Have a worker resume ``server`` if the trainer dies; None once that is no longer needed."""
+    @property
+    def stuck(self) -> float: ...
 
-    def labels(self) -> list[str | None]:
-        """What each worker holds after the commit."""
+    def refresh(self) -> asyncio.Future[None] | None:
+        """Resolves once every commit that was answered before the call has been passed on. None if they have."""
+
+    async def generate(self, request: Generate, deliver: Callable[[list[Json]], None]) -> None:
+        """Deliver each sample's pieces as they come. Cancelling aborts the request."""
 
 
-class Backend(Protocol):
-    """How to reach an engine. Picklable. A failure to reach it is an OSError or an EngineError."""
-
-    address: str
-    """The same in every copy of the handle."""
-
-    host: str
-    timeout: float
+class Backend(Line, Protocol):
+    """How to reach an engine."""
 
     def describe(self) -> Json:
         """``model``, ``tokenizer``, and ``sizes``: tensor-, pipeline- and data-parallel."""
 
-    def status(self, timeout: float) -> Status: ...
+    def generate(self, request: Generate) -> list[Json]: ...
 
-    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Json]: ...
+    def stream(self) -> Stream: ...
 
-    def call_workers(self, message: Json, timeout: float) -> list[Json]:
-        """Run an operation on every worker's main thread."""
-
-    def commit(self, turn: Turn, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
-        """Pause, give the workers their turn, resume. Returns the new label and the seconds paused."""
+    def counters(self) -> Json:
+        """``label``, ``running``, ``waiting``, ``cache_usage``, and totals of generated, prompt and cached tokens."""
 
     def sleep(self, level: int) -> None: ...
 
     def wake_up(self) -> None: ...
 
-    def interrupt(self) -> None:
-        """Fail this process's calls in flight. Later calls work."""
+
+class EngineStats(TypedDict):
+    version: int
+    running: int
+    waiting: int
+    tokens_per_second: float
+    cache_usage: float | None
+    cache_hit_rate: float
+    generated_tokens: int
+    prompt_tokens: int
+    cached_tokens: int
 
 
-class Engine:
+class Engine(Destination):
     """A handle to a vLLM engine: a context manager, safe to call from several threads.
 
     A pickled or copied handle reaches the same engine, and closing it leaves the engine running.
@@ -113,28 +81,28 @@ class Engine:
         tensor_parallel_size: As the engine reports it.
         pipeline_parallel_size: Likewise.
         data_parallel_size: Likewise.
+        log_path: vLLM's output, on the engine's host, for as long as it runs. None if we did not start it.
     """
 
+    _backend: Backend
+    log_path: Path | None = None
+
     def __init__(self, backend: Backend, name: str, info: Json | None = None) -> None:
-        self._backend, self._name = backend, name
-        self._closed = False
-        self._release: Callable[[], object] = lambda: None
-        self._post_mortem: Callable[[], str] = lambda: ""
+        super().__init__(backend, name)
         with self._reaching():
             self._info = info or backend.describe()
         self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size = self._info["sizes"]
+        self._replicas, self._adapter_problem = self.data_parallel_size, self._info.get("adapter_problem")
+        self._workers = self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+        self._counted: collections.deque[tuple[float, int]] = collections.deque(maxlen=1024)
+        if info is None:
+            self._counted.append((time.monotonic(), self._info.get("generated_tokens", 0)))
 
     def __repr__(self) -> str:
         return f"{self._name} (TP={self.tensor_parallel_size})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (self._backend, self._name, self._info)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Engine) and self._backend.address == other._backend.address
-
-    def __hash__(self) -> int:
-        return hash(self._backend.address)
+        return Engine, (self._backend, self._name, self._info), {"log_path": self.log_path}
 
     def __enter__(self) -> Self:
         return self
@@ -142,29 +110,30 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
-        if self._closed:
-            raise EngineError(f"{self._name} was closed.")
-        try:
-            yield
-        except (OSError, EngineError) as error:
-            raise EngineError(f"{self._name}: {self._explain(error)}") from None
+    def stats(self) -> EngineStats:
+        """What the engine is doing, for all of its clients together.
 
-    def _explain(self, error: BaseException) -> str:
-        """The error's text, with what the engine's starter knows if it may have died."""
-        gone = isinstance(error, EngineDiedError | ConnectionError) and not isinstance(error, SilenceError)
-        more = self._post_mortem() if gone and not self._closed else ""
-        return f"{str(error).rstrip('.')}. {more}" if more else str(error)
-
-    def _status(self, timeout: float) -> Status:
+        ``running`` and ``waiting`` count samples. ``tokens_per_second`` is since this handle's last call that
+        lies five seconds back or more, or else since its first. ``cache_usage`` is the share of the KV cache
+        that requests hold, and ``cache_hit_rate`` the share of all prompt tokens so far that came from it.
+        """
         with self._reaching():
-            return self._backend.status(timeout)
-
-    @property
-    def version(self) -> int:
-        """The weight version of the last sync that this engine committed; 0 before the first."""
-        return self._status(self._backend.timeout).label.version
+            counters = self._backend.counters()
+        now, generated = time.monotonic(), counters["generated_tokens"]
+        self._counted.append((now, generated))
+        counted = list(self._counted)
+        then, before = next((c for c in reversed(counted) if now - c[0] >= _RATE_SECONDS), counted[0])
+        return EngineStats(
+            version=Label.parse(counters["label"]).version,
+            running=counters["running"],
+            waiting=counters["waiting"],
+            tokens_per_second=max(0, generated - before) / (now - then) if now > then else 0.0,
+            cache_usage=counters["cache_usage"],
+            cache_hit_rate=counters["cached_tokens"] / max(1, counters["prompt_tokens"]),
+            generated_tokens=generated,
+            prompt_tokens=counters["prompt_tokens"],
+            cached_tokens=counters["cached_tokens"],
+        )
 
     def generate(self, prompts: str | Sequence[str | Sequence[int]], **sampling: Any) -> list[Completion]:
         """Generate ``n`` completions for each prompt, in order.
@@ -173,12 +142,19 @@ class Engine:
             prompts: Texts, or lists of token ids.
             **sampling: Fields of ``vllm.SamplingParams``, such as ``max_tokens``, ``temperature`` and ``n``.
         """
-        items, sampling = check_prompts(prompts), check_sampling(sampling, self._info.get("sampling"))
+        items, sampling = (
+            check_prompts(prompts),
+            with_logprobs(check_sampling(sampling, self._info.get("sampling"))),
+        )
         if not items:
             return []
+        request = Generate(items, sampling)
         with self._reaching():
-            default = {} if sampling.get("logprob_token_ids") else {"logprobs": 0}
-            return list(map(_from_reply, self._backend.generate(items, default | sampling)))
+            pieces = self._backend.generate(request)
+        samples = samples_for(request)
+        for piece in pieces:
+            samples[piece["index"]].add(piece)
+        return [sample.completion() for sample in samples]
 
     def score(self, token_ids: Sequence[Sequence[int]]) -> list[list[float]]:
         """The log-probability of each token after the first, for each sequence."""
@@ -202,10 +178,3 @@ class Engine:
             torch.cuda.empty_cache()  # It may need what this process has only cached.
         with self._reaching():
             self._backend.wake_up()
-
-    def close(self) -> None:
-        """Drop the connections, and end the engine if this handle started it."""
-        if not self._closed:
-            self._closed = True
-            self._backend.interrupt()
-            self._release()

@@ -2,42 +2,100 @@
 
 from __future__ import annotations
 
-from typing import Any
+import time
+from collections.abc import Callable
 
+from ..net import aio
+from ..net.link import Link
+from ..net.messages import Json, Message
 from ..net.rpc import Client
 from ..wire.label import Label
-from ..wire.protocol import Json, Turn, encode
-from .base import Status, Workers
+from ..wire.protocol import (
+    CallWorkers,
+    CommitTurn,
+    Counters,
+    Describe,
+    Generate,
+    Settle,
+    Sleep,
+    Status,
+    Subscribe,
+    WakeUp,
+)
+from .destination import EngineStatus, Workers
 
 
-class HostedBackend:
+def _status(reply: Json) -> EngineStatus:
+    return EngineStatus(**{**reply, "label": Label.parse(reply["label"])})
+
+
+class ServiceLine:
     def __init__(self, address: str, timeout: float) -> None:
         self.address, self.timeout = address, timeout
         self._client = Client(address)
         self.host = self._client.address.host
 
-    def describe(self) -> Json:
-        return self._client.call("describe", self.timeout)
+    def status(self, timeout: float) -> EngineStatus:
+        return _status(self._client.ask(Status(), timeout))
 
-    def status(self, timeout: float) -> Status:
-        reply = self._client.call("status", timeout)
-        return Status(Label.parse(reply["label"]), reply["load"], reply["stuck"])
+    def call_workers(self, message: Message, timeout: float) -> list[Json]:
+        return self._client.ask(CallWorkers(message), timeout)
 
-    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Json]:
-        return self._client.call("generate", self.timeout, prompts=prompts, sampling=sampling)
+    def commit(self, request: CommitTurn, workers: Workers, timeout: float) -> tuple[Label, float]:
+        label, stall = self._client.ask(request, timeout)
+        return Label.parse(label), stall
 
-    def call_workers(self, message: Json, timeout: float) -> list[Json]:
-        return self._client.call("call_workers", timeout, message=message)
-
-    def commit(self, turn: Turn, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
-        reply = self._client.call("commit", timeout, order=encode(turn), in_flight=in_flight)
-        return Label.parse(reply["label"]), reply["stall"]
-
-    def sleep(self, level: int) -> None:
-        self._client.call("sleep", self.timeout, level=level)
-
-    def wake_up(self) -> None:
-        self._client.call("wake_up", self.timeout)
+    def settle(self, timeout: float) -> None:
+        self._client.ask(Settle(), timeout)
 
     def interrupt(self) -> None:
         self._client.close()
+
+
+class HostedBackend(ServiceLine):
+    def describe(self) -> Json:
+        return self._client.ask(Describe(), self.timeout)
+
+    def generate(self, request: Generate) -> list[Json]:
+        return self._client.ask(request, self.timeout)
+
+    def stream(self) -> HostedStream:
+        return HostedStream(self._client, self.timeout)
+
+    def counters(self) -> Json:
+        return self._client.ask(Counters(), self.timeout)
+
+    def sleep(self, level: int) -> None:
+        self._client.ask(Sleep(level), self.timeout)
+
+    def wake_up(self) -> None:
+        self._client.ask(WakeUp(), self.timeout)
+
+
+class HostedStream:
+    """All requests share one link, on which the engine also tells of each change in its status."""
+
+    _link: Link
+
+    def __init__(self, client: Client, timeout: float) -> None:
+        self._address, self._timeout = client.address, timeout
+
+    async def run(self, on_status: Callable[[EngineStatus], None]) -> None:
+        async with aio.linked(self._address, self._timeout) as self._link:
+            await aio.answer_of(
+                self._link.ask(Subscribe(self._timeout), lambda note: on_status(_status(note)))
+            )
+
+    @property
+    def silent(self) -> float:
+        return time.monotonic() - self._link.heard
+
+    @property
+    def stuck(self) -> float:
+        return self._link.other_stalled
+
+    def refresh(self) -> None:
+        """An engine tells its subscribers before it answers a commit."""
+
+    async def generate(self, request: Generate, deliver: Callable[[list[Json]], None]) -> None:
+        deliver(await aio.answer_of(self._link.ask(request, deliver)))

@@ -2,38 +2,50 @@
 
 from __future__ import annotations
 
+import asyncio
+import collections
 import concurrent.futures
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import shlex
+import statistics
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 from urllib.parse import urlsplit
 
 from ..errors import EngineError
 from ..net.http import HTTPClient, HTTPStatusError
+from ..net.messages import Json, Message, encode
 from ..net.threads import background
 from ..wire.label import (
     ADAPTER_PATH,
     ASLEEP,
     BROKEN,
-    SERVING,
     STALE,
+    UNSETTLED,
     UPDATING,
     WORKER_METHOD,
     Label,
     agreed,
 )
-from ..wire.protocol import Describe, Json, Server, Turn, encode
-from .base import Engine, Status, Workers
+from ..wire.protocol import CommitTurn, Describe, Generate, InFlight, Server
+from .base import Engine
+from .destination import EngineStatus, Workers
+from .http_stream import GENERATE, RELABEL_SECONDS, HTTPStream
 
-_GENERATE = "/inference/v1/generate"
-_PARALLEL_REQUESTS = 256
-_RELABEL_SECONDS = 2.0
+_ARRIVAL_SECONDS = 0.1  # For one call to reach the engine before the next that must follow it.
+_METRICS = {
+    "running": "num_requests_running",
+    "waiting": "num_requests_waiting",
+    "generated_tokens": "generation_tokens_total",
+    "prompt_tokens": "prefix_cache_queries_total",
+    "cached_tokens": "prefix_cache_hits_total",
+}
 
 
 class HTTPBackend:
@@ -42,7 +54,10 @@ class HTTPBackend:
         self.api_key = api_key
         self._client = HTTPClient(self.address, api_key)
         self.host = self._client.host
-        self._requests: list[int] = []
+        self._generating: dict[Future[None], int] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return HTTPBackend, (self.address, self.api_key, self.timeout)
 
     def describe(self) -> Json:
         try:
@@ -59,11 +74,11 @@ class HTTPBackend:
         sizes = [parallel[f"{kind}_parallel_size"] for kind in ("tensor", "pipeline", "data")]
         restart = self._command(served["root"], sizes, lora=bool(config.get("lora_config")))
         with self._needing("--enable-scale-out", restart, 403, 404), self._allowing(400, 422):
-            self._client.post(_GENERATE, self.timeout, {})
+            self._client.post(GENERATE, self.timeout, {})
         with self._needing(
             "torchrl-vllm installed beside it (and in VLLM_PLUGINS, if set)", restart, 500, 501
         ):
-            sampling = self.call_workers(encode(Describe()), self.timeout)[0].get("sampling")
+            sampling = self.call_workers(Describe(), self.timeout)[0].get("sampling")
         adapters = "/v1/load_lora_adapter" in self._client.get("/openapi.json", self.timeout)["paths"]
         adapter_problem = None
         if not adapters:
@@ -77,6 +92,8 @@ class HTTPBackend:
             "seed": config["model_config"]["seed"],
             "logprobs_mode": config["model_config"]["logprobs_mode"],
             "tokenizer": config["model_config"]["tokenizer"],
+            "max_model_len": served["max_model_len"],
+            "generated_tokens": self.counters()["generated_tokens"],
             "sizes": sizes,
             "sampling": sampling,
             "adapter_problem": adapter_problem,
@@ -111,102 +128,100 @@ class HTTPBackend:
             if error.status not in statuses:
                 raise
 
-    def _label(self, timeout: float) -> Label:
-        """A data-parallel server answers with an error while only some of its replicas have a new label."""
-        deadline = time.monotonic() + min(timeout, _RELABEL_SECONDS)
+    def _label_text(self, timeout: float) -> str:
+        deadline = time.monotonic() + min(timeout, RELABEL_SECONDS)
         while time.monotonic() < deadline:
             with self._allowing(500):
-                return Label.parse(self._client.get("/weight_info", timeout)["weight_version"])
+                return self._client.get("/weight_info", timeout)["weight_version"] or ""
             time.sleep(0.02)
-        return Label.parse(self._client.get("/weight_info", timeout)["weight_version"])
+        return self._client.get("/weight_info", timeout)["weight_version"] or ""
 
-    def _relabel(self, label: Label, timeout: float) -> None:
-        self._client.post("/update_weight_version", timeout, {"new_version": str(label)})
+    def _label(self, timeout: float) -> Label:
+        return Label.parse(self._label_text(timeout))
 
-    def status(self, timeout: float) -> Status:
-        return Status(self._label(timeout), sum(self._requests))
+    def _relabel(self, label: Label, timeout: float, shared: bool = False) -> None:
+        text = f"{label}{UNSETTLED if shared else ''}"
+        self._client.post("/update_weight_version", timeout, {"new_version": text})
 
-    def _watch(self, futures: list[Future[Any]], timeout: float) -> None:
-        """Wait for slow calls for as long as the engine's core answers quick ones."""
-        while concurrent.futures.wait(
-            futures, min(1, timeout / 8), concurrent.futures.FIRST_EXCEPTION
-        ).not_done:
-            if any(future.done() and future.exception() for future in futures):
-                return
+    def status(self, timeout: float) -> EngineStatus:
+        return EngineStatus(self._label(timeout), sum(list(self._generating.values())))
+
+    def _watch(self, calls: list[Future[Any]], timeout: float, deadline: float = math.inf) -> bool:
+        """Wait for slow calls for as long as the engine's core answers quick ones. False at the deadline."""
+        while (left := deadline - time.monotonic()) > 0:
+            done, pending = concurrent.futures.wait(calls, min(1, timeout / 8, left), "FIRST_EXCEPTION")
+            if not pending or any(call.exception() for call in done):
+                return True
             try:
                 self._label(timeout)
             except OSError:
                 self.interrupt()
                 raise
+        return False
 
-    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[Json]:
-        self._requests.append(len(prompts))
-        pool = ThreadPoolExecutor(min(len(prompts), _PARALLEL_REQUESTS), "torchrl-vllm-http")
+    def stream(self) -> HTTPStream:
+        return HTTPStream(self.address, self.api_key, self.timeout)
+
+    def generate(self, request: Generate) -> list[Json]:
+        # On a thread, since the caller's own may be running an event loop.
+        interrupted: Future[None] = Future()
+        self._generating[interrupted] = len(request.prompts)
         try:
-            label = self._serving()
-            futures = [pool.submit(self._generate, prompt, sampling, label) for prompt in prompts]
-            self._watch(futures, self.timeout)
-            for future in futures:
-                if future.done():
-                    future.result()
-            return [sample for future in futures for sample in future.result()]
+            return background(asyncio.run, self._generate(request, interrupted)).result()
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            self._requests.remove(len(prompts))
+            interrupted.cancel()
+            del self._generating[interrupted]
 
-    def _serving(self) -> Label:
-        deadline = time.monotonic() + self.timeout
-        while (label := self._label(self.timeout)).state == UPDATING and time.monotonic() < deadline:
-            time.sleep(0.02)
-        if label.state:
-            raise EngineError(f"it is out of service ({label.state}) until a sync gives it weights")
-        return label
+    async def _generate(self, request: Generate, interrupted: Future[None]) -> list[Json]:
+        stream = self.stream()
+        pieces: list[Json] = []
+        running = asyncio.create_task(stream.run(lambda _: None))
+        generating = asyncio.create_task(stream.generate(request, pieces.extend))
+        await asyncio.wait(
+            [running, generating, asyncio.wrap_future(interrupted)], return_when="FIRST_COMPLETED"
+        )
+        failures = [task.exception() for task in (generating, running) if task.done()]
+        if not failures or failures[0]:
+            raise next(iter(failures), None) or ConnectionError("the call was interrupted")
+        return pieces
 
-    def _generate(self, prompt: Any, sampling: dict[str, Any], label: Label) -> list[Json]:
-        if isinstance(prompt, str):
-            prompt = self._client.post("/tokenize", self.timeout, {"prompt": prompt})["tokens"]
-        # In text mode, a server names the alternatives by their text, which is ambiguous.
-        wants_text = sampling.get("detokenize", True)
-        as_text = wants_text and not _wants_alternatives(sampling)
-        body = {
-            "token_ids": prompt,
-            "sampling_params": {"max_tokens": 16, **sampling},
-            "output_mode": "text" if as_text else "tokens",
+    def counters(self) -> Json:
+        from prometheus_client.parser import text_string_to_metric_families
+
+        found = collections.defaultdict(list)
+        for family in text_string_to_metric_families(self._client.get("/metrics", self.timeout)):
+            for sample in family.samples:  # One for each replica.
+                found[sample.name.removeprefix("vllm:")].append(sample.value)
+        usage = found["kv_cache_usage_perc"]
+        return {
+            **{name: int(sum(found[metric])) for name, metric in _METRICS.items()},
+            "cache_usage": statistics.fmean(usage) if usage else None,
+            "label": self._label_text(self.timeout),
         }
-        deadline = time.monotonic() + self.timeout
-        while True:
-            try:
-                named = {"model": label.adapter_name} if label.adapter else {}
-                reply = self._client.post(_GENERATE, None, {**body, **named})
-            except HTTPStatusError as error:
-                if error.status in (400, 422):
-                    raise ValueError(str(error)) from None
-                if error.status == 500 and not self._label(self.timeout).state:  # It would fail anywhere.
-                    raise ValueError(f"The server cannot serve this request. {error}") from None
-                # 404: the adapter was replaced just now. 503: newer servers refuse requests while paused.
-                if error.status not in (404, 503) or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.05)
-            else:
-                spans = [span for choice in reply["choices"] for span in choice["weight_versions"] or ()]
-                served = {Label.parse(span["version"]) for span in spans}
-                # A request that was queued across a sync may have run with or without the wrong adapter.
-                if all(s.state == SERVING and s.adapter == label.adapter for s in served):
-                    for choice in reply["choices"] if wants_text and not as_text else ():
-                        decoded = self._client.post(
-                            "/detokenize", self.timeout, {"tokens": choice["token_ids"]}
-                        )
-                        choice["text"] = decoded["prompt"]
-                    return [
-                        _completion(prompt, sampling, reply, choice, label) for choice in reply["choices"]
-                    ]
-            label = self._serving()
 
-    def call_workers(self, message: Json, timeout: float | None) -> list[Json]:
-        body = {"method": WORKER_METHOD, "args": [json.dumps(message)]}
+    def call_workers(self, message: Message, timeout: float | None) -> list[Json]:
+        body = {"method": WORKER_METHOD, "args": [json.dumps(encode(message))]}
         return self._client.post("/collective_rpc", timeout, body)["results"]
 
-    def commit(self, turn: Turn, in_flight: str, workers: Workers, timeout: float) -> tuple[Label, float]:
+    def _pause(self, in_flight: InFlight, timeout: float) -> None:
+        def pause(mode: str) -> Future[Any]:
+            return background(self._client.post, f"/pause?mode={mode}&clear_cache=true", None)
+
+        calls = [pause(in_flight if isinstance(in_flight, str) else "wait")]
+        if not isinstance(in_flight, str):
+            deadline = time.monotonic() + max(in_flight, _ARRIVAL_SECONDS)
+            if not self._watch(calls, timeout, deadline):
+                calls.append(pause("keep"))  # That also ends the first call's wait.
+        self._watch(calls, timeout)
+        for call in calls:
+            call.result()
+
+    def settle(self, timeout: float) -> None:
+        if (text := self._label_text(timeout)).endswith(UNSETTLED):
+            self._relabel(Label.parse(text), timeout)
+
+    def commit(self, request: CommitTurn, workers: Workers, timeout: float) -> tuple[Label, float]:
+        turn, in_flight = request.turn, request.in_flight
         before = self._label(timeout)
         if before.state == UPDATING:
             before = before._replace(state=BROKEN)
@@ -214,7 +229,7 @@ class HTTPBackend:
         resting = self._client.get("/is_sleeping", timeout)["is_sleeping"]
         if resting and self._wake_weights(before, timeout):
             before = before._replace(state=STALE)
-        if Label.parse(turn.label).adapter != before.adapter and in_flight == "keep":
+        if Label.parse(turn.label).adapter != before.adapter and in_flight != "abort":
             in_flight = "wait"  # A running request cannot gain or lose an adapter.
         workers.watch_pause(
             Server(
@@ -222,12 +237,10 @@ class HTTPBackend:
             )
         )
         began = time.monotonic()
-        pausing = background(self._client.post, f"/pause?mode={in_flight}&clear_cache=true", None)
-        self._watch([pausing], timeout)
-        pausing.result()
+        self._pause(in_flight, timeout)
         self._relabel(before._replace(state=UPDATING), timeout)
         self.call_workers(
-            encode(dataclasses.replace(turn, before=str(before))), None
+            dataclasses.replace(turn, before=str(before)), None
         )  # The workers' links bound this.
         label = agreed(before, workers.labels())
         if label.adapter and not label.state and (label.version != before.version or before.state):
@@ -236,7 +249,7 @@ class HTTPBackend:
         if before.adapter and not label.state and (before.version != label.version or not label.adapter):
             with self._allowing(404):
                 self._client.post("/v1/unload_lora_adapter", timeout, {"lora_name": before.adapter_name})
-        self._relabel(label, timeout)
+        self._relabel(label, timeout, shared=request.shared and not label.state)
         if resting and not label.state:
             self._client.post("/wake_up?tags=kv_cache", timeout)
         self._client.post("/abort_requests" if label.state else "/resume", timeout, {})
@@ -256,7 +269,7 @@ class HTTPBackend:
 
     def _wake_weights(self, label: Label, timeout: float) -> bool:
         """Returns whether they were asleep. The cache stays so: a server that is wholly awake resumes by itself."""
-        if self.call_workers(encode(Describe()), timeout)[0]["asleep"] is False:
+        if self.call_workers(Describe(), timeout)[0]["asleep"] is False:
             return False
         self._relabel(label._replace(state=STALE), timeout)
         self._client.post("/wake_up?tags=weights", timeout)
@@ -264,40 +277,9 @@ class HTTPBackend:
 
     def interrupt(self) -> None:
         self._client.interrupt()
-
-
-def _wants_alternatives(sampling: Json) -> bool:
-    return bool(sampling.get("logprobs") or sampling.get("logprob_token_ids"))
-
-
-def _completion(prompt: list[int], sampling: Json, reply: Json, choice: Json, label: Label) -> Json:
-    spans = choice["weight_versions"] or ()
-    versions = [Label.parse(s["version"]).version for s in spans for _ in range(s["start"], s["end"])]
-    scored = reply.get("prompt_logprobs")
-    steps = (choice["logprobs"] or {}).get("content") or ()
-    top = top_prompt = None
-    if _wants_alternatives(sampling):
-        top = [
-            [(entry["token_id"], entry["logprob"]) for entry in (step, *step["top_logprobs"])]
-            for step in steps
-        ]
-    if sampling.get("prompt_logprobs"):
-        top_prompt = [
-            [(int(token), e["logprob"]) for token, e in step.items()] for step in scored or () if step
-        ]
-    return {
-        "text": choice.get("text", ""),
-        "token_ids": choice["token_ids"],
-        "logprobs": [token["logprob"] for token in steps],
-        "top_logprobs": top,
-        "top_prompt_logprobs": top_prompt,
-        "version": versions[0] if versions else label.version,
-        "token_versions": versions,
-        "finish_reason": choice["finish_reason"],
-        "prompt_token_ids": prompt,
-        "prompt_logprobs": scored
-        and [top[str(token)]["logprob"] for token, top in zip(prompt, scored, strict=True) if top],
-    }
+        for interrupted in list(self._generating):
+            with contextlib.suppress(concurrent.futures.InvalidStateError):
+                interrupted.set_result(None)
 
 
 class HTTPEngine(Engine):

@@ -55,14 +55,6 @@ def _short_context(model: str) -> int:
         return -1
 
 
-def check_options(options: Mapping[str, object]) -> None:
-    if options.get("data_parallel_size", 1) != 1:
-        raise ValueError(
-            "A LocalEngine is one replica. Start several, or use vllm serve --data-parallel-size "
-            "with an HTTPEngine."
-        )
-
-
 def launch(
     model: str,
     env: Mapping[str, str] | None,
@@ -74,7 +66,11 @@ def launch(
     require("vllm", "vllm")
     if not importlib.metadata.entry_points(group="vllm.general_plugins", name="torchrl_vllm"):
         raise EngineError("vLLM cannot find our plug-in. Install the package: pip install -e .")
-    check_options(options)
+    if options.get("data_parallel_size", 1) != 1:
+        raise ValueError(
+            "A LocalEngine is one replica. Start several, or use vllm serve --data-parallel-size "
+            "with an HTTPEngine."
+        )
     ranks = options["tensor_parallel_size"] * options.get("pipeline_parallel_size", 1)
     defaults, variables = engine_defaults(model, ranks, options.get("enforce_eager", True))
     variables |= dict.fromkeys(_LAUNCHER_VARIABLES, "False")
@@ -113,6 +109,7 @@ class LocalEngine(Engine):
 
     Attributes:
         pid: The engine's process id.
+        log_path: The file that vLLM's output goes to.
     """
 
     def __init__(
@@ -134,4 +131,5 @@ class LocalEngine(Engine):
             self.pid: int = child.pid
             self._child = child
             super().__init__(HostedBackend(address, timeout), f"LocalEngine pid {child.pid}")
+            self.log_path = child.log_path
             self._release, self._post_mortem = stack.pop_all().close, child.post_mortem

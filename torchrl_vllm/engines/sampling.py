@@ -9,11 +9,12 @@ import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from ..net.messages import Json
+from ..wire.protocol import Prompt
+
 _INT32, _INT64 = 2**31 - 1, 2**63 - 1
 # The sampler computes in float32, where a factor beyond these makes a logit infinite.
 _TINY, _HUGE = 1e-20, 1e20
-
-Prompt = str | list[int]
 
 
 class _Rule(NamedTuple):
@@ -112,7 +113,7 @@ _FLAG, _TEXT, _DICT = _Rule("True or False", _flag), _Rule("text", _text), _Rule
 _TOKEN, _BIAS = _whole(0), _number(-_HUGE, _HUGE)
 _TOKENS = _optional(_list_of(_TOKEN))
 _RULES = {
-    "n": _whole(1),
+    "n": _whole(1, 16_384),  # As in vLLM, which sees each sample alone and so cannot check it.
     "presence_penalty": _number(-2, 2),
     "frequency_penalty": _number(-2, 2),
     "repetition_penalty": _number(_TINY, _HUGE),
@@ -174,11 +175,16 @@ def check_sampling(sampling: Mapping[str, object], fields: Collection[str] | Non
     return checked
 
 
+def with_logprobs(sampling: Json) -> Json:
+    """Each sampled token's log-probability comes back unless the options say otherwise."""
+    return sampling if sampling.get("logprob_token_ids") else {"logprobs": 0, **sampling}
+
+
 def check_prompts(prompts: str | Sequence[str | Sequence[int]]) -> list[Prompt]:
     checked: list[Prompt] = []
     for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
         try:
-            checked.append(prompt if isinstance(prompt, str) else [operator.index(t) for t in prompt])
+            checked.append(prompt if isinstance(prompt, str) else list(map(operator.index, prompt)))
         except TypeError:
             raise TypeError("prompts must be a list of texts, or a list of lists of token ids.") from None
         if not isinstance(last := checked[-1], str) and min(last, default=0) < 0:

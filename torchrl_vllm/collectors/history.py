@@ -1,0 +1,115 @@
+"""TorchRL's history mode: each turn's token ids extend the last turn's, and line up with the rendered history."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data.llm import History
+from torchrl.envs.llm.transforms import IncrementalTokenizer
+from torchrl.modules.llm.policies import ChatHistory
+
+from ..net.messages import Json
+from .masks import shared_length
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger("torchrl_vllm")
+
+
+def messages_of(history: History) -> list[Json]:
+    messages = history.view(-1).tolist(tolist_first=True)
+    return [message for message in messages if message["role"] != "<none>"]
+
+
+def with_reply(prompt: History, content: str) -> ChatHistory:
+    reply = History(role="assistant", content=content)
+    history = ChatHistory(prompt=prompt, full=prompt.append(reply, inplace=False))
+    history.response = reply
+    return history
+
+
+class Closed(NamedTuple):
+    """A finished turn. ``kept`` of the tokens in ``full`` are the prompt's and the sampled ones, in their places."""
+
+    history: ChatHistory
+    full: list[int]
+    kept: int
+
+
+class Turns:
+    """A policy's chat template. With ``retokenize``, a turn's tokens are always the rendered history's."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Json, retokenize: bool) -> None:
+        self._tokenizer, self._template, self._retokenize = tokenizer, template, retokenize
+        self._warned = False
+
+    def _render(self, history: History, prompting: bool) -> str:
+        return history.apply_chat_template(
+            tokenizer=self._tokenizer, add_generation_prompt=prompting, **self._template
+        )
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def _extend(self, tokens: list[int], text: str) -> list[int] | None:
+        """``tokens`` and more that together spell ``text``, if it begins with them."""
+        if not tokens or not text.startswith(known := self.decode(tokens)):
+            return None
+        # With the last token in front, a tokenizer adds no space of its own.
+        after_last = self._encode(self.decode(tokens[-1:]) + text[len(known) :])
+        return tokens + (
+            after_last[1:] if after_last[:1] == tokens[-1:] else self._encode(text[len(known) :])
+        )
+
+    def prompt(self, history: History, last_turn: list[int]) -> list[int]:
+        """``last_turn`` is what the environment carried over, which may be another episode's."""
+        text = self._render(history, prompting=True)
+        return self._extend(last_turn, text) or self._encode(text)
+
+    def close(self, prompt: History, tokens: list[int], response: list[int], stopped: bool) -> Closed:
+        """The template writes the token that ends a turn, so the message must not have it too."""
+        has_end = stopped and not self._tokenizer.decode(response[-1:], skip_special_tokens=True)
+        history = with_reply(prompt, self.decode(response[:-1] if has_end else response))
+        sampled, text = tokens + response, self._render(history.full, prompting=False)
+        full = self._extend(sampled, text) or sampled
+        if (self._retokenize or not self._warned) and full != (rendered := self._encode(text)):
+            if self._retokenize:
+                return Closed(history, rendered, shared_length(sampled, rendered))
+            self._warned = True
+            logger.warning(
+                "A reply's text tokenizes otherwise than it was sampled. A trainer in tokens mode is not affected. "
+                "For one in history mode, which tokenizes it again, give the policy retokenize=True."
+            )
+        return Closed(history, full, len(sampled))
+
+
+def fit(values: torch.Tensor, closed: Closed, filler: float) -> torch.Tensor:
+    """Values for the sampled tokens, at the length of the closed turn."""
+    return torch.cat([values[: closed.kept], values.new_full((len(closed.full) - closed.kept,), filler)])
+
+
+class _ReadAsLists:
+    def __init__(self, td: TensorDictBase) -> None:
+        self.get = functools.partial(td.get, as_list=True)
+
+
+def mend_incremental_tokenizer() -> None:
+    """TorchRL 0.15's reads the last turn's tokens as one tensor, which fails unless all rows have one length."""
+    step = IncrementalTokenizer._step
+    if not hasattr(step, "__wrapped__"):
+
+        @functools.wraps(step)
+        def ragged_step(
+            self: IncrementalTokenizer, td: TensorDictBase, following: TensorDictBase
+        ) -> TensorDictBase:
+            return step(self, _ReadAsLists(td), following)
+
+        IncrementalTokenizer._step = ragged_step

@@ -1,0 +1,103 @@
+"""What an engine generates, and how that is put together from the pieces in which it arrives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from ..net.messages import Json
+from ..wire.protocol import Generate, Prompt
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sample for one prompt.
+
+    Attributes:
+        text: The generated text.
+        token_ids: The generated tokens.
+        logprobs: The log-probability of each generated token.
+        version: The weight version that generated the first token.
+        token_versions: The version that generated each token. They differ where a request outlasted a sync.
+        finish_reason: ``"stop"``, ``"length"`` or ``"abort"``. A pool never returns the last.
+        prompt_token_ids: The prompt, as the engine saw it.
+        prompt_logprobs: For each prompt token after the first, if ``prompt_logprobs=0`` was asked for.
+        top_logprobs: With ``logprobs=k``, for each generated token the log-probabilities of the k likeliest
+            tokens by id. The one that was sampled is always among them.
+        top_prompt_logprobs: The same for the prompt, with ``prompt_logprobs=k``.
+        cached_tokens: How much of the prompt came from the prefix cache, where the engine says so.
+        routed_experts: ``[tokens - 1, layers, experts]`` over prompt and completion, from an MoE engine with
+            ``enable_return_routed_experts=True``.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    version: int
+    token_versions: list[int]
+    finish_reason: str
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None = None
+    top_prompt_logprobs: list[dict[int, float]] | None = None
+    cached_tokens: int = field(default=0, compare=False)
+    routed_experts: torch.Tensor | None = field(default=None, compare=False, repr=False)
+
+
+class Sample:
+    """A completion in the making.
+
+    Attributes:
+        ending: Its last piece, once that has come.
+    """
+
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.token_versions: list[int] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.ending: Json | None = None
+
+    def add(self, piece: Json) -> None:
+        if isinstance(self.prompt, str) and piece.get("prompt_token_ids"):
+            self.prompt = piece["prompt_token_ids"]
+        self.token_ids += piece["token_ids"]
+        self.logprobs += piece["logprobs"]
+        self.token_versions += piece["token_versions"]
+        # JSON has no numbers for keys, so tables come as pairs.
+        self.top_logprobs += map(dict, piece.get("top_logprobs") or ())
+        if piece.get("finish_reason"):
+            self.ending = piece
+
+    def cut(self, length: int) -> None:
+        for values in (self.token_ids, self.logprobs, self.token_versions, self.top_logprobs):
+            del values[length:]
+
+    def completion(self) -> Completion:
+        ending, prompt = self.ending, [] if isinstance(self.prompt, str) else list(self.prompt)
+        assert ending is not None
+        # A request that went on elsewhere had its earlier tokens in its prompt.
+        scored = len(prompt) - 1
+        scores, tables, experts = map(
+            ending.get, ("prompt_logprobs", "top_prompt_logprobs", "routed_experts")
+        )
+        return Completion(
+            text=ending["text"],
+            token_ids=self.token_ids,
+            logprobs=self.logprobs,
+            version=self.token_versions[0] if self.token_versions else ending["version"],
+            token_versions=self.token_versions,
+            finish_reason=ending["finish_reason"],
+            prompt_token_ids=prompt,
+            prompt_logprobs=scores[:scored] if scores else None,
+            top_logprobs=self.top_logprobs or None,
+            top_prompt_logprobs=list(map(dict, tables[:scored])) if tables else None,
+            cached_tokens=min(ending.get("cached_tokens") or 0, len(prompt)),
+            routed_experts=None if experts is None else experts[: scored + len(self.token_ids)].clone(),
+        )
+
+
+def samples_for(request: Generate) -> list[Sample]:
+    return [Sample(prompt) for prompt in request.prompts for _ in range(request.sampling.get("n", 1))]

@@ -1,0 +1,314 @@
+"""Generation on a ``vllm serve``: any number of requests on one event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import contextlib
+import io
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from ..errors import EngineError
+from ..net.http import HTTPStatusError
+from ..net.messages import Json
+from ..net.rpc import SilenceError
+from ..wire.label import SERVING, UNSETTLED, UPDATING, Label
+from ..wire.protocol import Generate, Prompt
+from ..wire.samples import about_prompt, sampling_of_each
+from .destination import EngineStatus
+
+if TYPE_CHECKING:
+    import aiohttp
+
+GENERATE = "/inference/v1/generate"
+RELABEL_SECONDS = 2.0
+"""For this long, a data-parallel server may answer with an error while only some replicas have a new label."""
+_CONNECTIONS = 512  # Well within the usual limit on open files. Further requests wait their turn.
+_POLL_SECONDS, _QUICK_POLL_SECONDS = 0.25, 0.05
+_LONGEST_LINE = 1 << 28
+
+
+class _Attempt:
+    """One request to the server, which names its tokens' versions only at the end.
+
+    Versions only rise. So what arrived before a poll that still finds the label that the request began
+    under is of that version, and can be passed on.
+    """
+
+    def __init__(
+        self, index: int, label: Label, prompt: list[int], deliver: Callable[[list[Json]], None]
+    ) -> None:
+        self.label, self.prompt = label, prompt
+        self.token_ids: list[int] = []
+        self.steps: list[Json] = []
+        self.text = ""
+        self.delivered = 0
+        self.alternatives = False
+        self._index, self._deliver = index, deliver
+
+    def add(self, choice: Json) -> None:
+        self.token_ids += choice["token_ids"] or ()
+        self.steps += (choice["logprobs"] or {}).get("content") or ()
+        self.text += choice.get("text") or ""
+
+    def deliver(self, stop: int, versions: list[int] | None = None, **ending: object) -> None:
+        start, self.delivered = self.delivered, stop
+        steps = self.steps[start:stop]
+        piece = {
+            "index": self._index,
+            "token_ids": self.token_ids[start:stop],
+            "logprobs": [step["logprob"] for step in steps],
+            "token_versions": [self.label.version] * (stop - start)
+            if versions is None
+            else versions[start:stop],
+            "prompt_token_ids": self.prompt,
+        }
+        if self.alternatives:
+            piece["top_logprobs"] = [
+                [(entry["token_id"], entry["logprob"]) for entry in (step, *step["top_logprobs"])]
+                for step in steps
+            ]
+        self._deliver([piece | ending])
+
+
+class HTTPStream:
+    """The server tells nothing unasked, so its label is polled: one poll serves all who wait for it."""
+
+    stuck = 0.0
+    _label: Label
+
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        self._url, self._timeout = url, timeout
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._heard = time.monotonic()
+        self._wanted = asyncio.Event()
+        self._next_poll: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._attempts: set[_Attempt] = set()
+        self._hurried = 0
+        self._lost: BaseException | None = None
+        self._ready = asyncio.Event()
+
+    @property
+    def silent(self) -> float:
+        return time.monotonic() - self._heard
+
+    async def run(self, on_status: Callable[[EngineStatus], None]) -> None:
+        import aiohttp
+
+        def session(limit: int) -> aiohttp.ClientSession:
+            # The server drops a connection after five idle seconds, perhaps just as it is used again.
+            connector = aiohttp.TCPConnector(limit=limit, keepalive_timeout=2)
+            unbounded = aiohttp.ClientTimeout()  # The polls bound every request.
+            return aiohttp.ClientSession(
+                connector=connector, headers=self._headers, timeout=unbounded, read_bufsize=_LONGEST_LINE // 2
+            )
+
+        polled = self._next_poll
+        try:
+            async with session(_CONNECTIONS) as self._session, session(1) as polls:
+                while True:
+                    self._wanted.clear()
+                    polled, self._next_poll = self._next_poll, asyncio.get_running_loop().create_future()
+                    on_status(await self._poll(polls))
+                    polled.set_result(None)
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_QUICK_POLL_SECONDS if self._hurried else _POLL_SECONDS):
+                            await self._wanted.wait()
+        except BaseException as error:
+            self._lost = error if isinstance(error, OSError) else SilenceError("it stopped answering")
+            for waited in (polled, self._next_poll):
+                if not waited.done():
+                    waited.set_result(None)
+            raise
+
+    async def _poll(self, session: aiohttp.ClientSession) -> EngineStatus:
+        arrived = {attempt: len(attempt.token_ids) for attempt in self._attempts}
+        patience = time.monotonic() + RELABEL_SECONDS
+        while True:
+            try:
+                async with asyncio.timeout(self._timeout), self._calling(session, "/weight_info") as response:
+                    text = (await response.json())["weight_version"] or ""
+                break
+            except TimeoutError:
+                raise SilenceError(f"it was silent for {self._timeout:g} s") from None
+            except HTTPStatusError as error:
+                if error.status != 500 or time.monotonic() > patience:
+                    raise
+                await asyncio.sleep(0.02)
+        self._label, self._heard = Label.parse(text), time.monotonic()
+        for attempt, count in arrived.items():
+            if attempt in self._attempts and attempt.label == self._label and count > attempt.delivered:
+                attempt.deliver(count)
+        self._ready.set()
+        return EngineStatus(self._label, unsettled=text.endswith(UNSETTLED))
+
+    def refresh(self) -> asyncio.Future[None]:
+        self._wanted.set()
+        return asyncio.shield(self._next_poll)
+
+    @contextlib.asynccontextmanager
+    async def _calling(
+        self, session: aiohttp.ClientSession, path: str, body: Json | None = None, episode: str | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Leaving the block early closes the connection, and the server then aborts the request."""
+        import aiohttp
+
+        headers = {"X-Session-ID": episode} if episode else None
+        try:
+            if self._lost is not None:
+                raise aiohttp.ClientError
+            method = "GET" if body is None else "POST"
+            async with session.request(method, self._url + path, json=body, headers=headers) as response:
+                if response.status >= 400:
+                    raise HTTPStatusError(response.status, await response.text(errors="replace"))
+                yield response
+        except aiohttp.ClientError as error:
+            raise self._lost or ConnectionError(f"it is unreachable ({error})") from None
+
+    async def _post(self, path: str, body: Json) -> Json:
+        async with self._calling(self._session, path, body) as response:
+            return await response.json()
+
+    async def _serving(self) -> Label:
+        deadline = time.monotonic() + self._timeout
+        if not self._ready.is_set():
+            await self.refresh()
+        while self._lost is None and self._label.state == UPDATING and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+            await self.refresh()
+        if self._lost is not None:
+            raise self._lost
+        if self._label.state:
+            raise EngineError(f"it is out of service ({self._label.state}) until a sync gives it weights")
+        return self._label
+
+    async def generate(self, request: Generate, deliver: Callable[[list[Json]], None]) -> None:
+        each = sampling_of_each(request.sampling)
+
+        async def sample(index: int) -> None:
+            number, copy = divmod(index, len(each))
+            try:
+                await self._sample(index, request.prompts[number], each[copy], request, deliver)
+            except ValueError as error:
+                raise about_prompt(error, number, len(request.prompts)) from None
+
+        tasks = [asyncio.create_task(sample(index)) for index in range(len(request.prompts) * len(each))]
+        hurried = request.every is not None and request.every < _QUICK_POLL_SECONDS
+        self._hurried += hurried
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            self._hurried -= hurried
+            for task in tasks:
+                task.cancel()
+
+    async def _sample(
+        self,
+        index: int,
+        prompt: Prompt,
+        sampling: Json,
+        request: Generate,
+        deliver: Callable[[list[Json]], None],
+    ) -> None:
+        await self._serving()
+        if isinstance(prompt, str):
+            prompt = list((await self._post("/tokenize", {"prompt": prompt}))["tokens"])
+        # In text mode, a server names the alternatives by their text, which is ambiguous.
+        wants_text = sampling.get("detokenize", True)
+        alternatives = bool(sampling.get("logprobs") or sampling.get("logprob_token_ids"))
+        scores_prompt = sampling.get("prompt_logprobs") is not None or sampling.get(
+            "prompt_logprob_token_ids"
+        )
+        body = {
+            "token_ids": prompt,
+            "sampling_params": {"max_tokens": 16, **sampling},
+            "output_mode": "text" if wants_text and not alternatives else "tokens",
+            "stream": request.every is not None and not scores_prompt,
+        }
+        deadline = time.monotonic() + self._timeout
+        while True:
+            attempt = _Attempt(index, await self._serving(), prompt, deliver)
+            attempt.alternatives = alternatives
+            try:
+                reply, choice = await self._send(attempt, body, request.session)
+            except HTTPStatusError as error:
+                await self._forgive(error, deadline)
+                continue
+            spans = [
+                (Label.parse(s["version"]), s["end"] - s["start"]) for s in choice["weight_versions"] or ()
+            ]
+            # A request that was queued across a sync may have run with or without the wrong adapter.
+            if all(label.state == SERVING and label.adapter == attempt.label.adapter for label, _ in spans):
+                break
+            if attempt.delivered:
+                raise EngineError("a sync broke the request off")
+            await self.refresh()
+        if wants_text and alternatives:
+            attempt.text = (await self._post("/detokenize", {"tokens": attempt.token_ids}))["prompt"]
+        versions = [label.version for label, count in spans for _ in range(count)]
+        attempt.deliver(len(versions), versions, **_ending(attempt, sampling, reply, choice))
+
+    async def _send(self, attempt: _Attempt, body: Json, episode: str | None) -> tuple[Json, Json]:
+        """The last reply, and its one choice."""
+        if attempt.label.adapter:
+            body = {**body, "model": attempt.label.adapter_name}
+        async with self._calling(self._session, GENERATE, body, episode) as response:
+            if not body["stream"]:
+                reply = await response.json()
+                attempt.add(reply["choices"][0])
+                return reply, reply["choices"][0]
+            self._attempts.add(attempt)
+            try:
+                async for line in response.content:
+                    if not line.startswith(b"data: {"):
+                        continue
+                    reply = json.loads(line[6:])
+                    if "error" in reply:
+                        if attempt.delivered:
+                            raise EngineError(f"it broke the request off ({reply['error']['message']})")
+                        raise HTTPStatusError(reply["error"]["code"], reply["error"]["message"])
+                    for choice in reply["choices"]:
+                        attempt.add(choice)
+                        if choice["finish_reason"]:
+                            self._attempts.discard(attempt)
+                            await response.read()  # So that the connection can be used again.
+                            return reply, choice
+            finally:
+                self._attempts.discard(attempt)
+        raise ConnectionError("its answer ended early")
+
+    async def _forgive(self, error: HTTPStatusError, deadline: float) -> None:
+        """Raises unless the request is worth sending again."""
+        if error.status in (400, 422):
+            raise ValueError(str(error)) from None
+        await asyncio.sleep(0.05)
+        await self.refresh()
+        if error.status == 500 and self._lost is None and not self._label.state:  # It would fail anywhere.
+            raise ValueError(f"The server cannot serve this request. {error}") from None
+        # 404: the adapter was replaced just now. 503: newer servers refuse requests while paused.
+        if error.status not in (404, 503) or time.monotonic() > deadline:
+            raise error
+
+
+def _ending(attempt: _Attempt, sampling: Json, reply: Json, choice: Json) -> Json:
+    ending = {
+        "text": attempt.text,
+        "version": attempt.label.version,
+        "finish_reason": choice["finish_reason"],
+    }
+    if scored := reply.get("prompt_logprobs"):
+        tops = [(token, top) for token, top in zip(attempt.prompt, scored, strict=True) if top]
+        ending["prompt_logprobs"] = [top[str(token)]["logprob"] for token, top in tops]
+        if sampling.get("prompt_logprobs"):
+            ending["top_prompt_logprobs"] = [
+                [(int(token), entry["logprob"]) for token, entry in top.items()] for _, top in tops
+            ]
+    if experts := choice.get("routed_experts"):
+        ending["routed_experts"] = torch.from_numpy(np.load(io.BytesIO(base64.b64decode(experts))))
+    return ending
