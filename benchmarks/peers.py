@@ -1,6 +1,7 @@
 """The baselines for ``weight_sync.py``, in the same engine process as our own path."""
 
 import contextlib
+import math
 from datetime import timedelta
 
 import torch
@@ -74,7 +75,8 @@ def run_engine(options):
 
     def paused(name, arguments):
         service._run(
-            lambda: (llm.collective_rpc(name, args=tuple(arguments)), llm.reset_prefix_cache()), drain=True
+            lambda: (llm.collective_rpc(name, args=tuple(arguments)), llm.reset_prefix_cache()),
+            drain=math.inf,
         )
 
     yield service.address, str(rpc.serve({"paused": paused}).address)

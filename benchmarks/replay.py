@@ -2,6 +2,8 @@
 
     python benchmarks/replay.py [peers] [collectors] [capacity]
 
+Its rows have one shape. ``replay_ragged.py`` has those of a language model.
+
 Prints JSON lines. Times are medians in milliseconds; each server is in a process of its own.
 """
 

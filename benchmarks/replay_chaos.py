@@ -1,14 +1,17 @@
-"""Kills the replay node and its collectors under load, and audits every row.
+"""Kills the replay node, its collectors and its trainer under load, and audits every row.
 
     python benchmarks/replay_chaos.py --kills 200
 
 Each batch names its writer and number. A writer logs a batch once it is acknowledged. One buffer is large
 enough to keep every row for the audit; a second, small one wraps around while a reader checks each row that
-it samples. Processes are forked, so that a restart takes milliseconds.
+it samples. From a third, a trainer takes rows, and saves and acknowledges a checkpoint of what it has seen every
+third step. Processes are forked, so that a restart takes milliseconds.
 """
 
 import argparse
 import collections
+import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -25,7 +28,7 @@ from torchrl_vllm.net.channel import reserved_port
 
 ROWS = 4
 FORK = multiprocessing.get_context("fork")
-CAPACITIES = {"all": 1_000_000, "ring": 37}
+CAPACITIES = {"all": 1_000_000, "ring": 37, "queue": 1_000_000}
 
 
 def batch(key):
@@ -39,8 +42,34 @@ def is_whole(row):
     return len(row["tokens"]) == 1 + value % 500 and bool((row["tokens"] == value).all())
 
 
+def open_node(folder, name):
+    options = {"consume_after_n_samples": 1} if name == "queue" else {}
+    return ReplayBufferNode(CAPACITIES[name], scratch_dir=folder / name, **options)
+
+
+def checkpoints(folder):
+    """Whole lines only: a kill may have cut the last."""
+    path = folder / "checkpoints"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def trainer(folder, address, torn):
+    buffer, saved, seen = RemoteReplayBuffer(address), checkpoints(folder), []
+    log = os.open(folder / "checkpoints", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.ftruncate(log, sum(len(json.dumps(line)) + 1 for line in saved))
+    buffer.rewind(3 * len(saved))
+    for step in itertools.count(3 * len(saved) + 1):
+        with buffer.take(7, step=step, timeout=60) as rows:
+            torn.value += sum(not is_whole(row) for row in rows.unbind(0))
+            seen += zip(rows["key"].tolist(), rows["row"].tolist(), strict=True)
+        if step % 3 == 0:
+            os.write(log, f"{json.dumps(seen)}\n".encode())
+            buffer.acknowledge(step)
+            seen = []
+
+
 def node(folder, ports, ready):
-    nodes = [ReplayBufferNode(capacity, scratch_dir=folder / name) for name, capacity in CAPACITIES.items()]
+    nodes = [open_node(folder, name) for name in CAPACITIES]
     ready.send([node.serve(port=port) for node, port in zip(nodes, ports, strict=True)])
     time.sleep(3600)
 
@@ -74,7 +103,7 @@ def kill(process):
     process.join()
 
 
-def start_node(folder, ports=(0, 0)):
+def start_node(folder, ports=(0, 0, 0)):
     """Without ports, the nodes take those of their last run."""
     here, there = FORK.Pipe()
     process = start(node, folder, ports, there)
@@ -88,35 +117,48 @@ def campaign(folder, ports, kills, seed):
     collectors = [start(collector, folder, addresses, identity) for identity in range(3)]
     seen, torn = FORK.RawValue("q"), FORK.RawValue("q")
     checker = start(reader, addresses[1], seen, torn)
+    learner = start(trainer, folder, addresses[2], torn)
     for identity in range(3, 3 + kills):
         time.sleep(rng.uniform(0.05, 0.3))
-        if rng.random() < 0.5:
+        if (victim := rng.choice(["node", "collector", "trainer"])) == "node":
             kill(server)
             server, again = start_node(folder)
             assert again == addresses
             node_kills += 1
+        elif victim == "trainer":
+            kill(learner)
+            learner = start(trainer, folder, addresses[2], torn)
         else:
             victim = rng.randrange(len(collectors))
             kill(collectors[victim])
             collectors[victim] = start(collector, folder, addresses, identity)
-    for process in (*collectors, checker, server):
+    for process in (*collectors, checker, learner, server):
         kill(process)
 
     acknowledged = {int(key) for log in folder.glob("acknowledged-*") for key in log.read_text().split()}
     counts = collections.Counter()
-    with ReplayBufferNode(CAPACITIES["all"], scratch_dir=folder / "all") as survivor:
+    with open_node(folder, "all") as survivor:
         for first in range(0, len(survivor), 4096):
             for row in survivor[first : first + 4096].unbind(0):
                 counts[int(row["key"])] += 1
                 torn.value += not is_whole(row)
+    trained = collections.Counter(tuple(row) for line in checkpoints(folder) for row in line)
+    consumed = trained.total()
+    with open_node(folder, "queue") as queue:
+        queue.rewind(3 * len(checkpoints(folder)))
+        while len(queue):
+            rest = queue.sample(4096, layout="jagged")
+            trained.update(zip(rest["key"].tolist(), rest["row"].tolist(), strict=True))
     return {
         "kills": kills,
         "node_kills": node_kills,
         "acknowledged": len(acknowledged) * ROWS,
         "sampled": seen.value,
+        "consumed": consumed,
         "torn": torn.value + sum(count < ROWS for count in counts.values()),
-        "lost": len(acknowledged - counts.keys()),
-        "duplicated": sum(count > ROWS for count in counts.values()),
+        "lost": len(acknowledged - counts.keys())
+        + len(set(itertools.product(acknowledged, range(ROWS))) - trained.keys()),
+        "duplicated": sum(count > ROWS for count in counts.values()) + trained.total() - len(trained),
     }
 
 
@@ -125,7 +167,8 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch, reserved_port() as one, reserved_port() as other:
-        outcome = campaign(Path(scratch), (one, other), **vars(parser.parse_args()))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        ports = [stack.enter_context(reserved_port()) for _ in CAPACITIES]
+        outcome = campaign(Path(scratch), ports, **vars(parser.parse_args()))
     print(json.dumps(outcome))
     raise SystemExit(bool(outcome["torn"] or outcome["lost"] or outcome["duplicated"]))

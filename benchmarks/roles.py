@@ -24,12 +24,13 @@ from hosts import limit  # noqa: F401 - called by name
 import torchrl_vllm
 from torchrl_vllm.engines.hosted import HostedBackend
 from torchrl_vllm.net import rpc
-from torchrl_vllm.weights import shards
+from torchrl_vllm.net.messages import encode
+from torchrl_vllm.trainer import shards
 from torchrl_vllm.wire.checksum import checksum
 from torchrl_vllm.wire.endpoint import Endpoint
 from torchrl_vllm.wire.layout import Manifest
 from torchrl_vllm.wire.plan import LoadPlan, Use
-from torchrl_vllm.wire.protocol import Agreement, ModelInfo
+from torchrl_vllm.wire.protocol import Agreement, CallWorkers, CommitTurn, ModelInfo, Settle, Status
 
 sys.path.append(str(Path(__file__).parent.parent / "test"))
 import helpers
@@ -51,6 +52,10 @@ def engine(path, size=1, **options):
     return started, started.pid
 
 
+def replay_node(capacity):
+    return here.running.enter_context(torchrl_vllm.ReplayBufferNode(capacity)).serve(here.address)
+
+
 class Sink(Endpoint):
     """Stages everything and loads nothing, so that only the wire is measured."""
 
@@ -69,11 +74,14 @@ class Sink(Endpoint):
 
 def sink():
     here.sink = own = Sink(torch.device("cpu"))
-    methods = {
-        "status": lambda: {"label": own.label, "load": 0, "stuck": 0},
-        "call_workers": lambda message: [own.call(message)],
-        "commit": lambda order, in_flight: {"label": own.call(order)["label"], "stall": 0.0},
-    }
+    methods = rpc.by_type(
+        {
+            Status: lambda _: {"label": own.label},
+            CallWorkers: lambda request: [own.call(encode(request.message))],
+            CommitTurn: lambda request: (own.call(encode(request.turn))["label"], 0.0),
+            Settle: lambda _: None,
+        }
+    )
     listener = here.running.enter_context(contextlib.closing(rpc.serve(methods, here.address)))
     return torchrl_vllm.Engine(
         HostedBackend(str(listener.address), 300), f"sink {here.address}", {"sizes": [1, 1, 1]}

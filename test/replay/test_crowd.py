@@ -8,7 +8,8 @@ import torch
 from tensordict import TensorDict
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
-from torchrl_vllm.replay import affinity, files, leases
+from torchrl_vllm.replay.node import leases
+from torchrl_vllm.replay.storage import affinity, mapped
 
 WRITERS, ROWS = 10, 4
 
@@ -48,38 +49,38 @@ def test_rows_stay_whole_and_the_files_stay_small(crowd, capacity):
         assert sorted(stored["id"].tolist()) == list(range(max(0, written - capacity), written))
         assert (stored["x"] == stored["id"][:, None]).all()
     # Each client also holds the rows that it last read.
-    assert node._core._table.space._cells <= capacity + WRITERS * (3 * ROWS + capacity)
+    assert node._core.table.space._cells <= capacity + WRITERS * (3 * ROWS + capacity)
 
 
 @pytest.mark.parametrize(("warm_seconds", "pwrites", "batches_each"), [(1000, 0, 3), (-1, WRITERS, 1)])
 def test_only_writers_that_come_back_soon_avoid_pwrite(
     crowd, monkeypatch, warm_seconds, pwrites, batches_each
 ):
-    (node, clients), calls, pwrite = crowd(18), [], files.os.pwrite
+    (node, clients), calls, pwrite = crowd(18), [], mapped.os.pwrite
     monkeypatch.setattr(affinity, "WARM_SECONDS", warm_seconds)
     rounds(clients, 6)
-    monkeypatch.setattr(files, "_SMALLEST_RUN_BYTES", 0)
-    monkeypatch.setattr(files.os, "pwrite", lambda *arguments: calls.append(1) or pwrite(*arguments))
+    monkeypatch.setattr(mapped, "_SMALLEST_RUN_BYTES", 0)
+    monkeypatch.setattr(mapped.os, "pwrite", lambda *arguments: calls.append(1) or pwrite(*arguments))
     rounds(clients, 1)
     assert len(calls) >= pwrites and bool(calls) == bool(pwrites)
-    assert node._core._table.space._cells <= 18 + WRITERS * batches_each * ROWS
+    assert node._core.table.space._cells <= 18 + WRITERS * batches_each * ROWS
 
 
 @pytest.mark.parametrize("cause", ["the disk is full", "their writers are gone"])
 def test_kept_cells_go_to_others_when(crowd, monkeypatch, cause):
     node, clients = crowd(16)
     rounds(clients, 6)
-    space = node._core._table.space
+    space = node._core.table.space
     before = space._cells
 
     def full(*_):
         raise ReplayError("No space left")
 
     if cause == "the disk is full":
-        monkeypatch.setattr(node._core._table.files.cells, "allocate", full)
+        monkeypatch.setattr(node._core.table.files.cells, "allocate", full)
         count = 16
     else:
-        node._core._leases._sweep(float("inf"), space)
+        node._core.leases._sweep(float("inf"), space)
         count = before - 16
     node.extend(batch(100, count))
     assert space._cells == before and node["id"].min() >= 100

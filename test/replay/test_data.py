@@ -15,7 +15,7 @@ from torchrl.data.llm import History
 from torchrl.envs.transforms import RenameTransform, RewardScaling
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
-from torchrl_vllm.replay import files
+from torchrl_vllm.replay.storage import mapped
 
 DTYPES = [
     torch.bool,
@@ -50,7 +50,7 @@ def turn(length, text="hé\0\ud800"):
 def test_large_files_take_whole_runs_and_scattered_cells(connect, monkeypatch, ragged):
     """They are written with pwrite, which may also write less than it is given."""
     pwrite, calls = os.pwrite, []
-    monkeypatch.setattr(files, "_SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(mapped, "_SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(os, "pwrite", lambda fd, data, at: calls.append(at) or pwrite(fd, data[:50_000], at))
     buffer, expected = connect(11), {}
     for count in (4, 7, 3, 5, 2, 6, 9):
@@ -88,7 +88,7 @@ def test_a_write_that_the_disk_refuses_adds_no_row(connect, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOSPC, "No space left")
 
-    monkeypatch.setattr(files, "_SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(mapped, "_SMALL_FILE_BYTES", 0)
     buffer, batch = connect(4), TensorDict(x=torch.randn(2, 5000), batch_size=[2])
     with monkeypatch.context() as patch, pytest.raises(ReplayError, match="No space left"):
         patch.setattr(os, "pwrite", refuse)
@@ -194,7 +194,7 @@ def test_ragged_keys_can_be_named(connect):
         (lambda td: td.exclude(("next", "reward")), "'next', 'reward'.* is missing"),
         (lambda td: td.set("obs", td["obs"].double()), "'obs' has dtype"),
         (lambda td: td.set("obs", td["obs"][:, :1]), "'obs' has rows of shape"),
-        (lambda td: td.set("obs", NonTensorStack(*map(NonTensorData, "abc"))), "'obs' is a NonTensorStack"),
+        (lambda td: td.set("obs", NonTensorStack(*map(NonTensorData, "abc"))), "'obs' is a str"),
         (lambda td: lazy_stack([td[0], td[1].exclude("obs")]), "'obs' is missing"),
     ],
 )

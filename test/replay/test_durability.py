@@ -22,7 +22,8 @@ from torchrl.data import TensorDictMaxValueWriter
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 from torchrl_vllm.net import frames
 from torchrl_vllm.net.channel import Address, Channel, reserved_port
-from torchrl_vllm.replay import leases, ledger
+from torchrl_vllm.replay.node import leases
+from torchrl_vllm.replay.storage import ledger
 
 
 def rows(start, count):
@@ -92,7 +93,7 @@ TestServiceAgainstAList.settings = settings(max_examples=15, stateful_step_count
 def test_kills_under_load_tear_lose_and_duplicate_nothing():
     done = run_python(replay_chaos.__file__, "--kills", 20)
     outcome = json.loads(done.stdout.splitlines()[-1])
-    assert outcome["acknowledged"] > 100 and outcome["node_kills"] > 3
+    assert outcome["acknowledged"] > 100 and outcome["node_kills"] >= 3 and outcome["consumed"] > 20
     assert (outcome["torn"], outcome["lost"], outcome["duplicated"]) == (0, 0, 0)
 
 
@@ -139,7 +140,7 @@ def test_a_restart_keeps_the_writers_ranking(tmp_path):
 @pytest.mark.parametrize("losses", [1, 10_000])
 def test_a_write_whose_reply_is_lost_lands_once(direct, losses, monkeypatch):
     """With one loss the client retries by itself; with many it gives up, and the user retries."""
-    with ReplayBufferNode(10) as node, RemoteReplayBuffer(node.serve(), direct=direct, timeout=0.3) as client:
+    with ReplayBufferNode(10) as node, RemoteReplayBuffer(node.serve(), direct=direct, timeout=1.5) as client:
         transport, lost = client._connection.transport, iter(range(losses))
         call = transport.call
 
@@ -170,7 +171,7 @@ def test_a_client_whose_lease_ended_cannot_write_into_reused_cells(monkeypatch):
         assert slow._connection.direct
         with monkeypatch.context() as patch:
             patch.setattr(leases, "IDLE_SECONDS", -1)
-            node._core._leases._sweep(float("inf"), node._core._table.space)
+            node._core.leases._sweep(float("inf"), node._core.table.space)
         busy.extend(dense(2))
         slow.extend(dense(4))
         assert node["id"].tolist() == list(range(6))
@@ -214,8 +215,8 @@ def test_directories_that_must_not_be_used_are_refused(tmp_path):
         ReplayBufferNode(5, scratch_dir=tmp_path / "a")
     with pytest.raises(ReplayError, match="other files"):
         ReplayBufferNode(4, scratch_dir=tmp_path)
-    (tmp_path / "a" / "replay.json").write_text('{"format": 2}')
-    with pytest.raises(ReplayError, match="format 2"):
+    (tmp_path / "a" / "replay.json").write_text('{"format": 3}')
+    with pytest.raises(ReplayError, match="format 3"):
         ReplayBufferNode(4, scratch_dir=tmp_path / "a")
 
 

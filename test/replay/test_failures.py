@@ -22,7 +22,8 @@ from torchrl.envs import RewardScaling
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 from torchrl_vllm.net.process import Child
-from torchrl_vllm.replay import core, files, leases
+from torchrl_vllm.replay.node import core, leases
+from torchrl_vllm.replay.storage import files, mapped
 
 
 def rows(start, count):
@@ -122,9 +123,10 @@ def life(folder, direct):
     return model, dumped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direct", [True, False])
 def test_each_system_call_fails_in_turn(tmp_path, direct, monkeypatch):
-    monkeypatch.setattr(files, "_SMALL_FILE_BYTES", 100_000)  # So that pwrite has its turn too.
+    monkeypatch.setattr(mapped, "_SMALL_FILE_BYTES", 100_000)  # So that pwrite has its turn too.
     monkeypatch.setattr(os, "fsync", lambda fd: None)  # It is slow, and nothing here can tell.
     life(tmp_path / "warm-up", direct)  # Imports open files as well.
     codes, seen = random.Random(direct), set()

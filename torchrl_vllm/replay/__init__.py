@@ -1,4 +1,4 @@
-"""A replay buffer as a service: one core over mapped files, and thin transports around it.
+"""A replay buffer as a service: clients talk to nodes, and a node keeps its rows in mapped files.
 
-Knows nothing of vLLM. May import ``net`` and ``errors``.
+Knows nothing of vLLM. May import ``net``, ``disk`` and ``errors``.
 """

@@ -1,0 +1,211 @@
+"""The calls that hand out rows."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...net import rpc
+from ...net.channel import check_size
+from ..protocol import EXPIRED, ClaimTerms, Query, Reply, as_text, indices
+from ..storage.contents import SAMPLES
+from . import picker
+from .core import Core, copying
+
+_INDEX_BYTES = 22  # A row's slot and serial, as text in a reply.
+Drawn = tuple[np.ndarray, dict[str, Any]]
+
+
+class Reading:
+    """With the ``token`` of a lease, the client copies the rows. ``limit`` is the size of the largest reply."""
+
+    def __init__(self, core: Core) -> None:
+        self._core, self._table, self._leases = core, core.table, core.leases
+
+    def _picks(self, query: Query) -> bool:
+        """Whether the picker chooses, and not the sampler."""
+        table = self._table
+        if query.max_tokens is not None and not query.oldest and not table.selector.uniform:
+            raise ValueError('max_tokens does not combine with a sampler or alpha=, unless order="oldest".')
+        size = self._core.settings.group_size
+        if query.groups is not None and size is None:
+            raise ValueError("groups= needs a node with group_key= and group_size=.")
+        if isinstance(size, int) and (query.rows or 0) % size:
+            raise ValueError(
+                f"Groups have {size} rows, so a batch cannot have {query.rows}. Ask for a multiple."
+            )
+        return table.stock is not None or table.grouped or query.oldest or query.max_tokens is not None
+
+    def _limited(self) -> bool:
+        return not self._core.settings.limit.may_sample(*self._core.flow())
+
+    def _starve(self) -> None:
+        if self._core.settings.limit.samples_per_insert and time.monotonic() > self._core.starved:
+            self._core.changed.notify_all()
+        self._core.starved = time.monotonic() + 1.5
+
+    def offer(self, query: list[Any], starving: bool) -> Reply:
+        """What this node could add to a batch that several nodes make up."""
+        asked, table = Query(*query), self._table
+        with self._core.locked():
+            picks = self._picks(asked)
+            if self._limited() or not table.length:
+                return {"waiting": 0, "limited": self._limited()}
+            if starving:
+                self._starve()
+            fresh = table.fresh(asked.min_version)
+            if not picks:
+                return dict(
+                    zip(("waiting", "mass", "least"), table.selector.weigh(fresh, asked.shard), strict=True)
+                )
+            queue = picker.line_up(table, asked, fresh)
+            return {
+                "waiting": queue.waiting,
+                "groups": as_text(np.stack([queue.rows, queue.tokens, queue.written])),
+            }
+
+    def _draw(self, query: Query, token: int | None, limit: int | None) -> Drawn | None:
+        table, picks = self._table, self._picks(query)
+        if self._limited():
+            return None
+        drawn: Drawn | None = None
+        if table.length and picks:
+            queue = picker.line_up(table, query, table.fresh(query.min_version))
+            try:
+                count, full = query.fit(queue.rows, queue.tokens)
+            except ValueError:
+                if query.seed is None:
+                    raise
+                return None  # This node's share of a batch was cut for rows that have gone since.
+            if count and (full or not query.patient):
+                drawn = queue.slots[: queue.rows[:count].sum()], {}
+        elif table.length:
+            assert query.rows is not None
+            self._check_fits(table.selector.most_rows(query.rows), None, token, limit)
+            drawn = table.selector.draw(
+                query.rows, table.fresh(query.min_version), query.shard, query.patient
+            )
+        if drawn is None and query.patient:
+            self._starve()
+        return drawn
+
+    def sample(
+        self,
+        query: list[Any],
+        claim: list[Any] | None,
+        token: int | None,
+        wait: float,
+        limit: int | None = None,
+    ) -> Reply:
+        """Draw a batch, or with a ``claim`` take it. A claim that is repeated gets the same rows."""
+        core, table, asked = self._core, self._table, Query(*query)
+        terms = None if claim is None else ClaimTerms(*claim)
+
+        def draw() -> Drawn | None:
+            if terms is not None and (slots := core.stock.claimed(terms.id)) is not None:
+                return slots, {}
+            if drawn := self._draw(asked, token, limit):
+                self._count(drawn[0], terms, token, limit)
+            return drawn
+
+        with core.locked():
+            if token is not None and self._leases.use(token, table.space) is None:
+                return EXPIRED
+            if not (drawn := core.until(draw, wait)):
+                limited = self._limited()
+                why = "the collectors have not inserted enough" if limited else "too few rows qualify"
+                return {"retry": why, "limited": limited}
+            slots, info = drawn
+            ran_out = table.selector.sampler.ran_out if table.stock is None else not len(table.stock.ready())
+            notes = [[key, value] for key, value in info.items() if isinstance(value, torch.Tensor)]
+            reply: Reply = {"info": notes, "ran_out": bool(ran_out)}
+            cells = self._hold(slots, token, reply)
+        try:
+            return self._fetch(cells, reply)
+        except BaseException:
+            if terms is None:
+                self.give_back(reply["slots"], reply["serials"])
+            raise
+
+    def _count(
+        self, slots: np.ndarray, terms: ClaimTerms | None, token: int | None, limit: int | None
+    ) -> None:
+        """The draw stands, unless its batch cannot be delivered."""
+        stock = self._table.stock
+        try:
+            self._check_fits(len(slots), slots, token, limit)
+            if stock is not None and rpc.caller_left():
+                raise ConnectionError("the client has left")
+        except BaseException:
+            self._table.selector.give_back(slots)
+            raise
+        if stock is None:
+            self._core.ledger.state[SAMPLES] += len(slots)
+        elif terms is None:
+            stock.draw(slots)
+        else:
+            stock.claim(slots, terms)
+        if self._core.settings.limit.samples_per_insert:
+            self._core.changed.notify_all()
+
+    def give_back(self, slots: str, serials: str) -> None:
+        """Undo the draw of a batch that reached nobody, for those of its rows that are still there."""
+        table, state, index = self._table, self._core.ledger.state, indices(slots)
+        with self._core.locked():
+            present = index[table.present(index, serials)]
+            if table.stock is None:
+                state[SAMPLES] = max(0, state[SAMPLES] - len(index))
+                table.selector.give_back(present)
+            else:
+                table.stock.draw(present, -1)
+            self._core.changed.notify_all()
+
+    def read(self, index: object, token: int | None, limit: int | None = None) -> Reply:
+        """Rows by a list of slots, or by ``{"slice": [start, stop, step]}``."""
+        with self._core.locked():
+            if not len(slots := self._table.resolve(index)):
+                return {"slots": ""}
+            if token is not None and self._leases.use(token, self._table.space) is None:
+                return EXPIRED
+            self._check_fits(len(slots), slots, token, limit)
+            reply: Reply = {}
+            cells = self._hold(slots, token, reply)
+        return self._fetch(cells, reply)
+
+    def _check_fits(self, rows: int, slots: np.ndarray | None, token: int | None, limit: int | None) -> None:
+        """Refuse a batch before it is built. With a lease, only its indices travel."""
+        if limit is not None:
+            files = self._table.files
+            if token is not None:
+                size = 0
+            elif slots is None:
+                size = rows * files.schema.column_bytes
+            else:
+                size = files.size_of(self._table.cells(slots))
+            check_size(size + rows * _INDEX_BYTES, limit)
+
+    def _hold(self, slots: np.ndarray, token: int | None, reply: Reply) -> np.ndarray | None:
+        """Pin the rows. Returns their cells if it is for us to copy them."""
+        table = self._table
+        cells = table.cells(slots)
+        reply |= {"slots": as_text(slots), "serials": as_text(table.serials(cells))}
+        table.space.pin(cells)
+        lease = None if token is None else self._leases.use(token, table.space)
+        if lease is None:
+            return cells
+        lease.pinned = cells
+        reply |= {"cells": as_text(cells), "fields": len(table.files.schema.fields)}
+        return None
+
+    def _fetch(self, cells: np.ndarray | None, reply: Reply) -> Reply:
+        if cells is not None:
+            files = self._table.files
+            try:
+                reply["packed"] = copying(files.size_of(cells), files.read, cells).to_message()
+            finally:
+                with self._core.changed:
+                    self._table.space.unpin(cells)
+        return reply

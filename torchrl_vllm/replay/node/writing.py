@@ -1,0 +1,139 @@
+"""The calls that add rows and change them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...errors import ReplayError
+from ..protocol import EXPIRED, Reply, as_text, indices
+from ..rows import packing
+from ..rows.packing import Packed
+from ..storage.files import as_marks
+from ..storage.space import Reservation
+from .core import Core, copying
+from .leases import Lease
+
+
+class Writing:
+    """A ``ticket`` names a write by its client and number, so that a repeat is known."""
+
+    def __init__(self, core: Core) -> None:
+        self._core, self._table, self._leases = core, core.table, core.leases
+
+    def reserve(self, token: int, rows: int, sizes: str) -> Reply:
+        with self._core.locked():
+            lease = self._leases.use(token, self._table.space)
+            each = indices(sizes).reshape(-1, rows)
+            if each.min(initial=0) < 0:
+                raise ValueError("A size cannot be negative.")
+            return EXPIRED if lease is None else self._reserve_for(lease, each)
+
+    def _reserve_for(self, lease: Lease, sizes: np.ndarray) -> Reply:
+        lease.cancel(self._table.space)
+        # Only where having its own cells back would spare the client a pwrite: see Mapped.
+        helps = self._leases.crowded and not len(sizes) and self._table.files.small
+        place = lease.reservation = self._table.reserve(sizes, lease.token if helps else 0)
+        crowded = self._leases.crowded and not place.warm
+        return {"cells": as_text(place.cells), "starts": as_text(place.starts), "crowded": crowded}
+
+    def commit(
+        self,
+        token: int,
+        rows: int,
+        fields: int,
+        has: torch.Tensor | None,
+        ticket: list[int],
+        priority: torch.Tensor | None,
+        wait: float,
+    ) -> Reply:
+        """Publish the rows that a client wrote into its reservation, and give it the next one."""
+        with self._core.locked():
+            refusal = self._gate(ticket, rows, wait)
+            lease = self._leases.use(token, self._table.space)
+            if refusal or lease is None or (place := lease.reservation) is None or len(place.cells) != rows:
+                return refusal or EXPIRED
+            packing.check_sizes(place.sizes, fields, self._table.files.schema)
+            marks = as_marks(packing.marks_from_message(has, fields, rows), fields)
+            lease.reservation = None
+            reply = self._insert(place, marks, ticket, priority)
+            if not len(place.sizes):
+                with contextlib.suppress(ReplayError):  # The next write will hear that the disk is full.
+                    reply["next"] = self._reserve_for(lease, place.sizes)
+            return reply
+
+    def write(
+        self, packed: list[Any], ticket: list[int], priority: torch.Tensor | None, wait: float
+    ) -> Reply:
+        """Reserve, write and commit, for a client without the files."""
+        files = self._table.files
+        batch = Packed.from_message(packed).check(files.schema)
+        with self._core.locked():
+            if refusal := self._gate(ticket, batch.rows, wait):
+                return refusal
+            place = self._table.reserve(batch.sizes)
+        try:
+            copying(batch.nbytes, files.write, place.cells, place.starts, batch)
+        except BaseException:
+            with self._core.locked():
+                self._table.space.cancel(place)
+            raise
+        with self._core.locked():
+            if refusal := self._gate(
+                ticket, batch.rows, 0
+            ):  # A retry, or another writer, may have got in between.
+                self._table.space.cancel(place)
+                return refusal
+            return self._insert(place, as_marks(batch.has, len(batch.parts)), ticket, priority)
+
+    def _gate(self, ticket: list[int], rows: int, wait: float) -> Reply | None:
+        """The reply to a write that must not be inserted now: a repeat, or one that has to wait."""
+        core, stock = self._core, self._table.stock
+
+        def obstacle() -> str | None:
+            if core.ledger.already_written(*ticket):
+                return None
+            if stock is not None and not stock.has_room(rows):
+                return (
+                    "the rows that it would replace are claimed, or await acknowledge(). Raise the capacity"
+                )
+            # A trainer that waits for rows lifts the limit, or neither side could ever go on.
+            if core.settings.limit.may_insert(*core.flow()) or time.monotonic() < core.starved:
+                return None
+            return "the trainers have not sampled enough (samples_per_insert)"
+
+        if not core.until(lambda: obstacle() is None, wait) and (why := obstacle()):
+            return {"retry": why}
+        if (written := core.ledger.already_written(*ticket)) is None:
+            return None
+        return {"slots": as_text(self._table.slots_of(*written))}
+
+    def _insert(
+        self, place: Reservation, marks: np.ndarray, ticket: list[int], priority: torch.Tensor | None
+    ) -> Reply:
+        slots = self._table.insert(place, marks, ticket, priority)
+        self._core.starved = 0.0
+        self._core.changed.notify_all()
+        return {"slots": as_text(slots)}
+
+    def patch(
+        self, slots: str, serials: str | None, numbers: list[int], packed: list[Any]
+    ) -> list[bool] | None:
+        """Give rows new values for the fields with these numbers. None if one of their keys has gained a field."""
+        table = self._table
+        with self._core.locked():
+            schema = table.files.schema.select(numbers)
+            if table.files.schema.numbers_of(schema.by_path) != numbers:
+                return None
+            values = Packed.from_message(packed).check(schema)
+            index = table.resolve(slots) if serials is None else indices(slots)
+            present = table.present(index, serials)
+            targets, last = np.unique(index[present][::-1], return_index=True)
+            if len(targets):
+                table.patch(targets, numbers, values.take(np.flatnonzero(present)[::-1][last], schema))
+                self._core.changed.notify_all()
+            return present.tolist()

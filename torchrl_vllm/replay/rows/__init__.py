@@ -1,0 +1,1 @@
+"""Rows in their three forms: TensorDicts, columns, and bytes. Touches no file and no socket."""
