@@ -1,8 +1,9 @@
-"""torchrl-vllm train | sweep | check | replay"""
+"""torchrl-vllm train | export | sweep | check | replay"""
 
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import logging
 import os
@@ -10,14 +11,17 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from . import __version__
-from .errors import ConfigError, EngineError, ReplayError, SyncError, WeightsError
+from .disk import DiskFullError, explaining_full_disk
+from .errors import ConfigError, EngineError, EpisodeError, ReplayError, SyncError, WeightsError
 
 _USAGE = """\
 usage: torchrl-vllm COMMAND [--help]
 
   train    train a model with GRPO
+  export   turn a checkpoint of train into a folder for from_pretrained
   sweep    search hyperparameters on Ray
   check    test weight sync for a model on this hardware, or on a running server
   replay   serve a replay buffer, or show one's statistics"""
@@ -36,6 +40,20 @@ def _train(arguments: list[str]) -> int:
     from .recipes.grpo import train
 
     train(settings, task=task)
+    return 0
+
+
+def _export(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("torchrl-vllm export", description="Turn a checkpoint into a model.")
+    parser.add_argument(
+        "checkpoint", type=Path, help="a checkpoint-N folder, or a run's output_dir for its last"
+    )
+    parser.add_argument("target", type=Path, help="a new folder for from_pretrained, with LoRA merged")
+    options = parser.parse_args(arguments)
+    from .recipes.export import export
+
+    with explaining_full_disk(options.target):
+        export(options.checkpoint, options.target)
     return 0
 
 
@@ -73,10 +91,15 @@ def _replay(arguments: list[str]) -> int:
     serve.add_argument("--port", type=int, default=0)
     serve.add_argument("--alpha", type=float, help="sample by priority, with this exponent")
     serve.add_argument("--samples_per_insert", "--samples-per-insert", type=float)
+    serve.add_argument(
+        "--consume_after_n_samples", "--consume-after-n-samples", type=int, help="1 hands each row out once"
+    )
+    serve.add_argument("--group_key", "--group-key", help="hand out whole groups of rows, by this key")
+    serve.add_argument("--group_size", "--group-size", type=int, help="the number of rows in a group")
     commands.add_parser("stats", help="print a node's counters as JSON").add_argument("address")
     options = vars(parser.parse_args(arguments))
     from . import RemoteReplayBuffer, ReplayBufferNode
-    from .replay.directory import stored_capacity
+    from .replay.storage.directory import stored_capacity
 
     try:
         if options.pop("command") == "stats":
@@ -94,19 +117,21 @@ def _replay(arguments: list[str]) -> int:
                 time.sleep(3600)
     except KeyboardInterrupt:
         return 0
-    except (OSError, ValueError) as error:
+    except (OSError, TypeError, ValueError) as error:
         raise ConfigError(str(error)) from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
-    commands = {"train": _train, "sweep": _sweep, "check": _check, "replay": _replay}
+    commands = {"train": _train, "export": _export, "sweep": _sweep, "check": _check, "replay": _replay}
     if command not in commands:
         print(__version__ if command == "--version" else _USAGE)
         return 0 if command in ("-h", "--help", "--version") else 2
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # Before torch loads; see engine_defaults.
     if command == "train":
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are much of a CPU step otherwise.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A completion may hold what the terminal cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     logging.getLogger("torchrl_vllm").handlers = [handler]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -116,6 +141,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         resumes = " Run the same command to resume." if command in ("train", "sweep") else ""
         print(f"Interrupted.{resumes}", file=sys.stderr)
         return 130
-    except (ConfigError, EngineError, ReplayError, SyncError, WeightsError, ImportError) as error:
+    except (
+        ConfigError,
+        DiskFullError,
+        EngineError,
+        EpisodeError,
+        ReplayError,
+        SyncError,
+        WeightsError,
+        ImportError,
+    ) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1

@@ -1,10 +1,11 @@
 """What users type: configuration, prompts and rewards."""
 
+import contextlib
 import json
 
 import pytest
 import torch
-from helpers import PROBES, load, logprobs, save_tiny
+from helpers import PROBES, load, logprobs, save_tiny, tokenizer
 
 from torchrl_vllm import ConfigError
 from torchrl_vllm.cli import main
@@ -96,6 +97,20 @@ def test_broken_prompt_files(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ConfigError, match=message):
         read_prompts(str(tmp_path / name), "prompt")
+
+
+def test_help_gives_meanings_and_a_hint_is_never_a_key_of_another_meaning(capsys):
+    with contextlib.suppress(SystemExit):
+        main(["train", "--help"])
+    assert "(TRL's beta)" in capsys.readouterr().out
+    with pytest.raises(ConfigError, match=r"no key optimizer\.beta\. train --help"):
+        make_config({"optimizer.beta": 0.1})
+
+
+def test_options_reach_the_chat_template():
+    template = "{{ messages[-1].content }}{{ ending }}"
+    task = Task(make_config({"rollout.chat_template_kwargs": {"chat_template": template, "ending": "!"}}))
+    assert tokenizer().decode(task.tokens({"prompt": "hi"}, tokenizer())) == "hi!"
 
 
 def test_the_built_in_task_keeps_its_held_out_prompts_out():

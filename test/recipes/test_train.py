@@ -10,9 +10,12 @@ import sys
 import learning
 import psutil
 import pytest
+import torch
 import toy_task
 import yaml
 from helpers import is_gone, load, run_python, torchrun, wait_until
+
+from torchrl_vllm.cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +64,7 @@ def rise(lines):
     return last - first
 
 
-def test_it_learns_cleans_up_on_ctrl_c_and_resumes(arguments, tmp_path, untied):
+def test_it_learns_cleans_up_on_ctrl_c_and_resumes(arguments, tmp_path, untied, capsys):
     out = tmp_path / "out"
     with started(tmp_path, *arguments, "--steps=1000", "--checkpoint_every=4") as (process, reach):
         reach(5)
@@ -86,8 +89,7 @@ def test_it_learns_cleans_up_on_ctrl_c_and_resumes(arguments, tmp_path, untied):
         "wandb/**/*.wandb",
     ):
         assert list(out.glob(pattern)), pattern
-    refused = run_python(*arguments, "--lora.rank=4", check=False)
-    assert refused.returncode == 2 and "another output_dir" in refused.stderr
+    assert main([*arguments[2:], "--lora.rank=4"]) == 2 and "another output_dir" in capsys.readouterr().err
 
 
 def test_async_on_ray_outlives_an_engine_a_collector_and_the_node(arguments, tmp_path):
@@ -122,4 +124,7 @@ def test_zero3_under_accelerate_launch(arguments, tmp_path, untied, port):
     run_python(*launch, *arguments, "--steps=3", env={"DS_ACCELERATOR": "cpu"})
     assert [line["logprob_gap"] < 1e-4 for line in metrics(tmp_path)] == [True] * 3
     assert json.loads((tmp_path / "out" / "checkpoint.json").read_text())["layout"] == "zero3 on 2 ranks"
-    assert not load(tmp_path / "out" / "model").lm_head.weight.equal(load(untied).lm_head.weight)
+    trained = load(tmp_path / "out" / "model")
+    assert not trained.lm_head.weight.equal(load(untied).lm_head.weight)
+    assert main(["export", str(tmp_path / "out"), str(tmp_path / "exported")]) == 0
+    torch.testing.assert_close(load(tmp_path / "exported").state_dict(), trained.state_dict(), rtol=0, atol=0)

@@ -1,5 +1,5 @@
 """GRPO, end to end: what ``torchrl-vllm train`` runs.
 
-Written against the public API. Beyond that it uses only ``net`` for its processes, ``weights.export`` and
-``sweep.report``.
+Generation, replay and sync go through the public API. It also uses ``net`` for its processes, and ``trainer`` for
+the names of tensors in a checkpoint.
 """

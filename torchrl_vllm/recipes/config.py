@@ -1,126 +1,66 @@
-"""The recipe's settings, from a YAML file and dotted flags. ``docs/training.md`` explains each."""
+"""The recipe's settings, from a YAML file and dotted flags."""
 
 from __future__ import annotations
 
 import dataclasses
+import difflib
+import functools
 import math
 import re
+import textwrap
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import yaml
 
 from ..errors import ConfigError, require
 from ..textfiles import nearest, parse_yaml, read_yaml
+from .keys import Config
 
-
-@dataclass
-class Rollout:
-    prompts_per_step: int = 4
-    samples_per_prompt: int = 6
-    max_new_tokens: int = 12
-    temperature: float = 1.0
-    collectors: int = 1
-    max_staleness: int = 2
-
-
-@dataclass
-class Optimizer:
-    lr: float = 1e-5
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    clip_epsilon: float = 0.2
-    micro_batch_size: int = 12
-
-
-@dataclass
-class Trainer:
-    sharding: Literal["auto", "ddp", "fsdp2", "zero2", "zero3"] = "auto"
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    gradient_checkpointing: bool = False
-
-
-@dataclass
-class Lora:
-    rank: int = 0
-    alpha: float = 32.0
-    target_modules: list[str] = field(default_factory=lambda: ["all-linear"])
-
-
-@dataclass
-class Engines:
-    count: int = 1
-    tensor_parallel_size: int = 1
-    urls: list[str] = field(default_factory=list)
-    options: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class Sync:
-    enabled: bool = True
-    transport: Literal["auto", "shm", "tcp", "gloo", "nccl", "ipc"] = "auto"
-    lora: Literal["auto", "merge", "adapter"] = "auto"
-    in_flight: Literal["auto", "wait", "abort", "keep"] = "auto"
-    timeout: float = 300.0
-
-
-@dataclass
-class Config:
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    prompts: str | None = None
-    prompt_column: str = "prompt"
-    system_prompt: str | None = None
-    reward: str | None = None
-    held_out: float = 0.2
-    steps: int = 12
-    seed: int = 0
-    output_dir: str = "runs/grpo"
-    mode: Literal["sync", "async"] = "sync"
-    checkpoint_every: int = 6
-    loggers: list[Literal["csv", "tensorboard", "wandb"]] = field(default_factory=list)
-    ray_address: str | None = None
-    rollout: Rollout = field(default_factory=Rollout)
-    optimizer: Optimizer = field(default_factory=Optimizer)
-    trainer: Trainer = field(default_factory=Trainer)
-    lora: Lora = field(default_factory=Lora)
-    engine: Engines = field(default_factory=Engines)
-    sync: Sync = field(default_factory=Sync)
-
-    @property
-    def rows_per_step(self) -> int:
-        return self.rollout.prompts_per_step * self.rollout.samples_per_prompt
-
-
-_MAY_BE_ZERO = {
-    "seed",
-    "held_out",
-    "lora.rank",
-    "optimizer.lr",
-    "optimizer.weight_decay",
-    "rollout.max_staleness",
-}
 _FREE = "engine.options."
+_TEMPLATE = "rollout.chat_template_kwargs."
+_SIGNED = {"reward_weights"}
 
 
-def keys(kind: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key, with its type."""
-    for name, hint in typing.get_type_hints(kind).items():
-        if dataclasses.is_dataclass(hint):
-            yield from keys(hint, f"{prefix}{name}.")
+def _fields(kind: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
+    hints = typing.get_type_hints(kind)
+    for field in dataclasses.fields(kind):
+        if dataclasses.is_dataclass(hints[field.name]):
+            yield from _fields(hints[field.name], f"{prefix}{field.name}.")
         else:
-            yield prefix + name, hint
+            yield prefix + field.name, hints[field.name], field.metadata
 
 
-_SECTIONS = {key.rpartition(".")[0] for key, _ in keys()} | {_FREE[:-1]}
+def keys() -> Iterator[tuple[str, Any]]:
+    """Every dotted key, with its type."""
+    return ((key, hint) for key, hint, _ in _fields())
+
+
+_MAY_BE_ZERO = {key for key, _, notes in _fields() if notes["zero"]}
+_SECTIONS = {key.rpartition(".")[0] for key, _ in keys()} | {_FREE[:-1], _TEMPLATE[:-1]}
+
+
+def _no_such_key(key: str) -> ConfigError:
+    """Only the last parts of names are compared: all keys of a section look alike."""
+    known, (section, _, name) = [known for known, _ in keys()], key.rpartition(".")
+    section = next(iter(difflib.get_close_matches(section, _SECTIONS, 1, 0.7)), "")
+    prefix = f"{section}." * bool(section)
+    near = difflib.get_close_matches(
+        name, [k.removeprefix(prefix) for k in known if k.startswith(prefix)], 1, 0.7
+    )
+    same = [k for k in known if k.rpartition(".")[2] == name]
+    match = prefix + name if prefix + name in known else next(iter(same or [prefix + n for n in near]), None)
+    return ConfigError(
+        f"There is no key {key}. {f'Did you mean {match}?' if match else 'train --help lists them.'}"
+    )
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and not key.startswith(_FREE):
+        if isinstance(value, Mapping) and not key.startswith((_FREE, _TEMPLATE)):
             yield from _flatten(value, f"{key}.")
         elif value is not None or key not in _SECTIONS:
             yield key, value
@@ -128,14 +68,22 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 def _convert(key: str, value: Any, hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is types.UnionType:
-        return None if value is None else _convert(key, value, arguments[0])
+    if origin in (types.UnionType, typing.Union):
+        if value is None and type(None) in arguments:
+            return None
+        if list[str] in arguments:  # One reward, or several. A file's name may have a comma.
+            several = isinstance(value, list) or re.search(r":\w+\s*,", str(value))
+            return _convert(key, value, list[str] if several else str) or None
+        number = float in arguments and re.fullmatch(r"[-+\d.e]+", str(value))
+        return _convert(key, value, float if number else arguments[0])
+    if key == "rollout.stop" and origin is list:  # Commas and spaces are part of such a string.
+        return [_convert(key, item, str) for item in (value if isinstance(value, list) else [value]) if item]
     if origin is list:
         items = value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]
         return [
             _convert(key, item.strip() if isinstance(item, str) else item, arguments[0])
             for item in items
-            if item
+            if item not in ("", None)
         ]
     if origin is Literal:
         if value not in arguments:
@@ -148,7 +96,7 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
     if hint is bool and type(value) is bool:
         return value
     if hint in (int, float) and type(value) in (int, float) and math.isfinite(value) and hint(value) == value:
-        if value < 0 or (value == 0 and key not in _MAY_BE_ZERO):
+        if (value < 0 and key not in _SIGNED) or (value == 0 and key not in _MAY_BE_ZERO):
             raise ConfigError(
                 f"{key} must be {'at least' if key in _MAY_BE_ZERO else 'above'} 0, not {value}."
             )
@@ -198,8 +146,11 @@ def make_config(*layers: Mapping[str, Any]) -> Config:
         if key.startswith(_FREE):
             config.engine.options[key.removeprefix(_FREE)] = _engine_option(key, value)
             continue
+        if key.startswith(_TEMPLATE):
+            config.rollout.chat_template_kwargs[key.removeprefix(_TEMPLATE)] = value
+            continue
         if key not in hints:
-            raise ConfigError(f"There is no key {key}. {nearest(key, hints)}")
+            raise _no_such_key(key)
         section, _, name = key.rpartition(".")
         setattr(getattr(config, section) if section else config, name, _convert(key, value, hints[key]))
     if config.rollout.samples_per_prompt < 2:
@@ -208,6 +159,14 @@ def make_config(*layers: Mapping[str, Any]) -> Config:
         raise ConfigError(
             f"held_out is the share of prompts kept for evaluation, below 1, not {config.held_out}."
         )
+    if config.agent and config.rewards:
+        raise ConfigError("An agent returns its own reward. Set agent or reward, not both.")
+    if config.reward_weights and len(config.reward_weights) != max(1, len(config.rewards)):
+        raise ConfigError(
+            f"reward_weights has {len(config.reward_weights)} numbers for {len(config.rewards)} rewards."
+        )
+    if config.optimizer.clip_epsilon >= 1:
+        raise ConfigError(f"optimizer.clip_epsilon must be below 1, not {config.optimizer.clip_epsilon}.")
     return config
 
 
@@ -222,15 +181,23 @@ def parse_arguments(arguments: Sequence[str]) -> Config:
             raise ConfigError(f"Expected --key value, not {flag!r}. The configuration file comes first.")
         key = flag[2:].replace("-", "_")
         if not equals and (not rest or rest[0].startswith("--")):
-            raise ConfigError(
-                f"{flag} needs a value." if key in hints else f"There is no key {key}. {nearest(key, hints)}"
-            )
+            raise ConfigError(f"{flag} needs a value.") if key in hints else _no_such_key(key)
         text = text if equals else rest.pop(0)
-        literal = hints.get(key) in (str, str | None) and text != "null"
-        flags[key] = text if literal else _parse_flag(key, text)
+        literal = hints.get(key) in (str, str | None) or (
+            key in ("reward", "rollout.stop") and text[:1] != "["
+        )
+        flags[key] = text if literal and text != "null" else _parse_flag(key, text)
     return make_config(from_file, flags)
 
 
 def describe() -> str:
-    defaults = dict(_flatten(dataclasses.asdict(Config())))
-    return "\n".join(f"  --{key:<32}{defaults.get(key, '')}" for key, _ in keys())
+    lines = []
+    for key, hint, notes in _fields():
+        default = functools.reduce(getattr, key.split("."), Config())
+        literals = [h for h in (hint, *typing.get_args(hint)) if typing.get_origin(h) is Literal]
+        choices = f" ({', '.join(typing.get_args(literals[0]))})" if literals else ""
+        lines.append(f"  --{key:<32}{'' if default in (None, [], {}) else default}".rstrip())
+        lines += textwrap.wrap(
+            notes["help"] + choices, 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+        )
+    return "\n".join(lines)

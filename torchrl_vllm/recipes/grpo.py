@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import statistics
+import itertools
+import json
+import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,38 +13,44 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
+from tensordict import TensorDictBase
 
 from .. import ConfigError, EngineError, RemoteReplayBuffer, SyncReport, vLLMRemoteWeightUpdater
+from ..disk import explaining_full_disk
 from ..errors import loading_model, require
-from ..weights.export import save_merged
-from .config import Config, make_config
-from .learner import Learner
+from ..net.messages import Json
+from ..trainer.export import save_merged
+from . import metrics
+from .config import make_config
+from .keys import Config
+from .learner import Learner, Sequence
 from .outputs import Outputs
+from .ranks import Ranks, joined
 from .rollouts import Rollouts
-from .supervisor import Supervisor
+from .supervisor import HELD_STEPS, Supervisor, context_of
 from .task import Task
 
-METRICS = ("reward", "loss", "logprob_gap", "sync_seconds", "staleness", "seconds")
+logger = logging.getLogger("torchrl_vllm")
+METRICS = metrics.NAMES
 _PATIENCE_SECONDS = 3600.0  # For one batch of rollouts, a restart of the engines included.
 
 
 def train(
-    config: Config, report: Callable[[dict[str, Any]], object] = lambda line: None, task: Task | None = None
+    config: Config, report: Callable[[Json], object] = lambda line: None, task: Task | None = None
 ) -> None:
     """Run or resume a training. Under torchrun or Accelerate, every rank calls this."""
     require("vllm", "vllm")
     task = task or Task(config)
-    outputs = Outputs(config, task.digests)
-    if outputs.finished:
-        print(f"{outputs.folder} has finished its {outputs.resumed['step']} steps. Raise steps to go on.")
-        for line in outputs.earlier_lines():
-            report(line)
-        return
-    with contextlib.ExitStack() as stack:
-        device = stack.enter_context(_process_group(config))
-        Run(config, task, outputs, device, stack).train(report)
+    with explaining_full_disk(Path(config.output_dir)), contextlib.ExitStack() as stack:
+        ranks = stack.enter_context(joined())
+        ranks.check_shared(Path(config.output_dir))
+        outputs = Outputs(config, task.digests)
+        if outputs.finished:
+            print(f"{outputs.folder} has finished its {outputs.resumed['step']} steps. Raise steps to go on.")
+            for line in outputs.earlier_lines():
+                report(line)
+        else:
+            Run(config, task, outputs, ranks, stack).train(report)
 
 
 def main(hparams: dict[str, Any]) -> None:
@@ -58,72 +65,61 @@ def check(hparams: dict[str, Any]) -> None:
     Task(make_config(hparams))
 
 
-@contextlib.contextmanager
-def _process_group(config: Config) -> Iterator[torch.device]:
-    ranks, device = int(os.environ.get("WORLD_SIZE", 1)), torch.device("cpu")
-    if config.rows_per_step % ranks:
-        raise ConfigError(
-            f"{config.rows_per_step} rollouts a step cannot be split over {ranks} ranks. Change rollout.*."
-        )
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
-    if ranks == 1 or dist.is_initialized():
-        yield device
-        return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield device
-    dist.destroy_process_group()
-
-
 class Run:
-    """One rank's part. The first rank also has the supervisor, and writes the outputs."""
+    """One rank's part. The first rank also has the supervisor, takes the rollouts, and writes the outputs."""
 
     def __init__(
-        self, config: Config, task: Task, outputs: Outputs, device: torch.device, stack: contextlib.ExitStack
+        self, config: Config, task: Task, outputs: Outputs, ranks: Ranks, stack: contextlib.ExitStack
     ) -> None:
         from transformers import AutoTokenizer
 
-        self._config, self._task, self._outputs = config, task, outputs
-        self._ranks = dist.get_world_size() if dist.is_initialized() else 1
+        self._config, self._task, self._outputs, self._ranks = config, task, outputs, ranks
         self._async = config.mode == "async"
         with loading_model(config.model):
             self._tokenizer = AutoTokenizer.from_pretrained(config.model)
+        self._supervisor: Supervisor | None = None
+        refusal = None
+        if ranks.is_first:
+            try:
+                task.fit(self._tokenizer, context := context_of(config))
+            except ConfigError as error:
+                refusal = str(error)
+        if refusal := ranks.from_first(refusal):
+            raise ConfigError(refusal)
         # First, so that the model is in the cache by the time the engines look for it.
-        self._learner = Learner(config, device)
+        self._learner = Learner(config, ranks.device)
         outputs.check_resumable("layout", self._learner.layout)
         if outputs.resumed["step"]:
             self._learner.load(outputs.resumed_folder)
-        self._supervisor: Supervisor | None = None
-        if self._ranks == 1 or dist.get_rank() == 0:
+        if ranks.is_first:
             stack.enter_context(outputs.writing())
-            self._supervisor = stack.enter_context(contextlib.closing(Supervisor(config, outputs)))
+            self._supervisor = stack.enter_context(contextlib.closing(Supervisor(config, outputs, context)))
             print(f"Starting vLLM on {config.model} ...", flush=True)
             self._supervisor.start()
-        address = self._from_first_rank(self._supervisor and self._supervisor.address)
-        self._buffer = stack.enter_context(RemoteReplayBuffer(address, timeout=config.sync.timeout))
-        in_flight = {"auto": "keep" if self._async else "wait"}.get(
-            config.sync.in_flight, config.sync.in_flight
-        )
+            self._buffer = stack.enter_context(
+                RemoteReplayBuffer(self._supervisor.address, timeout=config.sync.timeout)
+            )
+            self._buffer.rewind(
+                outputs.resumed["step"]
+            )  # What was trained on since the checkpoint comes again.
+            self._rollouts = Rollouts(config, task, self._tokenizer, self._supervisor.engines)
+            stack.callback(self._rollouts.close)
+        ranks.from_first(None)
+        in_flight = config.sync.in_flight
         self._updater = stack.enter_context(
             vLLMRemoteWeightUpdater(
                 self._supervisor.engines if self._supervisor else [],
                 self._learner.model,
                 transport=config.sync.transport,
                 lora=config.sync.lora,
-                in_flight=in_flight,
+                in_flight=("keep" if self._async else "wait") if in_flight == "auto" else in_flight,
                 min_engines=0 if self._async else 1,  # The supervisor replaces them.
-                first_version=outputs.resumed["version"] + 1,
+                first_version=max(1, outputs.resumed["version"]),
                 timeout=config.sync.timeout,
             )
         )
         self._version, self._sync_seconds = 0, 0.0
         self._syncing: Future[SyncReport] | None = None
-
-    def _from_first_rank(self, value: Any) -> Any:
-        box = [value]
-        if self._ranks > 1:
-            dist.broadcast_object_list(box, 0)
-        return box[0]
 
     @contextlib.contextmanager
     def _timed(self, activity: str) -> Iterator[None]:
@@ -131,88 +127,110 @@ class Run:
         yield
         self._outputs.note("trainer", activity, start, time.time())
 
-    def train(self, report: Callable[[dict[str, Any]], object]) -> None:
+    def train(self, report: Callable[[Json], object]) -> None:
         config, outputs, supervisor = self._config, self._outputs, self._supervisor
         done = outputs.resumed["step"]
         for earlier in outputs.lines:  # A sweep that resumes this trial counts its steps from the start.
             report(earlier)
         if config.sync.enabled:
             self._synced(self._updater.push_weights())
-        summary = {
-            "held_out_before": outputs.resumed["held_out_before"] if done else self._evaluate("before")
-        }
-        self._rollouts = None
+        before = outputs.resumed["held_out_before"] if done else self._evaluate(0, "before training")
         if supervisor and self._async:
             supervisor.supervise(self._updater)
-        elif supervisor:
-            self._rollouts = Rollouts(config, supervisor.engines, self._buffer, done, updater=self._updater)
         for step in range(done + 1, config.steps + 1):
             line = self._step(step)
+            due = config.eval_every and step % config.eval_every == 0
+            if due and (reward := self._evaluate(step, f"after step {step}")) is not None:
+                line["held_out_reward"] = reward
             if supervisor:
                 supervisor.step = step
                 outputs.log(line)
             if step % config.checkpoint_every == 0 or step == config.steps:
-                self._checkpoint(step, summary)
+                self._checkpoint(step, before)
             if supervisor:
                 report(line)
         self._finish_sync()
         self._export()
-        summary["held_out_after"] = self._evaluate("after")
+        after = self._evaluate(config.steps, "after training")
         if supervisor:
-            outputs.write_json("summary.json", summary)
+            outputs.write_json("summary.json", {"held_out_before": before, "held_out_after": after})
             print(f"Wrote the model, metrics and plots to {outputs.folder}", flush=True)
 
-    def _step(self, step: int) -> dict[str, Any]:
+    def _step(self, step: int) -> Json:
         began = time.time()
-        with self._timed("wait"):
-            batch = self._next_batch()
-        for index, start, stop in {tuple(row["generated"].tolist()) for row in batch.unbind(0)}:
-            self._outputs.note(f"collector {index:.0f}", "generate", start, stop)
-        with self._timed("train"):
-            line = self._learner.step(batch)
-        version, trained_at = int(batch["weight_version"].min()), self._version
+        line: Json = {"step": step}
+        with contextlib.ExitStack() as stack:
+            with self._timed("wait"):
+                batch = stack.enter_context(self._take(self._supervisor, step)) if self._supervisor else None
+                rows = self._ranks.deal(None if batch is None else self._shares(batch))
+            if batch is not None:
+                line |= self._describe(batch, step)
+            with self._timed("train"):
+                line |= self._learner.step(rows, step)
+        if self._supervisor and step > HELD_STEPS:
+            self._buffer.acknowledge(step - HELD_STEPS)
         with self._timed("sync"):
             self._sync()
-        [reward] = self._learner.total(float(batch["reward"].mean()) / self._ranks)
-        return {
-            "step": step,
-            "reward": reward,
-            "weight_version": version,
-            "sync_seconds": self._sync_seconds,
-            **line,
-            "staleness": max(0, trained_at - version),
-            "seconds": time.time() - began,
-        }
+        return {**line, "sync_seconds": self._sync_seconds, "seconds": time.time() - began}
 
-    def _next_batch(self) -> Any:
-        if self._rollouts is not None:
-            self._rollouts.collect()
-        oldest = self._version - self._config.rollout.max_staleness if self._async else None
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+    @contextlib.contextmanager
+    def _take(self, supervisor: Supervisor, step: int) -> Iterator[TensorDictBase]:
+        """The node keeps the batch until a checkpoint has this step in it."""
+        schedule, deadline = supervisor.schedule, time.monotonic() + _PATIENCE_SECONDS
         while True:
-            try:
-                return self._buffer.sample(
-                    self._config.rows_per_step // self._ranks, timeout=2, min_version=oldest
+            if not self._async and not len(self._buffer):
+                self._rollouts.collect(schedule.first, self._buffer)
+            with contextlib.ExitStack() as stack:
+                try:
+                    taking = self._buffer.take(
+                        groups=1, order="oldest", layout="jagged", step=step, timeout=2
+                    )
+                    batch = stack.enter_context(taking)
+                except TimeoutError:
+                    if supervisor.error or time.monotonic() > deadline:
+                        raise supervisor.error or EngineError(
+                            "No batch of rollouts has come for an hour."
+                        ) from None
+                    continue
+                number, behind = int(batch["batch"][0]), self._version - int(batch["weight_version"].min())
+                usable = (
+                    behind <= self._config.rollout.max_staleness if self._async else number == schedule.first
                 )
-            except TimeoutError:
-                if self._supervisor and self._supervisor.error:
-                    raise self._supervisor.error from None
-                if time.monotonic() > deadline:
-                    raise
+                if schedule.arrive(number, usable):
+                    yield batch
+                    return
+
+    def _shares(self, batch: TensorDictBase) -> list[list[Sequence]]:
+        """As many rows for each rank, and about as many tokens."""
+        masked = batch["truncated"] & self._config.optimizer.mask_truncated
+        columns = (batch[key].unbind(0) for key in ("tokens", "sampled", "log_probs"))
+        rows = [
+            Sequence(tokens.clone(), sampled & ~mask, log_probs.clone(), advantage)
+            for tokens, sampled, log_probs, mask, advantage in zip(
+                *columns, masked, batch["advantage"].tolist(), strict=True
+            )
+        ]
+        rows.sort(key=lambda row: -len(row.tokens))
+        rows += [rows[-1]._replace(sampled=rows[-1].sampled & False)] * (-len(rows) % self._ranks.count)
+        return [rows[rank :: self._ranks.count] for rank in range(self._ranks.count)]
+
+    def _describe(self, batch: TensorDictBase, step: int) -> Json:
+        records = [{"step": step, **json.loads(record)} for record in batch["record"] if record]
+        self._outputs.log_completions(records)
+        collector, start, stop = batch["generated"][0].tolist()
+        self._outputs.note(f"collector {collector:.0f}", "generate", start, stop)
+        version, found = int(batch["weight_version"].min()), metrics.of_rollouts(records, stop - start)
+        if found["unscored"] == 1:
+            logger.warning("No rollout of step %d has a reward: every function returned None.", step)
+        return {**found, "weight_version": version, "staleness": max(0, self._version - version)}
 
     def _sync(self) -> None:
-        if not self._config.sync.enabled:
-            return
-        if self._async:
+        if self._config.sync.enabled and self._async:
             self._finish_sync()  # So that each step has a version of its own, and staleness counts steps.
             self._syncing = self._updater.push_weights(wait=False)
             self._syncing.add_done_callback(self._note_when_done)
             self._version += 1
-        elif self._rollouts is not None:
-            self._rollouts.collector.update_policy_weights_()
-            assert self._updater.last_report is not None
-            self._synced(self._updater.last_report)
-        else:
+        elif self._config.sync.enabled:
             self._synced(self._updater.push_weights())
 
     def _finish_sync(self) -> None:
@@ -232,41 +250,37 @@ class Run:
         now = time.time()
         self._outputs.note("engines", "paused", now - report.stall_seconds, now)
 
-    def _evaluate(self, when: str) -> float | None:
+    def _evaluate(self, step: int, when: str) -> float | None:
         """The engines' mean reward on the held-out prompts, with greedy decoding."""
-        rows, supervisor = self._task.held_out, self._supervisor
-        if not rows or not supervisor:
-            return None
-        prompts = [self._task.tokens(row, self._tokenizer) for row in rows]
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            for engine in supervisor.engines:
-                try:
-                    if engine.version < self._version:
-                        raise EngineError(f"{engine!r} has not reached version {self._version}.")
-                    answers = engine.generate(
-                        prompts, max_tokens=self._config.rollout.max_new_tokens, temperature=0
-                    )
-                except EngineError as error:
-                    failure = error
-                    continue
-                mean = statistics.fmean(
-                    self._task.reward(r, a.text) for r, a in zip(rows, answers, strict=True)
-                )
-                print(f"Held-out reward {when} training: {mean:.3f} on {len(rows)} prompts", flush=True)
-                return mean
-            if not self._async or supervisor.error or time.monotonic() > deadline:
-                raise supervisor.error or failure
-            time.sleep(1)  # The supervisor is replacing them.
+        self._finish_sync()
+        mean, supervisor, deadline = None, self._supervisor, time.monotonic() + _PATIENCE_SECONDS
+        while supervisor and self._task.held_out and mean is None:
+            try:
+                self._rollouts.pool.engines[:] = supervisor.engines
+                found = list(itertools.chain(*self._rollouts.run(self._task.held_out, 1, 0.0, step)))
+                if min(rollout.version for rollout in found) < self._version:
+                    raise EngineError(f"The engines have not reached version {self._version}.")
+                mean = metrics.mean_reward([rollout.reward for rollout in found])
+                print(f"Held-out reward {when}: {mean:.3f} on {len(found)} prompts", flush=True)
+            except EngineError as error:
+                if not self._async or supervisor.error or time.monotonic() > deadline:
+                    raise supervisor.error or error from None
+                time.sleep(1)  # The supervisor is replacing them.
+        return self._ranks.from_first(mean)
 
-    def _checkpoint(self, step: int, summary: dict[str, Any]) -> None:
-        folder = Path(self._from_first_rank(self._supervisor and str(self._outputs.new_checkpoint(step))))
-        with self._timed("checkpoint"), _quiet():
+    def _checkpoint(self, step: int, held_out_before: float | None) -> None:
+        folder = self._ranks.from_first(self._outputs.new_checkpoint(step) if self._supervisor else Path())
+        with self._timed("checkpoint"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
             self._learner.save(folder)
         if self._supervisor:
-            self._outputs.point_at(
-                folder, step, version=self._version, layout=self._learner.layout, **summary
-            )
+            state = {
+                "version": self._version,
+                "layout": self._learner.layout,
+                "held_out_before": held_out_before,
+            }
+            self._outputs.point_at(folder, step, batches=self._supervisor.schedule.state(), **state)
+            self._buffer.acknowledge(step)
 
     def _export(self) -> None:
         draft = self._outputs.new_model() if self._supervisor else self._outputs.folder
@@ -274,10 +288,3 @@ class Run:
         if self._supervisor:
             self._tokenizer.save_pretrained(draft)
             self._outputs.publish_model(draft, version=self._version)
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        yield

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from .. import disk
@@ -40,7 +42,7 @@ class Inventory:
 
     def claim(self, name: str) -> Path:
         """Record a file or folder before it is made. If the name is somebody else's, it gets a number."""
-        stem, suffix = (name[:-5], ".yaml") if name.endswith(".yaml") else (name, "")
+        stem, suffix = os.path.splitext(name) if name.endswith((".yaml", ".jsonl")) else (name, "")
         numbered = (f"{stem}_{number}{suffix}" for number in itertools.count(2))
         name = next(free for free in itertools.chain([name], numbered) if not self.is_foreign(free))
         if name not in self._made:
@@ -79,9 +81,15 @@ class Inventory:
         del self._made[name]
         self.save()
 
-    def remove_all(self, prefix: str, but: str = "") -> None:
+    def remove_all(self, prefix: str, but: Collection[str] = ()) -> None:
         """Remove what we made under such names."""
-        for name in [name for name in self._made if name.startswith(prefix) and name != but]:
+        for name in [name for name in self._made if name.startswith(prefix) and name not in but]:
+            self.remove(name)
+
+    def remove_unfinished(self, *prefixes: str) -> None:
+        for name in [
+            name for name, files in self._made.items() if name.startswith(prefixes) and files is None
+        ]:
             self.remove(name)
 
     def switch(self, draft: Path, name: str) -> None:

@@ -2,63 +2,97 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import math
 import os
-import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from tensordict import TensorDictBase, lazy_stack
+from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.modules.distributions.discrete import LLMMaskedCategorical
-from torchrl.objectives.llm import GRPOLoss
+from torchrl.objectives.llm import DAPO, CISPOLoss, GRPOLoss
 
 from .. import disk
-from ..errors import ConfigError, loading_model, require
-from .config import Config
+from ..errors import ConfigError, require
+from .keys import Config
+from .loading import load_model
 
-_RESPONSE, _LOG_PROBS = ("tokens", "response"), ("log_probs", "response")
+_LOSSES = {"grpo": GRPOLoss, "dapo": DAPO, "cispo": CISPOLoss}
 
 
-def _padded(batch: TensorDictBase, key: Any, value: float) -> torch.Tensor:
-    return nn.utils.rnn.pad_sequence([row[key] for row in batch.unbind(0)], True, value, padding_side="left")
+class Sequence(NamedTuple):
+    """A row to train on. Where ``sampled`` is false throughout, it has no weight."""
+
+    tokens: torch.Tensor
+    sampled: torch.Tensor
+    log_probs: torch.Tensor
+    advantage: float
+
+
+def _micro_batch(rows: list[Sequence]) -> TensorDictBase:
+    """Padded on the left. All but ``ids`` are cut to the columns from the first sampled token on."""
+
+    def padded(tensors: list[torch.Tensor], value: float) -> torch.Tensor:
+        return nn.utils.rnn.pad_sequence(tensors, True, value, padding_side="left")
+
+    ids, mask = padded([row.tokens for row in rows], -1), padded([row.sampled for row in rows], False)
+    first = int(mask.any(0).int().argmax()) if mask.any() else -1
+    entries = {
+        "ids": ids[:, :-1],
+        "mask": mask[:, first:],
+        ("tokens", "full"): ids[:, first:].clamp(min=0),
+        ("log_probs", "full"): padded([row.log_probs for row in rows], 0)[:, first:],
+        "advantage": torch.tensor([row.advantage for row in rows]).view(-1, 1, 1),
+    }
+    return TensorDict(entries, [len(rows)])
 
 
 class _Actor(nn.Module):
-    """What GRPOLoss asks for a distribution. It computes logits for responses only, at the rollouts' temperature."""
+    """What the loss asks for a distribution: at the rollouts' temperature, and only where tokens were sampled."""
 
     def __init__(self, model: Any, temperature: float) -> None:
         super().__init__()
         self._run, self._temperature = model.__call__, temperature
-        self.gap = 0.0
 
-    def get_dist(self, batch: TensorDictBase, logits_key: str) -> LLMMaskedCategorical:
-        ids, response = _padded(batch, ("tokens", "full"), -1)[:, :-1], _padded(batch, _RESPONSE, -1)
-        real, mask = ids >= 0, response >= 0
+    def get_dist(self, batch: TensorDictBase, logits_key: str = "") -> LLMMaskedCategorical:
+        real, width = batch["ids"] >= 0, batch["mask"].shape[1]
         logits = self._run(
-            input_ids=ids.clamp(min=0),
+            input_ids=batch["ids"].clamp(min=0),
             attention_mask=real.long(),
             position_ids=(real.cumsum(1) - 1).clamp(min=0),
-            logits_to_keep=response.shape[1],
+            logits_to_keep=width,
             use_cache=False,
         ).logits
-        logits = logits[:, -response.shape[1] :].float() / self._temperature
-        with torch.no_grad():
-            own = logits.gather(-1, response.clamp(min=0)[..., None])[..., 0] - logits.logsumexp(-1)
-            self.gap = float((own - _padded(batch, _LOG_PROBS, 0))[mask].abs().sum())
-        return LLMMaskedCategorical(logits=logits, mask=mask)
+        self.logits = logits[:, -width:].float() / self._temperature
+        return LLMMaskedCategorical(logits=self.logits, mask=batch["mask"])
+
+    @torch.no_grad()
+    def sums(self, batch: TensorDictBase) -> dict[str, float]:
+        """Over the sampled tokens of the last batch. Row by row, since logits are large."""
+        entropy = gap = torch.zeros((), device=self.logits.device)
+        for logits, row in zip(self.logits, batch.unbind(0), strict=True):
+            mask, log_probs = row["mask"], logits[row["mask"]].log_softmax(-1)
+            own = log_probs.gather(-1, row["tokens", "full"][mask, None])[:, 0]
+            entropy = entropy + torch.special.entr(log_probs.exp()).sum()
+            gap = gap + (own - row["log_probs", "full"][mask]).abs().sum()
+        del self.logits
+        return {"entropy": float(entropy), "logprob_gap": float(gap)}
 
 
-def _switch_off_noise(model: nn.Module) -> None:
-    """Dropout and router jitter would make the trainer disagree with the engines. Most are plain numbers."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for holder in (module, getattr(module, "config", module)):
-            for name, value in list(vars(holder).items()):
-                if isinstance(value, float) and re.search("drop|jitter", name):
-                    setattr(holder, name, 0.0)
+def learning_rate(config: Config, step: int) -> float:
+    """For a step counted from 1."""
+    options = config.optimizer
+    if step <= options.warmup_steps:
+        return options.lr * step / options.warmup_steps
+    gone = (step - 1 - options.warmup_steps) / (config.steps - options.warmup_steps)
+    return (
+        options.lr
+        * {"constant": 1, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}[options.schedule]
+    )
 
 
 def sharding_of(config: Config) -> str | None:
@@ -88,47 +122,29 @@ class Learner:
         self._deepspeed = self._sharding in ("zero2", "zero3")
         precision = config.trainer.precision
         self._bfloat16 = precision == "bfloat16" or (precision == "auto" and device.type == "cuda")
-        self.model, self._optimizer = self._distribute(self._load())
-        self._actor = _Actor(self.model, config.rollout.temperature)
+        options = config.optimizer
+        model = load_model(config, self._sharding, device)
+        self.model, self._optimizer = self._distribute(model)
+        self._actor = self._reference = _Actor(self.model, config.rollout.temperature)
+        # With LoRA, the starting model is this one with its adapter off.
+        self._as_at_start = model.disable_adapter if config.lora.rank else contextlib.nullcontext
+        if options.kl_coeff and not config.lora.rank:
+            sharding = "fsdp2" if self._sharding in ("fsdp2", "zero3") else None
+            self._reference = _Actor(
+                load_model(config, sharding, device, reference=True), config.rollout.temperature
+            )
+        high = options.clip_epsilon_high or (0.28 if options.loss == "dapo" else options.clip_epsilon)
         # The ratio to the engines' own log-probabilities corrects for rollouts from older versions.
-        self._loss = GRPOLoss(
-            self._actor, clip_epsilon=config.optimizer.clip_epsilon, entropy_bonus=False, device=device
-        )
-        self._loss.set_keys(action=_RESPONSE, sample_log_prob=_LOG_PROBS)
-
-    def _load(self) -> Any:
-        from transformers import AutoModelForCausalLM
-
-        config = self._config
-        torch.manual_seed(config.seed)
-        with loading_model(config.model):
-            model = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
-        if config.trainer.gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-            model.train()  # Layers checkpoint only in this mode.
-        _switch_off_noise(model)
-        if not config.lora.rank:
-            return model
-        require("peft", "peft")
-        from peft import LoraConfig, get_peft_model
-
-        targets: Any = config.lora.target_modules
-        targets = "all-linear" if targets == ["all-linear"] else targets
-        return get_peft_model(
-            model, LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=targets)
+        self._loss = _LOSSES[options.loss](
+            self._actor,
+            clip_epsilon=(options.clip_epsilon, high),
+            kl_to_ref_coeff=options.kl_coeff or None,
+            entropy_bonus=False,
+            device=device,
         )
 
     def _distribute(self, model: Any) -> tuple[Any, Any]:
         options = self._config.optimizer
-        if self._sharding == "fsdp2":
-            from torch.distributed.fsdp import fully_shard
-
-            mesh = dist.device_mesh.init_device_mesh(self._device.type, (dist.get_world_size(),))
-            blocks = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
-            for module in (*blocks, model):
-                fully_shard(module, mesh=mesh)
-        elif self._sharding != "zero3":
-            model.to(self._device)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         fused = self._sharding in (None, "ddp")
         optimizer = torch.optim.AdamW(trained, options.lr, weight_decay=options.weight_decay, fused=fused)
@@ -141,9 +157,6 @@ class Learner:
 
         settings = {
             "train_micro_batch_size_per_gpu": options.micro_batch_size,
-            "gradient_accumulation_steps": -(
-                -self._config.rows_per_step // dist.get_world_size() // options.micro_batch_size
-            ),
             "gradient_clipping": options.max_grad_norm,
             "zero_optimization": {"stage": 3 if self._sharding == "zero3" else 2, "reduce_bucket_size": 5e7},
             "zero_allow_untested_optimizer": True,
@@ -158,30 +171,60 @@ class Learner:
             dist.all_reduce(sums)
         return sums.tolist()
 
-    def step(self, batch: TensorDictBase) -> dict[str, float]:
-        """One optimizer step on this rank's rows."""
-        rows = list(batch.select("tokens", "log_probs", "advantage").to(self._device).unbind(0))
-        ranks, tokens = self.total(1, sum(len(row[_RESPONSE]) for row in rows))
-        if not self._sharding:  # Rows without an advantage have no gradient. Ranks must stay in step, though.
-            rows = [row for row in rows if row["advantage"].any()] or rows[:1]
-        size, loss, gap, seen = self._config.optimizer.micro_batch_size, 0.0, 0.0, 0
+    def step(self, rows: list[Sequence], step: int) -> dict[str, float]:
+        """One optimizer step on this rank's rows. Every rank must have as many."""
+        options = self._config.optimizer
+        ranks, tokens = self.total(1, sum(int(row.sampled.sum()) for row in rows))
+        if not self._sharding and not options.kl_coeff:  # Rows without an advantage then have no gradient.
+            rows = [row for row in rows if row.advantage and row.sampled.any()] or rows[:1]
+        for group in self._optimizer.param_groups:  # The configuration outranks a checkpoint.
+            group.update(lr=learning_rate(self._config, step), weight_decay=options.weight_decay)
+        sums, size = collections.Counter[str](), options.micro_batch_size
         for first in range(0, len(rows), size):
-            micro = lazy_stack(rows[first : first + size])
-            count = sum(len(row[_RESPONSE]) for row in rows[first : first + size])
-            with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16 and not self._deepspeed):
-                objective = self._loss(micro).loss_objective * (count * ranks / tokens)
+            if self._deepspeed:
+                self.model.set_gradient_accumulation_boundary(first + size >= len(rows))
+            objective, found = self._objective(_micro_batch(rows[first : first + size]).to(self._device))
+            objective = objective * (ranks / max(tokens, 1))
             if self._deepspeed:
                 self.model.backward(objective, scale_wrt_gas=False)
                 self.model.step()
             else:
                 objective.backward()
-            loss, gap, seen = loss + objective.item() / ranks, gap + self._actor.gap, seen + count
-        if not self._deepspeed:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self._config.optimizer.max_grad_norm)
+            sums.update({**found, "loss": objective.item() / ranks})
+        if self._deepspeed:
+            norm = self.model.get_global_grad_norm()
+        else:
+            norm = nn.utils.clip_grad_norm_(self.model.parameters(), options.max_grad_norm)
             self._optimizer.step()
             self._optimizer.zero_grad()
-        loss, gap, counted = self.total(loss, gap, seen)
-        return {"loss": loss, "logprob_gap": gap / counted}
+        names = ("kl", "entropy", "clip_fraction", "logprob_gap")
+        loss, seen, *totals = self.total(*(sums[name] for name in ("loss", "tokens", *names)))
+        means = {name: total / max(seen, 1) for name, total in zip(names, totals, strict=True)}
+        norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        return {"loss": loss, **means, "grad_norm": float(norm), "lr": learning_rate(self._config, step)}
+
+    def _objective(self, batch: TensorDictBase) -> tuple[torch.Tensor, dict[str, float]]:
+        """The loss and the metrics, each summed over the sampled tokens."""
+        count, places, kl_coeff = (
+            int(batch["mask"].sum()),
+            batch["mask"].numel(),
+            self._config.optimizer.kl_coeff,
+        )
+        if not count:  # Ranks must stay in step, so it still runs.
+            batch["mask"][:, -1] = True
+        with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16 and not self._deepspeed):
+            if kl_coeff:
+                with torch.no_grad(), self._as_at_start():
+                    start = self._reference.get_dist(batch).log_prob(batch["tokens", "full"])
+                batch["next", "ref_log_probs", "full"], self._reference.logits = start, start[:0]
+            result = self._loss(batch)
+        objective, sums = result.loss_objective * count, self._actor.sums(batch)
+        # TorchRL takes these two means over the padding too.
+        sums["clip_fraction"] = float(result.clip_fraction) * places
+        if kl_coeff:
+            objective = objective + result.loss_kl_to_ref * places * bool(count)
+            sums["kl"] = float(result.kl_to_ref) * places
+        return objective, {**sums, "tokens": count} if count else {}
 
     def _state(self) -> dict[str, Any]:
         from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
@@ -212,8 +255,6 @@ class Learner:
             dcp.load(state, checkpoint_id=folder, no_dist=not self._sharding)
             loaded = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
             set_state_dict(self.model, self._optimizer, **loaded, options=StateDictOptions(strict=False))
-        for group in self._optimizer.param_groups:  # The configuration outranks the checkpoint.
-            group.update(lr=self._config.optimizer.lr, weight_decay=self._config.optimizer.weight_decay)
 
     @property
     def layout(self) -> str:

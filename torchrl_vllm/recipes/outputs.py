@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib.util
+import itertools
 import json
 import logging
 import os
@@ -16,22 +18,41 @@ import yaml
 
 from .. import disk
 from ..errors import ConfigError
+from ..replay.storage.lease_file import boot_id
 from ..textfiles import read_record
-from .config import Config
 from .inventory import Inventory, files_in
+from .keys import Config
 
 logger = logging.getLogger("torchrl_vllm")
 
 FORMAT = 1
+LABEL = "torchrl-vllm.json"
+"""In a checkpoint, once it is whole: what it was trained from."""
 _FILES = (
     *("checkpoint.json", "metrics.jsonl", "summary.json", "processes.json"),
     *("timeline.json", "timeline.png", "reward.png"),
 )
+_INCIDENTAL = (
+    "steps",
+    "loggers",
+    "eval_every",
+    "keep_checkpoints",
+    "show_completions",
+    "output_dir",
+    "ray_address",
+)
 _TRAINING = ("prompt_column", "system_prompt", "held_out", "seed", "mode", "rollout", "optimizer")
 
 
-def _plain_name(name: str | None) -> str | None:
-    return name and os.path.abspath(name)
+def _plain_name(name: str | list[str] | None) -> list[str]:
+    return [os.path.abspath(each) for each in ([name] if isinstance(name, str) else name or [])]
+
+
+def _agree(earlier: object, now: object) -> bool:
+    """A key that the earlier release did not have is no difference."""
+    if isinstance(earlier, dict) and isinstance(now, dict):
+        return all(earlier[key] == now[key] for key in earlier.keys() & now.keys())
+    return earlier == now
 
 
 class Outputs:
@@ -42,7 +63,11 @@ class Outputs:
         self._config = config
         self.folder = Path(config.output_dir)
         self._identity = {"model": config.model, "lora": dataclasses.asdict(config.lora)}
-        self._task: dict[str, Any] = {"prompts": config.prompts, "reward": config.reward, "digests": digests}
+        self._task: dict[str, Any] = {
+            "prompts": config.prompts,
+            "reward": config.agent or config.reward,
+            "digests": digests,
+        }
         self.resumed: dict[str, Any] = {"step": 0, "version": 0}
         self._inventory = Inventory(self.folder)
         self._earlier = self._earlier_config()
@@ -97,7 +122,7 @@ class Outputs:
         """A file may be moved, or mended between two starts. Another one makes it another run."""
         before = self.resumed.get("task", self._earlier)
         for key in ("prompts", "reward"):
-            old, new = before.get(key, self._task[key]), getattr(self._config, key)
+            old, new = before.get(key, self._task[key]), self._task[key]
             digest = before.get("digests", {}).get(key)
             if digest and digest == self._task["digests"][key]:
                 continue
@@ -114,7 +139,9 @@ class Outputs:
                 f"also set model to {self.folder / 'model'}."
             )
         now = dataclasses.asdict(self._config)
-        if self.finished and (other := [k for k in _TRAINING if self._earlier.get(k, now[k]) != now[k]]):
+        if self.finished and (
+            other := [k for k in _TRAINING if not _agree(self._earlier.get(k, now[k]), now[k])]
+        ):
             logger.warning("%s was trained with other settings for: %s.", self.folder, ", ".join(other))
 
     def check_resumable(self, key: str, value: Any) -> None:
@@ -142,8 +169,14 @@ class Outputs:
                         f"A run is writing to {self.folder}. Stop it, or set another output_dir."
                     )
             self._open()
-            stack.callback(self._close)
-            yield
+            try:
+                yield
+            except BaseException:
+                with contextlib.suppress(OSError):  # On a full disk, this must not hide the cause.
+                    self._inventory.remove_unfinished("checkpoint-", "model.new")
+                    self._close()
+                raise
+            self._close()
 
     def _open(self) -> None:
         from torchrl.record.loggers import get_logger
@@ -155,10 +188,48 @@ class Outputs:
         disk.replace_text(self._inventory.claim("config.yaml"), settings)
         self.lines = self.earlier_lines()
         disk.replace_text(self.folder / "metrics.jsonl", "".join(f"{json.dumps(x)}\n" for x in self.lines))
+        self._completions = self._inventory.claim("completions.jsonl")
+        with open(self._completions, "a+b") as file:
+            file.seek(0)
+            kept = itertools.takewhile(self._before_checkpoint, file)
+            file.truncate(sum(map(len, kept)))
         for name in self._config.loggers:
             (self.folder / name).mkdir(exist_ok=True)
             options = {"wandb_kwargs": {"project": "torchrl-vllm"}} if name == "wandb" else {}
             self._loggers.append(get_logger(name, str(self.folder / name), self.folder.name, **options))
+
+    def _before_checkpoint(self, line: bytes) -> bool:
+        return (
+            line.endswith(b"\n")
+            and line.startswith(b"{")
+            and json.loads(line)["step"] <= self.resumed["step"]
+        )
+
+    def rollouts_folder(self) -> Path:
+        """For the replay node. Rollouts from other settings are of no use, nor whole for sure after a reboot."""
+        settings = {
+            key: value for key, value in dataclasses.asdict(self._config).items() if key not in _INCIDENTAL
+        }
+        stamp = hashlib.sha256(repr((settings, self._task["digests"], boot_id())).encode()).hexdigest()[:12]
+        folder = self._inventory.claim(f"rollouts-{stamp}")
+        self._inventory.remove_all("rollouts-", but=[folder.name])
+        return folder
+
+    def drop_spent_rollouts(self) -> None:
+        if self._pointer.get("exported"):
+            self._inventory.remove_all("rollouts-")
+
+    def log_completions(self, records: list[dict[str, Any]]) -> None:
+        with open(self._completions, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        config, step = self._config, records[0]["step"]
+        if step == self.resumed["step"] + 1 or step % config.checkpoint_every == 0:
+            for record in records[:: config.rollout.samples_per_prompt][: config.show_completions]:
+                prompt = (
+                    record["prompt"] if isinstance(record["prompt"], str) else record["prompt"][-1]["content"]
+                )
+                reward = "None" if record["reward"] is None else f"{record['reward']:.3g}"
+                print(f"  {prompt!r:.120} -> {record['completion']!r:.200}  reward {reward}")
 
     def write_json(self, name: str, value: Any) -> None:
         disk.replace_text(self.folder / name, json.dumps(value, indent=1) + "\n")
@@ -173,8 +244,8 @@ class Outputs:
                     tracker.log_scalar(key, value, step=line["step"])
         print(
             f"step {line['step']:>3}/{self._config.steps}  reward {line['reward']:.3f}  "
-            f"version {line['weight_version']}  sync {line['sync_seconds']:.2f} s  "
-            f"log-prob gap {line['logprob_gap']:.1e}  {line['seconds']:.1f} s",
+            f"length {line['completion_length']:.0f}  version {line['weight_version']}  "
+            f"sync {line['sync_seconds']:.2f} s  log-prob gap {line['logprob_gap']:.1e}  {line['seconds']:.1f} s",
             flush=True,
         )
 
@@ -190,11 +261,17 @@ class Outputs:
         return self._inventory.new_folder(f"checkpoint-{step}")
 
     def point_at(self, checkpoint: Path, step: int, **state: Any) -> None:
-        """The older checkpoint goes only once this one, and the pointer to it, are on disk."""
+        """Older checkpoints go only once this one, and the pointer to it, are on disk."""
+        label = {"format": FORMAT, "step": step, "layout": state.get("layout", "torch"), **self._identity}
+        disk.replace_text(checkpoint / LABEL, json.dumps(label))
+        last = self._pointer or self.resumed
+        earlier = last.get("kept", [last["folder"]]) if last["step"] else []
+        kept = [*earlier, checkpoint.name][-self._config.keep_checkpoints :]
         self._inventory.finish(checkpoint)
         disk.sync(self.folder / "metrics.jsonl")
-        self._point(step=step, folder=checkpoint.name, **state)
-        self._inventory.remove_all("checkpoint-", but=checkpoint.name)
+        disk.sync(self._completions)
+        self._point(step=step, folder=checkpoint.name, kept=kept, **state)
+        self._inventory.remove_all("checkpoint-", but=kept)
 
     def _point(self, **state: Any) -> None:
         self._pointer = {**state, "format": FORMAT, **self._identity, "task": self._task}

@@ -1,4 +1,4 @@
-"""Prompt files: JSON Lines and CSV, as editors and spreadsheets really save them."""
+"""Prompts as rows: from JSON Lines and CSV, as editors and spreadsheets really save them, or from a data set."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ConfigError
 from ..textfiles import nearest, read_text
+from . import data_sets
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -25,6 +26,8 @@ class PromptFile(NamedTuple):
     rows: list[Row]
     places: list[str]
     delimiter: str = ""
+    spelling: tuple[tuple[str, str], ...] = ()
+    """Each column's name in the rows, and as it was written."""
 
 
 def _tidy(name: object) -> str:
@@ -35,11 +38,16 @@ def read_prompts(path: str, column: str) -> list[Row]:
     return read_prompt_file(path, column).rows
 
 
-def read_prompt_file(path: str, column: str) -> PromptFile:
+def read_prompt_file(path: str, column: str, purpose: str = "train") -> PromptFile:
     """The rows have the prompt under ``prompt``. Column names are lower-cased, with ``_`` for spaces."""
-    text, column = read_text(path), _tidy(column)
-    is_json = Path(path).suffix.lower() in (".jsonl", ".json", ".ndjson") or text.lstrip().startswith("{")
-    found = _json_rows(path, text) if is_json else _csv_rows(path, text, column)
+    column = _tidy(column)
+    if data_sets.is_data_set(path):
+        data = data_sets.read_rows(path, purpose)
+        found = PromptFile(data, [f"{path}, row {number}" for number in range(1, len(data) + 1)])
+    else:
+        text = read_text(path)
+        is_json = Path(path).suffix.lower() in (".jsonl", ".json", ".ndjson") or text.lstrip().startswith("{")
+        found = _json_rows(path, text) if is_json else _csv_rows(path, text, column)
     if not found.rows:
         raise ConfigError(f"{path} holds no prompts.")
     rows: list[Row] = []
@@ -51,7 +59,8 @@ def read_prompt_file(path: str, column: str) -> PromptFile:
             warnings.setdefault(note, place)
     for note, place in warnings.items():
         logger.warning("%s: %s", place, note)
-    return found._replace(rows=rows)
+    written = {key: None for row in found.rows for key in row}
+    return found._replace(rows=rows, spelling=tuple((_tidy(key), str(key)) for key in written))
 
 
 def _tidy_row(place: str, given: Row, column: str) -> tuple[Row, list[str]]:

@@ -8,6 +8,7 @@ import logging
 import os
 import tempfile
 import threading
+from pathlib import Path
 from typing import Any
 
 from .. import (
@@ -21,17 +22,24 @@ from .. import (
     vLLMRemoteWeightUpdater,
 )
 from ..engines import placement
+from ..engines.local import engine_defaults
+from ..errors import loading_model
+from ..net import rpc
 from ..net.channel import reserved_port
 from ..net.process import Child, ChildError
 from ..net.ray import RayChild, node_address, start_ray
 from ..net.threads import background, spawn
-from .config import Config
+from .keys import Config
 from .outputs import Outputs
 from .rollouts import BROKEN
+from .schedule import Schedule
 
 logger = logging.getLogger("torchrl_vllm")
 
 _STARTUP_SECONDS = 900.0
+HELD_STEPS = 32
+"""The rollouts of earlier steps are let go, and generated again if a run resumes from before them."""
+_ROWS_OF_AN_EPISODE = 16  # On average. An agent that rewrites its history makes several.
 _MOST_REPLACEMENTS = 20
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values of max_lora_rank that vLLM accepts.
 
@@ -39,8 +47,8 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values of max_lora_rank
 class Supervisor:
     """Lives on the trainer's first rank. Everything that it starts ends with :meth:`close`."""
 
-    def __init__(self, config: Config, outputs: Outputs) -> None:
-        self._config, self._outputs = config, outputs
+    def __init__(self, config: Config, outputs: Outputs, context: int | None) -> None:
+        self._config, self._outputs, self._context = config, outputs, context
         self.engines: list[Engine] = []
         self.error: BaseException | None = None
         self.step = outputs.resumed["step"]
@@ -48,7 +56,11 @@ class Supervisor:
         self._replacements = 0
         self._closing = threading.Event()
         self._stack = contextlib.ExitStack()
-        self._scratch = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="trv-rollouts-"))
+        done = outputs.resumed.get("batches", {"below": self.step, "others": []})
+        # A batch that is begun further ahead would be too stale by its turn.
+        self._ahead = max(config.rollout.collectors, config.rollout.max_staleness - 1)
+        self.schedule = Schedule(config.steps, [*range(done["below"]), *done["others"]], self._ahead)
+        self._scratch = outputs.rollouts_folder()
         self._node_port = self._stack.enter_context(reserved_port())  # A replacement needs the same one.
 
     def start(self) -> None:
@@ -62,7 +74,14 @@ class Supervisor:
         starting = [
             background(self._engine, index) for index in range(len(config.engine.urls) or config.engine.count)
         ]
-        self.address = self._start_node()
+        try:
+            self.address = self._start_node()
+        except ChildError as error:  # As on a file system without locks.
+            logger.warning("Rollouts will not outlive this run. %s", str(error).splitlines()[0])
+            self._scratch = Path(
+                self._stack.enter_context(tempfile.TemporaryDirectory(prefix="trv-rollouts-"))
+            )
+            self.address = self._start_node()
         self.engines += [future.result() for future in starting]
         for engine in self.engines:
             _check_logprobs(engine, config.rollout.temperature)
@@ -90,12 +109,17 @@ class Supervisor:
         return self._stack.enter_context(LocalEngine(config.model, size, **options | config.engine.options))
 
     def _start_node(self) -> str:
-        config, rows = self._config, self._config.rows_per_step
-        options: dict[str, Any] = {"scratch_dir": self._scratch, "consume_after_n_samples": 1}
-        if config.mode == "async":
-            options["samples_per_insert"] = 1.0
+        """It has room for the batches that await a checkpoint, those turned down included."""
+        config = self._config
+        batches = (min(config.checkpoint_every, HELD_STEPS) + 2) * (self._ahead + 1)
+        options = {"scratch_dir": self._scratch, "consume_after_n_samples": 1}
+        options |= {
+            "ragged": ["tokens", "sampled", "log_probs"],
+            "group_key": "batch",
+            "group_size": "batch_rows",
+        }
         arguments = {
-            "capacity": rows * (config.rollout.collectors + 3),
+            "capacity": batches * config.rows_per_step * (_ROWS_OF_AN_EPISODE if config.agent else 1),
             "host": node_address(),
             "port": self._node_port,
             "options": options,
@@ -105,8 +129,9 @@ class Supervisor:
         return self._node.ready(_STARTUP_SECONDS)
 
     def _collector(self, index: int) -> Child | RayChild:
+        self.schedule.abandon(index)
         arguments = {"config": self._config, "engines": self.engines, "address": self.address}
-        arguments |= {"first_batch": self.step, "index": index}
+        arguments |= {"schedule": self._schedule_address, "context": self._context, "index": index}
         launch = functools.partial(Child, "torchrl_vllm.recipes.rollouts:run_collector", arguments)
         child = RayChild(launch) if self._config.ray_address else launch()
         self._stack.callback(child.close)
@@ -121,6 +146,9 @@ class Supervisor:
 
     def supervise(self, updater: vLLMRemoteWeightUpdater) -> None:
         """Start the collectors, and from now on replace whatever dies."""
+        listener = rpc.serve({"assign": self.schedule.assign}, node_address())
+        self._stack.callback(listener.close)
+        self._schedule_address = str(listener.address)
         self._collectors = [self._collector(index) for index in range(self._config.rollout.collectors)]
         for collector in self._collectors:
             collector.ready(_STARTUP_SECONDS)
@@ -171,7 +199,27 @@ class Supervisor:
     def close(self) -> None:
         self._closing.set()
         self._stack.close()
+        self._outputs.drop_spent_rollouts()
         (self._outputs.folder / "processes.json").unlink(missing_ok=True)
+
+
+def context_of(config: Config) -> int | None:
+    """The most tokens that the engines will take, as far as that is known before they start."""
+    from transformers import AutoConfig
+
+    if config.engine.urls:
+        with contextlib.ExitStack() as stack:
+            found = [
+                stack.enter_context(HTTPEngine(url))._info.get("max_model_len") for url in config.engine.urls
+            ]
+        return min(filter(None, found), default=None)
+    chosen = (engine_defaults(config.model, 1)[0] | config.engine.options).get("max_model_len")
+    if isinstance(chosen, int) and chosen > 0:
+        return chosen
+    with loading_model(config.model):
+        return getattr(
+            AutoConfig.from_pretrained(config.model).get_text_config(), "max_position_embeddings", None
+        )
 
 
 def _check_logprobs(engine: Engine, temperature: float) -> None:

@@ -1,0 +1,143 @@
+"""The recipe's settings: each key with its type, default and meaning."""
+
+# ruff: noqa: RUF009 - _key makes a field with a factory.
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+def _key(default: T, meaning: str, may_be_zero: bool = False) -> T:
+    return field(default_factory=lambda: copy.copy(default), metadata={"help": meaning, "zero": may_be_zero})
+
+
+@dataclass
+class Rollout:
+    prompts_per_step: int = _key(4, "prompts in one optimizer step")
+    samples_per_prompt: int = _key(6, "completions, or episodes, that are compared with each other")
+    max_new_tokens: int = _key(12, "the most tokens of a completion, or of an agent's turn")
+    temperature: float = _key(1.0, "for sampling; evaluation is greedy")
+    stop: list[str] = _key([], "strings that end a completion")
+    chat_template_kwargs: dict[str, Any] = _key({}, "for the chat template, such as {enable_thinking: false}")
+    max_prompt_tokens: int | None = _key(
+        None, "the longest prompt; by default, whatever leaves room to answer"
+    )
+    long_prompts: Literal["refuse", "skip"] = _key("refuse", "what to do about longer ones")
+    episode_timeout: float = _key(600.0, "seconds after which an agent's episode is left out")
+    collectors: int = _key(1, "async mode: processes that generate and score")
+    max_staleness: int = _key(2, "async mode: a batch that is more versions behind is generated again", True)
+
+
+@dataclass
+class Scoring:
+    concurrency: int | None = _key(
+        None, "calls of a reward at once; by default 16, but 1 for a plain function that takes completion"
+    )
+    timeout: float = _key(600.0, "seconds after which one of several calls at once counts as None")
+
+
+@dataclass
+class Optimizer:
+    lr: float = _key(1e-5, "AdamW's learning rate", True)
+    warmup_steps: int = _key(0, "steps over which the learning rate rises to lr", True)
+    schedule: Literal["constant", "linear", "cosine"] = _key(
+        "constant", "how it then falls until the last step"
+    )
+    weight_decay: float = _key(0.0, "AdamW's", True)
+    max_grad_norm: float = _key(1.0, "gradients are clipped to this norm")
+    loss: Literal["grpo", "dapo", "cispo"] = _key("grpo", "one of TorchRL's losses")
+    clip_epsilon: float = _key(0.2, "how far the ratio to the engines' probability may move from 1")
+    clip_epsilon_high: float | None = _key(
+        None, "the same upwards; by default clip_epsilon, and 0.28 for dapo"
+    )
+    kl_coeff: float = _key(0.0, "the weight of the KL divergence from the starting model (TRL's beta)", True)
+    mask_truncated: bool = _key(False, "do not train on completions that reached max_new_tokens")
+    micro_batch_size: int = _key(12, "rows in one forward pass of a rank")
+
+
+@dataclass
+class Trainer:
+    sharding: Literal["auto", "ddp", "fsdp2", "zero2", "zero3"] = _key(
+        "auto", "for several ranks; auto follows accelerate launch, and is fsdp2 under torchrun"
+    )
+    precision: Literal["auto", "float32", "bfloat16"] = _key(
+        "auto", "of the arithmetic, since weights stay float32; auto is bfloat16 on a GPU"
+    )
+    gradient_checkpointing: bool = _key(False, "recompute activations to save memory")
+
+
+@dataclass
+class Lora:
+    rank: int = _key(0, "0 trains all weights; LoRA wants a learning rate about ten times higher", True)
+    alpha: float = _key(32.0, "the update is scaled by alpha / rank")
+    target_modules: list[str] = _key(["all-linear"], "the layers that get an adapter")
+
+
+@dataclass
+class Engines:
+    count: int = _key(1, "vLLM engines to start")
+    tensor_parallel_size: int = _key(1, "workers of each")
+    urls: list[str] = _key([], "running vLLM servers to use instead")
+    options: dict[str, Any] = _key({}, "for vLLM, as --engine.options.NAME VALUE")
+
+
+@dataclass
+class Sync:
+    enabled: bool = _key(True, "false leaves the engines on the starting weights")
+    transport: Literal["auto", "shm", "tcp", "gloo", "nccl", "ipc"] = _key("auto", "how weights travel")
+    lora: Literal["auto", "merge", "adapter"] = _key("auto", "how LoRA reaches the engines")
+    in_flight: Literal["auto", "wait", "abort", "keep"] | float = _key(
+        "auto",
+        "what a sync does with running requests, or seconds to wait; auto keeps them in async mode",
+        True,
+    )
+    timeout: float = _key(300.0, "seconds without progress after which an engine or a rank is given up")
+
+
+@dataclass
+class Config:
+    model: str = _key("HuggingFaceTB/SmolLM2-135M-Instruct", "a name on the Hub, or a folder")
+    prompts: str | None = _key(
+        None,
+        "JSON Lines, CSV, Parquet, a saved data set, or NAME[:CONFIG][:SPLIT] on the Hub; by default, sums",
+    )
+    validation: str | None = _key(None, "prompts for evaluation, in the same forms, in place of held_out")
+    prompt_column: str = _key("prompt", "the column that has the text or the messages")
+    system_prompt: str | None = _key(None, "goes before prompts that have none")
+    reward: str | list[str] | None = _key(
+        None, "file.py:function, or several; by default, whether the last number is the column answer"
+    )
+    reward_weights: list[float] = _key([], "one for each reward; by default 1", True)
+    agent: str | None = _key(None, "file.py:function that runs an episode and returns its reward")
+    held_out: float = _key(0.2, "the share of prompts, at most 256, kept for evaluation", True)
+    steps: int = _key(12, "optimizer steps in all")
+    seed: int = _key(0, "for the order of prompts, LoRA and the engines", True)
+    output_dir: str = _key("runs/grpo", "for all results; a run found there is resumed")
+    mode: Literal["sync", "async"] = _key("sync", "async generates while the trainer steps")
+    eval_every: int = _key(0, "steps between evaluations; 0 evaluates only before and after", True)
+    checkpoint_every: int = _key(6, "steps between checkpoints")
+    keep_checkpoints: int = _key(1, "how many of the last checkpoints stay")
+    show_completions: int = _key(2, "how many to print at the first step and at each checkpoint", True)
+    loggers: list[Literal["csv", "tensorboard", "wandb"]] = _key([], "where metrics go besides metrics.jsonl")
+    ray_address: str | None = _key(
+        None, "a Ray cluster for engines and collectors; local starts a private one"
+    )
+    rollout: Rollout = field(default_factory=Rollout)
+    scoring: Scoring = field(default_factory=Scoring)
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    trainer: Trainer = field(default_factory=Trainer)
+    lora: Lora = field(default_factory=Lora)
+    engine: Engines = field(default_factory=Engines)
+    sync: Sync = field(default_factory=Sync)
+
+    @property
+    def rewards(self) -> list[str]:
+        return [self.reward] if isinstance(self.reward, str) else self.reward or []
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.rollout.prompts_per_step * self.rollout.samples_per_prompt

@@ -1,0 +1,48 @@
+"""What a step's rollouts say about the run."""
+
+from __future__ import annotations
+
+import collections
+import statistics
+
+from ..net.messages import Json
+
+NAMES = (
+    *(
+        "reward",
+        "reward_std",
+        "no_advantage",
+        "unscored",
+        "completion_length",
+        "truncated",
+        "tokens_per_second",
+    ),
+    *("loss", "kl", "entropy", "clip_fraction", "grad_norm", "lr", "logprob_gap"),
+    *("held_out_reward", "sync_seconds", "staleness", "seconds"),
+)
+
+
+def mean_reward(rewards: list[float | None]) -> float:
+    return statistics.fmean([reward for reward in rewards if reward is not None] or [0.0])
+
+
+def of_rollouts(records: list[Json], seconds: float) -> dict[str, float]:
+    """``records`` are lines of ``completions.jsonl``, which took so many seconds to generate and score."""
+    groups, named = collections.defaultdict(list), collections.defaultdict(list)
+    for record in records:
+        groups[record["group"]].append(record)
+        for name, value in record["rewards"].items():
+            named[f"rewards/{name}"].append(value)
+    scored = [[r["reward"] for r in group if r["reward"] is not None] for group in groups.values()]
+    return {
+        "reward": mean_reward([record["reward"] for record in records]),
+        "reward_std": statistics.fmean(
+            statistics.stdev(group) if len(group) > 1 else 0.0 for group in scored
+        ),
+        "no_advantage": statistics.fmean(not any(r["advantage"] for r in group) for group in groups.values()),
+        "unscored": statistics.fmean(record["reward"] is None for record in records),
+        "completion_length": statistics.fmean(record["tokens"] for record in records),
+        "truncated": statistics.fmean(record["finish_reason"] == "length" for record in records),
+        "tokens_per_second": sum(record["tokens"] for record in records) / seconds,
+        **{name: mean_reward(values) for name, values in named.items()},
+    }

@@ -1,0 +1,81 @@
+"""The trainer's ranks: their process group, and what the first tells the others."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..errors import ConfigError
+
+T = TypeVar("T")
+_PATIENCE = timedelta(hours=4)  # For the first rank to start engines, evaluate, or get a batch.
+_VISIBLE_SECONDS = 10.0  # Network file systems take a moment.
+
+
+class Ranks:
+    """They talk over gloo: waiting in NCCL would keep the GPUs busy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.count = dist.get_world_size() if dist.is_initialized() else 1
+        self.is_first = self.count == 1 or dist.get_rank() == 0
+        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.count > 1 else None
+
+    def from_first(self, value: T) -> T:
+        return self.deal([value] * self.count)
+
+    def deal(self, values: list[T] | None) -> T:
+        """The first rank gives a value for each."""
+        if self.count == 1 and values:
+            return values[0]
+        box: list[Any] = [None]
+        dist.scatter_object_list(box, values if self.is_first else None, 0, self._group)
+        return box[0]
+
+    def check_shared(self, folder: Path) -> None:
+        """Each rank writes its part of a checkpoint there, so each must see the same folder."""
+        if self.count == 1:
+            return
+        probe = folder / self.from_first(f".torchrl-vllm-probe-{secrets.token_hex(8)}")
+        if self.is_first:
+            folder.mkdir(parents=True, exist_ok=True)
+            probe.touch()
+        try:
+            deadline = time.monotonic() + self.from_first(_VISIBLE_SECONDS)
+            while not (seen := probe in folder.glob(".*")) and time.monotonic() < deadline:
+                time.sleep(0.2)
+            blind: list[Any] = [None] * self.count
+            dist.all_gather_object(
+                blind, not seen and f"rank {dist.get_rank()} on {socket.gethostname()}", self._group
+            )
+        finally:
+            if self.is_first:
+                probe.unlink()
+        if any(blind):
+            raise ConfigError(
+                f"output_dir ({folder}) is not shared: {next(filter(None, blind))} does not see what the first rank "
+                "writes there, so no checkpoint would be whole. Name a folder on a file system that all hosts share."
+            )
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[Ranks]:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
+        yield Ranks(device)
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield Ranks(device)
+    dist.destroy_process_group()
