@@ -15,6 +15,7 @@ from torchrl_vllm.cli import main
 from torchrl_vllm.recipes.config import parse_arguments
 from torchrl_vllm.sweep import page, results
 from torchrl_vllm.sweep.launch import accelerate_environment
+from torchrl_vllm.sweep.placement import Needs, Site, seats, slots
 from torchrl_vllm.sweep.search import Search
 from torchrl_vllm.sweep.space import Parameter, Space, read_space
 from torchrl_vllm.sweep.store import DONE, Record, Store
@@ -38,6 +39,35 @@ def test_strategies_stay_in_range_and_on_their_step(quantile):
         (at("qrandint", 4, 8, 4), (4, 8)),
     ):
         assert type(value) is int and value in allowed
+
+
+def test_what_trlx_takes_means_what_our_shorter_forms_do(tmp_path):
+    short = {"loguniform": [1, 9], "qloguniform": [1, 9, 2], "lograndint": [1, 9], "qlograndint": [1, 9, 2]}
+    nulls = dict.fromkeys(["search_alg", "scheduler", "max_concurrent_trials"])
+    spaces = []
+    for base, more in (
+        ([], {"num_samples": 2}),
+        ([10], {**nulls, "num_samples": "2", "reuse_actors": False}),
+    ):
+        entries = {name: {"strategy": name, "values": values + base} for name, values in short.items()}
+        settings = {"mode": "max", "metric": "reward/mean", "time_budget_s": 60, **more}
+        (tmp_path / "s.yml").write_text(yaml.safe_dump({"tune_config": settings, **entries}))
+        spaces.append(read_space(tmp_path / "s.yml"))
+    assert spaces[0] == spaces[1] and spaces[0].time_budget_s == 60
+
+
+def test_sixteen_gpus_on_nodes_of_eight():
+    nodes, needs = [{"CPU": 64, "GPU": 8}] * 4, Needs(ranks=15, cpus=64, gpus=16, engine=True)
+    bundles = needs.bundles(nodes)
+    assert bundles == [{"CPU": 8, "GPU": 2}, *[{"CPU": 4, "GPU": 1}] * 14] and slots(bundles, nodes) == 2
+    assert Needs(7, 8, 8, True).bundles(nodes) == [{"CPU": 8, "GPU": 8}]
+    sites = [Site("a", "", ["0", "1"]), Site("b", "", ["5"]), Site("a", "", ["3"])]
+    names = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
+    assert [(seat.bundle, *map(seat.env.get, names)) for seat in seats(sites, 3)] == [
+        (0, "0", "0", "2", "0,3,1"),
+        (2, "1", "1", "2", "0,3,1"),
+        (1, "2", "0", "1", "5"),
+    ]
 
 
 def test_loguniform_is_uniform_in_the_logarithm():

@@ -1,5 +1,6 @@
-"""Sweeps on a real Ray cluster of two nodes."""
+"""Sweeps on a real Ray cluster of two hosts."""
 
+import contextlib
 import csv
 import json
 import os
@@ -9,6 +10,7 @@ import tempfile
 
 import psutil
 import pytest
+import ray_hosts
 import toy_task
 import yaml
 from helpers import is_gone, run_python, wait_until
@@ -50,31 +52,51 @@ EVERY_STRATEGY = {
     "choice": [None, [1, 2]],
     "grid": ["a"],
 }
-CLUSTER = """
-import os, sys
-os.environ["RAY_TMPDIR"] = sys.argv[1]
-os.mkdir(sys.argv[1] + "/ray")
-from ray.cluster_utils import Cluster
-options = {"num_cpus": 2, "node_ip_address": "127.0.0.1", "include_dashboard": False, "object_store_memory": 80 << 20}
-cluster = Cluster(initialize_head=True, head_node_args=options)
-cluster.add_node(**options)
-print("ADDRESS", cluster.address, flush=True)
-sys.stdin.read()
-cluster.shutdown()
-"""
 
 pytestmark = pytest.mark.slow
 
 
+class Cluster:
+    def __init__(self, process):
+        self._process, self._far_is_up = process, False
+        self.prefix = ["nsenter", "-U", "-n", "--preserve-credentials", f"-t{int(process.stdout.readline())}"]
+
+    def far_node(self, up):
+        if up != self._far_is_up:
+            print("start" if up else "kill", file=self._process.stdin, flush=True)
+            self._far_is_up = self._process.stdout.readline() and up
+
+    def run(self, *command, address=ray_hosts.ADDRESS, env=None, **options):
+        flags = ["--server_address", address] if address else []
+        return run_python(*command, *flags, prefix=self.prefix, env=ray_hosts.ENV | (env or {}), **options)
+
+    @contextlib.contextmanager
+    def started(self, *command, cwd):
+        command = [*self.prefix, sys.executable, *command, "--server_address", ray_hosts.ADDRESS]
+        with open(cwd / "log", "w") as log:
+            sweep = subprocess.Popen(command, cwd=cwd, env=os.environ | ray_hosts.ENV, stdout=log, stderr=log)
+        try:
+            yield sweep
+        finally:
+            sweep.kill()
+            sweep.wait()
+
+
 @pytest.fixture(scope="module")
-def address():
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "RAY_USAGE_STATS_ENABLED": "0"}
+def two_hosts():
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen([sys.executable, "-c", CLUSTER, folder], env=env, **pipes) as cluster,
+        subprocess.Popen([sys.executable, ray_hosts.__file__, folder], env=env, **pipes) as process,
     ):
-        yield next(line for line in cluster.stdout if line.startswith("ADDRESS")).split()[1]
+        yield Cluster(process)
+
+
+@pytest.fixture
+def cluster(two_hosts):
+    two_hosts.far_node(up=True)
+    return two_hosts
 
 
 def prepare(folder, parameters, script=SCRIPT, **tune_config):
@@ -99,33 +121,88 @@ def seen(folder):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-@pytest.mark.parametrize(
-    ("search", "scheduler"), [("bayesopt", "hyperband"), ("bohb", "hyperbandforbohb"), ("optuna", "fifo")]
-)
-def test_every_strategy_search_and_scheduler_over_two_nodes(address, tmp_path, search, scheduler):
+SPANNING = """
+import json, os, time
+import torch, torch.distributed as dist
+import neighbour
+from torchrl_vllm.sweep import report
+
+def main(hparams):
+    dist.init_process_group("gloo")
+    torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))(torch.ones(1)).backward()
+    place = [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE")]
+    with open("seen.jsonl", "a") as file:
+        print(json.dumps({"node": neighbour.raylet(), "pid": os.getpid(), "place": place, **hparams}), file=file)
+    dist.barrier()
+    if hparams["fate"] == "raises" and dist.get_rank() == 2:
+        raise RuntimeError("a far rank is broken")
+    for _ in range(1000 * (hparams["fate"] != "loses a node")):
+        report({"score": 1} if hparams["fate"] == "is stopped" else {})
+        time.sleep(0.1)
+    time.sleep(1000)
+"""
+
+
+def test_a_trial_waits_for_a_second_node_spans_both_and_ends_on_all(two_hosts, tmp_path):
+    """Each trial needs the whole cluster, so each starts only if the one before has given it back."""
+    two_hosts.far_node(up=False)
+    fates = ["raises", "is stopped", "loses a node"]
+    command = prepare(tmp_path, {"fate": ("grid", fates)}, SPANNING, scheduler="asha", max_t=2)
+    command += ["code/script.py", "--num_workers=3", "--cpus_per_gpu=1"]
+    with two_hosts.started(*command, cwd=tmp_path) as sweep:
+        wait_until(lambda: "Waiting up to 600 s for Ray to provide" in (tmp_path / "log").read_text(), 100)
+        two_hosts.far_node(up=True)
+        wait_until(lambda: len(seen(tmp_path)) == 9 or sweep.poll() is not None, 300)
+        two_hosts.far_node(up=False)
+        assert sweep.wait(200) == 0, (tmp_path / "log").read_text()
+    assert [row["status"] for row in table(tmp_path)] == ["failed", "done", "failed"]
+    assert "a far rank is broken" in table(tmp_path)[0]["error"]
+    wait_until(lambda: all(is_gone(rank["pid"]) for rank in seen(tmp_path)))
+    ranks = sorted(seen(tmp_path)[:3], key=lambda rank: rank["place"])
+    nodes = [rank["node"] for rank in ranks]
+    assert len(set(nodes)) == 2
+    assert [r["place"] for r in ranks] == [
+        [i, nodes[:i].count(n), nodes.count(n), 3] for i, n in enumerate(nodes)
+    ]
+
+
+FIRST_SESSION_DIES = """
+import runpy
+from ray.util.client.worker import Worker
+
+def dying(*_, real=Worker._server_init):
+    Worker._server_init = real
+    raise ConnectionAbortedError("Initialization failure from server")
+
+Worker._server_init = dying
+runpy.run_module("torchrl_vllm.sweep", run_name="__main__")
+"""
+
+
+def test_every_strategy_over_two_nodes_through_ray_client(cluster, tmp_path):
     parameters = {f"a.{name}": (name, values) for name, values in EVERY_STRATEGY.items()}
-    command = prepare(tmp_path, parameters, search_alg=search, scheduler=scheduler, num_samples=3)
-    done = run_python(*command, "--server_address", address, "--num_cpus=2", "code/script.py", cwd=tmp_path)
+    command = prepare(tmp_path, parameters, search_alg="bohb", scheduler="hyperbandforbohb", num_samples=3)
+    command[:2] = ["-c", FIRST_SESSION_DIES]
+    done = cluster.run(
+        *command, "--num_cpus=2", "code.script", address=ray_hosts.CLIENT_ADDRESS, cwd=tmp_path
+    )
     assert [row["status"] for row in table(tmp_path)] == ["done"] * 3
     assert all(trial.keys() >= parameters.keys() for trial in seen(tmp_path))
-    assert len({trial["node"] for trial in seen(tmp_path)}) == 2
-    assert ("served by" in done.stdout) == (search != "optuna")
+    assert len({trial["node"] for trial in seen(tmp_path)}) == 2 and "served by" in done.stdout
 
 
-def test_a_killed_sweep_resumes_stops_a_bad_trial_and_outlives_a_broken_one(address, tmp_path):
+def test_a_killed_sweep_resumes_stops_a_bad_trial_and_outlives_a_broken_one(cluster, tmp_path):
     command = prepare(
         tmp_path, {"quality": ("grid", [2, "broken", 3, 1])}, scheduler="asha", max_concurrent_trials=1
     )
-    command += ["--server_address", address, "code/script.py"]
     (tmp_path / "hold").touch()
-    with subprocess.Popen([sys.executable, *command], cwd=tmp_path, stdout=subprocess.DEVNULL) as sweep:
-        try:
-            wait_until(lambda: len(seen(tmp_path)) == 3, 200)
-        finally:
-            sweep.kill()
+    with cluster.started(*command, "code/script.py", cwd=tmp_path):
+        wait_until(lambda: len(seen(tmp_path)) == 3, 200)
     wait_until(lambda: is_gone(seen(tmp_path)[2]["pid"]), 60)
     (tmp_path / "hold").unlink()
-    run_python(*command, "--wandb_project=test", cwd=tmp_path, env={"WANDB_MODE": "offline"})
+    cluster.run(
+        *command, "code/script.py", "--wandb_project=test", cwd=tmp_path, env={"WANDB_MODE": "offline"}
+    )
     assert [trial["quality"] for trial in seen(tmp_path)] == [2, "broken", 3, 3, 1]
     assert [(row["status"], row["reports"]) for row in table(tmp_path)] == [
         ("done", "10"),
@@ -155,7 +232,8 @@ def main(hparams):
     accelerator.backward(model(next(iter(data)).bfloat16()).sum())
     assert (accelerator.num_processes, len(data)) == (2, 2)
     listening = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN"]
-    assert [ip for ip, port in listening if port == int(os.environ["MASTER_PORT"])] == ["127.0.0.1"]
+    ips = [ip for ip, port in listening if port == int(os.environ["MASTER_PORT"])]
+    assert accelerator.process_index or ips == [os.environ["MASTER_ADDR"]] and ips[0].startswith(hparams["master"])
     accelerator.log({"score": accelerator.reduce(torch.ones(()), "sum")})
     tune.report({"score": 3})
     train.report({"score": 4})
@@ -168,33 +246,61 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_two_rank_accelerate_trial(address, tmp_path, wrapper):
-    command = prepare(tmp_path, {"wrapper": ("grid", [wrapper])}, ACCELERATED)
+@pytest.mark.parametrize(
+    ("wrapper", "cpus", "master"), zip(WRAPPERS, (4, 2), ("10.200.0.", "127.0.0.1"), strict=True)
+)
+def test_a_two_rank_accelerate_trial(cluster, tmp_path, wrapper, cpus, master):
+    command = prepare(tmp_path, {"wrapper": ("grid", [wrapper]), "master": ("grid", [master])}, ACCELERATED)
     settings = {"compute_environment": "LOCAL_MACHINE", "mixed_precision": "bf16", **WRAPPERS[wrapper]}
     (tmp_path / "accelerate.yml").write_text(yaml.safe_dump(settings))
-    run_python(
-        *command,
-        "--server_address",
-        address,
-        "--accelerate_config=accelerate.yml",
-        "--num_workers=2",
-        "code/script.py",
-        cwd=tmp_path,
-    )
+    flags = ["--accelerate_config=accelerate.yml", "--num_workers=2", f"--num_cpus={cpus}"]
+    cluster.run(*command, *flags, "code/script.py", cwd=tmp_path)
     assert json.loads((tmp_path / "out" / "trial-0000" / "trial.json").read_text())["curve"] == [2, 3, 4]
 
 
-def test_what_cannot_work_is_refused_at_once(address, tmp_path, port):
-    command = [*prepare(tmp_path, {"x": ("grid", [1])}), "code/script.py", "--server_address"]
-    assert (
-        "largest has {'CPU': 2.0}"
-        in run_python(*command, address, "--num_cpus=3", cwd=tmp_path, check=False).stderr
+def test_train_with_zero3_and_an_engine_across_two_nodes(cluster, tmp_path, untied):
+    keys = {**toy_task.settings(untied, tmp_path), "steps": 2, "trainer.sharding": "zero3"}
+    command = prepare(
+        tmp_path, {key: ("choice", [value]) for key, value in keys.items()}, metric="logprob_gap"
     )
+    cluster.run(*command, "--num_workers=2", cwd=tmp_path)
+    [trial] = table(tmp_path)
+    assert (trial["status"], trial["reports"]) == ("done", "2") and float(trial["logprob_gap"]) < 1e-4
+
+
+ON_RAY = """
+import ray, torch, tensordict, torchrl_vllm as t
+ray.init(address="auto")
+with t.ReplayBufferNode.on_ray(2, 8, consume_after_n_samples=1) as buffer:
+    for _ in range(2):
+        buffer.extend(tensordict.TensorDict(x=torch.ones(2), batch_size=[2]))
+    with buffer.take(4) as batch:
+        print(sorted(address.split("@")[1].split(":")[0] for address in buffer.address), len(batch["index"].unique()))
+try:
+    t.RayEngine("any", num_gpus=1, startup_timeout=0.5)
+except t.EngineError as error:
+    print(error)
+"""
+
+
+def test_replay_nodes_take_a_host_each_and_an_engine_waits_for_its_gpu(cluster):
+    said = cluster.run("-c", ON_RAY, address=None, env={"RAY_ADDRESS": ray_hosts.ADDRESS}).stdout
+    assert (
+        "['10.200.0.1', '10.200.0.2'] 4" in said and "did not provide a node with 1 CPUs and 1 GPUs" in said
+    )
+
+
+def test_waiting_has_a_deadline_and_so_has_the_sweep(cluster, tmp_path):
+    command = [*prepare(tmp_path, {"quality": ("grid", [1, 3])}, time_budget_s=12), "code/script.py"]
+    refused = cluster.run(*command, "--num_cpus=3", "--resource_timeout=1", cwd=tmp_path, check=False)
+    assert "largest has {'CPU': 2.0}" in refused.stderr and "within 1 s" in refused.stderr
     assert (
         "No Ray cluster answers"
-        in run_python(*command, f"127.0.0.1:{port}", cwd=tmp_path, check=False).stderr
+        in cluster.run(*command, address="127.0.0.1:1", cwd=tmp_path, check=False).stderr
     )
+    (tmp_path / "hold").touch()
+    assert "time_budget_s of 12 s is used up" in cluster.run(*command, cwd=tmp_path, check=False).stdout
+    wait_until(lambda: all(is_gone(trial["pid"]) for trial in seen(tmp_path)))
 
 
 def test_a_grpo_sweep_on_a_private_ray_prefers_a_working_learning_rate(untied, tmp_path, port):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import ConfigError, require
 from . import page, results
+from .placement import Needs
 from .search import SUBSTITUTES, Search
 from .space import Space, read_space
 from .store import RUNNING, Record, Store
@@ -34,21 +35,27 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", required=True, help="the sweep file")
     add("--accelerate_config", help="an Accelerate file for DDP, FSDP or ZeRO")
     add("--num_gpus", type=int, help="for each trial; by default 1 if this machine has a GPU")
-    add("--num_cpus", type=float, help="for each trial; by default one for each rank, and one for an engine")
+    cpus = parser.add_mutually_exclusive_group().add_argument
+    cpus("--num_cpus", type=float, help="for each trial; by default one for each rank, and one for an engine")
+    cpus("--cpus_per_gpu", type=float, help="what trlx calls --num_cpus; without GPUs, for each rank")
     add("--num_workers", type=int, help="trainer ranks of a trial; by default one for each GPU")
     add("-y", "--assume_yes", action="store_true", help="do not ask before starting")
-    add("--server_address", help="a Ray cluster, as HOST:PORT; by default a private Ray on this machine")
+    add(
+        "--server_address",
+        help="a Ray cluster or its Ray Client port, as HOST:PORT; by default a private Ray",
+    )
     add("--output_dir", default="runs/sweep", help="for the results; a sweep found there is resumed")
     add("--dry_run", action="store_true", help="print the trials and resources, and start nothing")
     add("--wandb_project", help="log each trial, and the report, to this Weights & Biases project")
     add("--trial_timeout", type=float, default=7 * 86400.0, help="seconds after which a trial fails")
+    add("--resource_timeout", type=float, default=600.0, help="seconds to wait for a cluster to have room")
     return parser
 
 
 def _check_script(script: str | None, space: Space, search: Search) -> str:
     if script is None:
         recipe = load_script(_RECIPE)
-        if space.metric not in recipe.METRICS:
+        if space.metric not in recipe.METRICS and not space.metric.startswith("rewards/"):
             raise ConfigError(
                 f"tune_config.metric is {space.metric}, but train reports {', '.join(recipe.METRICS)}."
             )
@@ -57,6 +64,8 @@ def _check_script(script: str | None, space: Space, search: Search) -> str:
             for value in parameter.values if parameter.categorical else (parameter.at(0), parameter.at(1)):
                 recipe.check({**first, parameter.key: value})
         return _RECIPE
+    if not Path(script).is_file() and Path(as_file := f"{script.replace('.', '/')}.py").is_file():
+        script = as_file  # trlx also takes a module's name.
     try:
         tree = ast.parse(Path(script).read_bytes(), script)
     except (OSError, SyntaxError) as error:
@@ -101,6 +110,7 @@ def run(arguments: list[str]) -> int:
     # The recipe keeps one GPU of several for its engine.
     ranks = options.num_workers or (max(1, gpus - (script == _RECIPE)) if gpus else processes)
     cpus = ranks + (script == _RECIPE) if options.num_cpus is None else options.num_cpus
+    cpus = cpus if options.cpus_per_gpu is None else options.cpus_per_gpu * (gpus or ranks)
     if ranks < 1 or cpus <= 0 or gpus < 0 or 0 < gpus < ranks:
         raise ConfigError(
             "--num_workers and --num_cpus must be positive, and each rank needs a GPU if any has one."
@@ -109,11 +119,10 @@ def run(arguments: list[str]) -> int:
         raise ConfigError(
             "Accelerate runs FSDP only on GPUs, and would silently use DDP here. Pass --num_gpus."
         )
-    job = Job(
-        script, os.getcwd(), space.metric, ranks, cpus, gpus, env, options.trial_timeout, script == _RECIPE
-    )
+    needs = Needs(ranks, cpus, gpus, engine=script == _RECIPE)
+    job = Job(script, os.getcwd(), space.metric, needs, env, options.trial_timeout, options.resource_timeout)
     _plan(space, search, store, options.dry_run)
-    print(f"{len(search)} trials, each with {ranks} ranks, {cpus:g} CPUs and {gpus} GPUs.", flush=True)
+    print(f"{len(search)} trials, each with {needs}.", flush=True)
     if options.dry_run:
         return 0
     if (
@@ -122,7 +131,8 @@ def run(arguments: list[str]) -> int:
         and input("Start? [y/N] ").strip().lower() not in ("y", "yes")
     ):
         return 1
-    _execute(store, search, job, options.server_address, options.wandb_project)
+    _on_ray(store, search, job, options.server_address, options.wandb_project)
+    store = Store(store.folder, space, script)
     print(results.format_table(results.rows(store)))
     if not store.ranked():
         print(f"error: no trial has a result. Their logs are in {store.folder}.", file=sys.stderr)
@@ -133,14 +143,42 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def _execute(store: Store, search: Search, job: Job, address: str | None, wandb_project: str | None) -> None:
+def _on_ray(store: Store, search: Search, job: Job, address: str | None, wandb_project: str | None) -> None:
     require("ray", "sweeps")
-    from ..net.ray import start_ray
+    from ..net.ray import resolve, start_ray
 
     os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"
-    started = start_ray(address, log_to_driver=False)
+    address = address and resolve(address)
+    through_client = (address or "").startswith("ray://")
+    started = start_ray(address, log_to_driver=through_client)
     import ray
 
+    try:
+        if through_client:  # Tune cannot run behind Ray Client, so the sweep itself moves to the cluster.
+            store.folder.mkdir(parents=True, exist_ok=True)
+            remote = ray.remote(_on_cluster).options(num_cpus=0, max_retries=0)
+            if refusal := ray.get(
+                remote.remote(store, search, job, wandb_project)
+            ):  # Its waits have deadlines.
+                raise ConfigError(refusal)
+        else:
+            _execute(store, search, job, wandb_project)
+    finally:
+        if started:
+            ray.shutdown()
+
+
+def _on_cluster(store: Store, search: Search, job: Job, wandb_project: str | None) -> str | None:
+    if not store.folder.is_dir():
+        return f"The cluster has no {store.folder}. It must share --output_dir with this machine."
+    try:
+        _execute(store, search, job, wandb_project)
+    except ConfigError as error:
+        return str(error)
+    return None
+
+
+def _execute(store: Store, search: Search, job: Job, wandb_project: str | None) -> None:
     from . import tuner
 
     shown = time.monotonic()
@@ -155,15 +193,14 @@ def _execute(store: Store, search: Search, job: Job, address: str | None, wandb_
             print(f"\n{results.format_table(results.rows(store))}\n", flush=True)
             shown = time.monotonic()
 
+    left = tuner.unfinished(store, search)
+    placed = tuner.reserve_one_trial(job) if left else None
     with contextlib.ExitStack() as stack:
-        if started:
-            stack.callback(ray.shutdown)
-        slots = tuner.check_fits(job, [node["Resources"] for node in ray.nodes() if node["Alive"]])
         store.open()
         stack.callback(store.close)
         stack.callback(page.write_page, store)
         stack.callback(results.write_files, store)
-        if tuner.unfinished(store, search):
-            tuner.run_trials(store, search, job, slots, changed)
+        if placed is not None:
+            tuner.run_trials(store, search, job, *placed, changed)
     if wandb_project:
         results.log_report_to_wandb(store, wandb_project)

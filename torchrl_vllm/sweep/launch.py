@@ -7,32 +7,37 @@ import json
 import os
 import queue
 import threading
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ..errors import ConfigError, require
 from ..net import rpc
-from ..net.channel import LOOPBACK
+from ..net.channel import LOOPBACK, local_address_toward
 from ..net.process import Child, ChildError
+from ..net.ray import node_address
 from ..net.store import serve_store
 from ..net.threads import background
 from ..textfiles import read_yaml
+from .placement import Needs, Site, seats
+
+_ACTOR_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
 class Job:
-    """What all trials share. With ``own_output``, each gets a folder of its own as ``output_dir``."""
+    """What all trials share. One that ``needs`` an engine is the recipe, and gets an ``output_dir`` of its own."""
 
     script: str
     cwd: str
     metric: str
-    ranks: int
-    cpus: float
-    gpus: float
+    needs: Needs
     env: dict[str, str]
     timeout: float
-    own_output: bool
+    resource_timeout: float
 
     @property
     def deepspeed(self) -> bool:
@@ -57,10 +62,10 @@ def accelerate_environment(path: str) -> tuple[dict[str, str], int]:
             ["--config_file", path, "--main_process_port", "0", "--num_processes", str(processes), "script"]
         )
         arguments, defaults, from_file = launch._validate_launch_command(arguments)
+        arguments.num_machines, arguments.machine_rank = 1, 0  # Where ranks run is for Ray to say.
         if kind == "DEEPSPEED":
             fields = [*defaults.deepspeed_config, *["mixed_precision"] * from_file]
             arguments.deepspeed_fields_from_accelerate_config = ",".join(fields)
-            arguments.num_machines = 1
             env = prepare.prepare_deepspeed_cmd_env(arguments)[1]
         else:
             env = prepare.prepare_multi_gpu_env(arguments)
@@ -85,11 +90,94 @@ def run_trial(config: dict[str, Any], job: Job) -> None:
         tune.report({"failure": str(error).partition("\nIts last output")[0]})
 
 
+class _Host:
+    """Runs the ranks of one bundle. The trial's own process is the first; the others are actors."""
+
+    def site(self) -> Site:
+        import ray
+
+        return Site(
+            ray.get_runtime_context().get_node_id(), node_address(), list(map(str, ray.get_gpu_ids()))
+        )
+
+    def start(self, arguments: dict[str, Any], env: dict[str, str], log: Path) -> Child:
+        if "MASTER_ADDR" in env:
+            env = {**env, "GLOO_SOCKET_IFNAME": _interface(env["MASTER_ADDR"])}
+        if not log.parent.is_dir():
+            raise ChildError(
+                f"The node at {node_address()} has no {log.parent}. All nodes must share --output_dir."
+            )
+        return Child(f"{__package__}.trial:run_rank", arguments, env, log)
+
+    def run(self, arguments: dict[str, Any], env: dict[str, str], log: Path, timeout: float) -> None:
+        """If the actor is killed, its child ends by itself."""
+        with contextlib.closing(self.start(arguments, env, log)) as child:
+            child.ready(timeout)
+
+
+def _interface(master: str) -> str:
+    """Left alone, gloo listens where the host's name resolves to, which is often loopback."""
+    own, named = local_address_toward(master), os.environ.get("GLOO_SOCKET_IFNAME", "lo")
+    if own != LOOPBACK and named != "lo":
+        return named
+    return next(
+        (name for name, found in psutil.net_if_addrs().items() if any(a.address == own for a in found)), "lo"
+    )
+
+
+def _from_actor(call: object, timeout: float) -> Any:
+    import ray
+
+    try:
+        return ray.get(call, timeout=timeout)
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), ChildError):
+            raise cause from None
+        raise ChildError(f"One of its nodes was lost: {str(error).splitlines()[0]}") from None
+
+
+def _start_ranks(
+    job: Job, arguments: dict[str, Any], folder: Path, stack: contextlib.ExitStack
+) -> list[Future[Any]]:
+    """For each rank, a future of its end. Closing the stack ends them."""
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    group, actors = ray.util.get_current_placement_group(), {}
+    for index, bundle in list(enumerate(group.bundle_specs))[1:]:
+        holds = {"num_cpus": bundle.get("CPU", 0), "num_gpus": bundle.get("GPU", 0)}
+        where = PlacementGroupSchedulingStrategy(group, index)
+        actors[index] = ray.remote(_Host).options(**holds, scheduling_strategy=where).remote()
+        stack.callback(ray.kill, actors[index])
+    sites = [_Host().site(), *_from_actor([actor.site.remote() for actor in actors.values()], _ACTOR_SECONDS)]
+    shared = _shared_environment(job)
+    if grouped := job.needs.ranks > 1 or job.deepspeed:
+        master = sites[0].address if len({site.node for site in sites}) > 1 else LOOPBACK
+        store = serve_store(master, timeout=30)
+        stack.callback(lambda: store)  # It serves for as long as it is referenced.
+        # As under torchrun, the launcher serves the group's store, and every rank is its client.
+        shared |= {
+            "MASTER_ADDR": master,
+            "MASTER_PORT": str(store.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+        }
+    ends = []
+    for rank, seat in enumerate(seats(sites, job.needs.ranks)):
+        given = arguments, shared | (seat.env if grouped else {}), folder / f"rank-{rank}.log"
+        if seat.bundle:
+            running = actors[seat.bundle].run.remote(*given, job.timeout)
+            ends.append(background(_from_actor, running, job.timeout + _ACTOR_SECONDS))
+        else:
+            stack.callback((child := _Host().start(*given)).close)
+            ends.append(background(child.ready, job.timeout))
+    return ends
+
+
 def _run_ranks(config: dict[str, Any], job: Job) -> None:
     from ray import tune
 
     folder, parameters = Path(config["folder"]), json.loads(config["parameters"])
-    if job.own_output:
+    if job.needs.engine:
         parameters["output_dir"] = str(folder / "output")
     folder.mkdir(parents=True, exist_ok=True)
     reports: queue.Queue[tuple[dict[str, float], threading.Event]] = queue.Queue()
@@ -110,17 +198,7 @@ def _run_ranks(config: dict[str, Any], job: Job) -> None:
             "address": str(listener.address),
             "cwd": job.cwd,
         }
-        store = serve_store(LOOPBACK, timeout=30) if job.ranks > 1 or job.deepspeed else None
-        finishing = []
-        for rank in range(job.ranks):
-            child = Child(
-                f"{__package__}.trial:run_rank",
-                arguments,
-                _rank_environment(job, rank, None if store is None else store.port),
-                folder / f"rank-{rank}.log",
-            )
-            stack.callback(child.close)
-            finishing.append(background(child.ready, job.timeout))
+        finishing = _start_ranks(job, arguments, folder, stack)
         while not all(future.done() for future in finishing):
             for future in finishing:
                 if future.done():
@@ -136,18 +214,10 @@ def _run_ranks(config: dict[str, Any], job: Job) -> None:
             future.result()
 
 
-def _rank_environment(job: Job, rank: int, port: int | None) -> dict[str, str]:
-    """``port`` is that of the process group's store, if the trial has a group."""
-    env = {
-        **job.env,
-        "OMP_NUM_THREADS": str(max(1, min(int(job.cpus), len(os.sched_getaffinity(0))) // job.ranks)),
-    }
-    if port is not None:
-        env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
-        env |= {"WORLD_SIZE": str(job.ranks), "LOCAL_WORLD_SIZE": str(job.ranks), "GLOO_SOCKET_IFNAME": "lo"}
-        # As under torchrun, the launcher serves the group's store, and every rank is its client.
-        env["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    if not job.gpus:
+def _shared_environment(job: Job) -> dict[str, str]:
+    threads = min(int(job.needs.cpus), len(os.sched_getaffinity(0))) // job.needs.ranks
+    env = {**job.env, "OMP_NUM_THREADS": str(max(1, threads))}
+    if not job.needs.gpus:
         # On CPUs, Accelerate silently skips DDP without this variable, and DeepSpeed with it.
         env |= {"ACCELERATE_USE_CPU": "false" if job.deepspeed else "true", "DS_ACCELERATOR": "cpu"}
     return env

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import math
@@ -22,6 +23,9 @@ _CHOICES = {
     "scheduler": ("fifo", "hyperband", "hyperbandforbohb", "asha"),
 }
 _COUNTS = ("num_samples", "max_concurrent_trials", "grace_period", "reduction_factor", "max_t")
+# Tune's options for its own actors and folders, which trials here do not use.
+_IGNORED = ("reuse_actors", "chdir_to_trial_dir")
+_MOST_SAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Space:
     reduction_factor: int = 3
     max_t: int = 3**12
     seed: int = 0
+    time_budget_s: float | None = None
 
     def grid(self) -> Iterator[dict[str, Any]]:
         """The fixed part of each trial: every point of the grid, ``num_samples`` times."""
@@ -87,7 +92,19 @@ def read_space(path: str | Path) -> Space:
     settings = entries.pop("tune_config", None)
     if not isinstance(settings, dict) or not isinstance(settings.get("metric"), str):
         raise ConfigError(f"{path}: tune_config.metric must name the metric that the script reports.")
-    known = ["metric", "seed", *_CHOICES, *_COUNTS]
+    known = ["metric", "seed", "time_budget_s", *_CHOICES, *_COUNTS]
+    settings = {key: value for key, value in settings.items() if value is not None and key not in _IGNORED}
+    for key in settings.keys() & {"seed", "time_budget_s", *_COUNTS}:
+        with contextlib.suppress(TypeError, ValueError):
+            number = float(settings[key]) if type(settings[key]) in (str, float) else settings[key]
+            settings[key] = int(number) if isinstance(number, float) and number.is_integer() else number
+    budget = settings.get("time_budget_s", 1)
+    if type(budget) not in (int, float) or not budget > 0:
+        raise ConfigError(f"{path}: tune_config.time_budget_s must be a number of seconds, not {budget!r}.")
+    if settings.get("num_samples") == -1:  # In Tune: until the time is up.
+        if "time_budget_s" not in settings:
+            raise ConfigError(f"{path}: tune_config.num_samples is -1, which needs a time_budget_s to end.")
+        settings["num_samples"] = _MOST_SAMPLES
     for key, value in settings.items():
         where = f"{path}: tune_config.{key}"
         if key not in known:
@@ -108,7 +125,7 @@ def read_space(path: str | Path) -> Space:
 
 
 def _parameter(where: str, key: str, entry: Any) -> Parameter:
-    if not isinstance(entry, dict) or entry.keys() != {"strategy", "values"}:
+    if not isinstance(entry, dict) or not entry.keys() >= {"strategy", "values"}:
         raise ConfigError(f"{where} needs exactly a strategy and values, not {entry!r}.")
     strategy, values = entry["strategy"], entry["values"]
     if strategy not in STRATEGIES:
@@ -119,12 +136,18 @@ def _parameter(where: str, key: str, entry: Any) -> Parameter:
         return Parameter(key, strategy, json.loads(json.dumps(values, default=str)))  # Dates stay text.
     names = ["mean", "deviation"] if strategy.endswith("randn") else ["low", "high"]
     names += ["step"] * strategy.startswith("q")
+    if "log" in strategy and len(values) == len(names) + 1:  # A base, which changes no probability.
+        if type(base := values[-1]) not in (int, float) or base <= 0 or base == 1:
+            raise ConfigError(
+                f"{where}: the last value is a logarithm's base, above 0 and not 1, but is {base!r}."
+            )
+        values = values[:-1]
     if len(values) != len(names) or any(type(v) not in (int, float) or not math.isfinite(v) for v in values):
         raise ConfigError(f"{where}: {strategy} takes the numbers [{', '.join(names)}], not {values!r}.")
     a, b, *step = values
     faults = {
         "a deviation above 0": "mean" in names and b <= 0,
-        "low below high": "low" in names and a >= b,
+        "low below high": "low" in names and (a > b or (a == b and strategy in ("randint", "lograndint"))),
         "low above 0": "log" in strategy and a <= 0,
         "whole numbers": "int" in strategy and any(value != int(value) for value in values),
         "a step above 0": bool(step) and step[0] <= 0,

@@ -44,7 +44,7 @@ class Store:
     def __init__(self, folder: Path, space: Space, script: str) -> None:
         self.folder, self.space = folder, space
         identity = {"format": FORMAT, "script": Path(script).name, **dataclasses.asdict(space)}
-        for key in ("num_samples", "max_concurrent_trials"):
+        for key in ("num_samples", "max_concurrent_trials", "time_budget_s"):
             del identity[key]
         self._identity = identity
         if (folder / "sweep.json").exists():

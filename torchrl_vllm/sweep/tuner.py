@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import tempfile
+import time
 import types
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +18,13 @@ from ray.tune.schedulers import AsyncHyperBandScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
 from ..errors import ConfigError
+from ..net import ray as cluster
 from .launch import Job, run_trial
+from .placement import Resources, slots
 from .search import Search
 from .store import DONE, FAILED, RUNNING, STOPPED, Record, Store
+
+_START_SECONDS = 60.0  # A trial that has its resources is still pending while its actor starts.
 
 
 class _Halving(AsyncHyperBandScheduler):
@@ -125,48 +130,106 @@ class _Recorder(_Transient, tune.Callback):
             )
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        self._update(trial, status=FAILED, error="Its Ray worker died.")
+        self._update(trial, status=FAILED, error="Its Ray worker died, or its node was lost.")
 
 
-def check_fits(job: Job, nodes: list[dict[str, float]]) -> int:
-    """How many trials can run at once. A trial's ranks and engines share one node."""
-    wanted = {kind: count for kind, count in (("CPU", job.cpus), ("GPU", job.gpus)) if count}
-    slots = sum(int(min(node.get(kind, 0) // count for kind, count in wanted.items())) for node in nodes)
-    if not slots:
-        largest = {kind: max(node.get(kind, 0) for node in nodes) for kind in wanted}
-        raise ConfigError(
-            f"A trial needs {wanted} on one node, and the largest has {largest}. Lower --num_cpus or --num_gpus."
-        )
-    return slots
+class _Deadlines(_Transient, tune.Callback, tune.Stopper):
+    """Ends the sweep when its time is up, or when no trial has had resources for too long."""
+
+    def __init__(self, job: Job, budget: float | None) -> None:
+        self._job, self._end = job, time.monotonic() + (budget or math.inf)
+        self._ran = self._said = time.monotonic()
+
+    def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
+        now, states = time.monotonic(), {trial.status for trial in trials}
+        if "RUNNING" in states or "PENDING" not in states:
+            self._ran = self._said = now
+        elif now - self._said > 30:
+            self._said = now
+            print(f"Waiting for Ray to provide a trial's {self._job.needs}.", flush=True)
+
+    @property
+    def starved(self) -> bool:
+        return time.monotonic() - self._ran > max(self._job.resource_timeout, _START_SECONDS)
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self._end
+
+    def __call__(self, trial_id: str, result: Any) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self.starved or self.out_of_time
+
+
+def reserve_one_trial(job: Job) -> tuple[list[Resources], int]:
+    """A trial's bundles, and how many trials can run at once. Waits until the cluster has had room for one."""
+    bundles = job.needs.bundles(cluster.nodes_alive())
+    if not slots(bundles, nodes := cluster.nodes_alive()):
+        largest = {kind: max(node.get(kind, 0) for node in nodes) for kind in bundles[0]}
+        what = f"a trial's {job.needs} (its first node needs {bundles[0]}, and the largest has {largest})"
+        if cluster.is_private():
+            raise ConfigError(f"This machine cannot hold {what}. Lower --num_cpus or --num_gpus.")
+        with cluster.reserved(bundles, "PACK", what, job.resource_timeout):
+            pass
+    return bundles, max(1, slots(bundles, cluster.nodes_alive()))
 
 
 def unfinished(store: Store, search: Search) -> list[int]:
     return [n for n in range(len(search)) if n not in store.records or store.records[n].status == RUNNING]
 
 
-def run_trials(store: Store, search: Search, job: Job, slots: int, changed: Callable[[Record], None]) -> None:
-    numbers = unfinished(store, search)
+def run_trials(
+    store: Store,
+    search: Search,
+    job: Job,
+    bundles: list[Resources],
+    room: int,
+    changed: Callable[[Record], None],
+) -> None:
+    # No further ahead than can run, so that each choice knows as many results as possible. On a cluster, asking for
+    # more makes an autoscaler add nodes.
+    at_once = store.space.max_concurrent_trials or room
+    at_once = min(at_once, room) if cluster.is_private() else at_once
+    numbers, deadlines = unfinished(store, search), _Deadlines(job, store.space.time_budget_s)
     scheduler = FIFOScheduler() if store.space.scheduler == "fifo" else _Halving(store)
     os.environ.update(
         TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1",
         TUNE_DISABLE_SIGINT_HANDLER="1",
         TUNE_DISABLE_STRICT_METRIC_CHECKING="1",
-        TUNE_MAX_PENDING_TRIALS_PG=str(slots),
+        TUNE_MAX_PENDING_TRIALS_PG=str(at_once),
     )
     # They warn that Tune's own files are missing. The store has the results, and resumes the search.
     for name in ("ray.tune.search.searcher", "ray.tune.analysis.experiment_analysis"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    trainable = tune.with_resources(functools.partial(run_trial, job=job), {"cpu": job.cpus, "gpu": job.gpus})
+    trainable = tune.with_resources(
+        functools.partial(run_trial, job=job), tune.PlacementGroupFactory(bundles)
+    )
     with tempfile.TemporaryDirectory(prefix=".tune-", dir=store.folder) as storage:
         settings = tune.TuneConfig(
             search_alg=_Suggester(store, search, numbers),
             scheduler=scheduler,
             num_samples=len(numbers),
-            # No further ahead than can run, so that each choice knows as many results as possible.
-            max_concurrent_trials=min(slots, store.space.max_concurrent_trials or slots),
+            max_concurrent_trials=at_once,
             trial_dirname_creator=lambda trial: trial.trial_id,
         )
         running = tune.RunConfig(
-            name="sweep", storage_path=storage, verbose=0, callbacks=[_Recorder(store, scheduler, changed)]
+            name="sweep",
+            storage_path=storage,
+            verbose=0,
+            callbacks=[_Recorder(store, scheduler, changed), deadlines],
+            stop=deadlines,
         )
         tune.Tuner(trainable, tune_config=settings, run_config=running).fit()
+    cut = [record for record in store.records.values() if record.status == RUNNING]
+    if deadlines.out_of_time:
+        print(f"The time_budget_s of {store.space.time_budget_s:g} s is used up.")
+        for record in (record for record in cut if record.curve):
+            record.status = STOPPED
+            store.save(record)
+    elif cut and deadlines.starved:
+        raise ConfigError(
+            f"Ray did not provide a trial's {job.needs} within {job.resource_timeout:g} s (--resource_timeout). "
+            "Run the same command to resume."
+        )
