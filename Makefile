@@ -53,7 +53,7 @@ $(BIN)/uv:
 	touch $@
 
 .venv/installed-gpu: requirements/dev.in pyproject.toml | $(BIN)/uv
-	$(UV) --compile-bytecode -e '.[vllm,ray,peft,deepspeed,sweeps]' -r requirements/dev.in
+	$(UV) --compile-bytecode -e '.[vllm,ray,datasets,trl,peft,deepspeed,sweeps]' -r requirements/dev.in
 	touch $@
 
 .venv/vllm-$(NEWEST_VLLM): | $(BIN)/uv

@@ -1,6 +1,8 @@
 """Engines take seconds to start, so tests share them. A test syncs its weights before it relies on any."""
 
 import contextlib
+import gc
+import json
 import os
 import signal
 import subprocess
@@ -8,8 +10,10 @@ import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO")  # Or importing TRL would silence later engines.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("TP_SOCKET_IFNAME", "lo")
@@ -29,12 +33,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks over all that was imported.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Under xdist, tests that share engines or a Ray stay in one process."""
     for item in items:
         path = item.path.relative_to(Path(__file__).parent)
-        shares = {"engines", "lora_engines", "server", "ray_cluster"} & set(item.fixturenames)
+        shares = {"engines", "server", "ray_cluster"} & set(item.fixturenames)
         if shares or path.parts[0] in ("sync", "engines") or path.name == "test_trainers.py":
             item.add_marker(pytest.mark.xdist_group("engines"))
         else:
@@ -69,6 +81,15 @@ def fault_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("faults")
 
 
+def inspect_ahead(path):
+    """vLLM starts a process to inspect each architecture that is not in its cache, which takes ten seconds."""
+    from vllm.model_executor.models import registry
+
+    [architecture] = json.loads((Path(path) / "config.json").read_text())["architectures"]
+    with mock.patch.object(registry, "_run_in_subprocess", lambda function: function()):
+        registry.ModelRegistry.models[architecture].inspect_model_cls()
+
+
 @pytest.fixture(scope="session")
 def start_engines():
     """Starts engines side by side, from (path, TP size, options) triples."""
@@ -78,6 +99,8 @@ def start_engines():
         with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
             if any(size > torch.cuda.device_count() > 0 for _, size, _ in requests):
                 pytest.skip("needs more CUDA devices")
+            for path, _, _ in requests:
+                inspect_ahead(path)
             defaults = {**SMALL, "dtype": "float32", "enforce_eager": True, "gpu_memory_utilization": 0.05}
             futures = [
                 pool.submit(LocalEngine, path, size, **{**defaults, **more}) for path, size, more in requests

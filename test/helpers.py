@@ -177,3 +177,26 @@ def torchrun(*arguments, ranks=2, **options):
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     with reserved_port() as port:
         return run_python(*launcher, f"--master-port={port}", *arguments, **options)
+
+
+def token_gap(completion, models):
+    """As completion_gap, with each token held to the model of its own version."""
+    tokens, count = completion.prompt_token_ids + completion.token_ids, len(completion.token_ids)
+    expected = {v: logprobs(models[v], tokens)[-count:] for v in set(completion.token_versions)}
+    steps = enumerate(zip(completion.token_versions, completion.logprobs, strict=True))
+    return max(abs(float(expected[version][step]) - value) for step, (version, value) in steps)
+
+
+def row_gap(row, models):
+    """The same for an episode's row."""
+    tokens, versions = row["tokens", "full"].tolist(), row["token_versions"][1:]
+    assert row["masks", "all_assistant_mask"].equal(row["token_versions"] >= 0)
+    return max(
+        float((logprobs(models[v], tokens) - row["log_probs", "full"][1:])[versions == v].abs().max())
+        for v in set(versions.tolist()) - {-1}
+    )
+
+
+def saying(text):
+    """Sampling options under which any model says just this."""
+    return {"structured_outputs": {"choice": [text]}}

@@ -1,27 +1,35 @@
 """The public API, light imports, and installation outside the checkout."""
 
 import inspect
-import json
 import os
 import shutil
 import subprocess
 import zipfile
 
 import pytest
-import toy_task
 from helpers import ROOT, run_python
 
 import torchrl_vllm
 
-ENGINE = "close generate score sleep version wake_up"
+ENGINE = "close generate score sleep stats version wake_up log_path"
 # For each name: its constructor's parameters, and its public members. Add to these; never take away.
 API = {
     "Completion": (
         "text token_ids logprobs version token_versions finish_reason prompt_token_ids prompt_logprobs "
-        "top_logprobs top_prompt_logprobs",
+        "top_logprobs top_prompt_logprobs cached_tokens routed_experts",
         "",
     ),
     "Engine": ("", ENGINE),
+    "EnginePool": (
+        "engines tokenizer tool_parser timeout max_episodes episode_expiry",
+        "agenerate close episode generate serve stats submit tokenizer",
+    ),
+    "Episode": ("", "base_url chat close finish"),
+    "EpisodeCollector": (
+        "engines agent rows env group_size concurrency episode_timeout max_staleness max_turns sampling "
+        "weight_updater replay_buffer",
+        "pool shutdown start stats update_policy_weights_",
+    ),
     "HTTPEngine": ("url api_key timeout", ENGINE),
     "LocalEngine": ("model tensor_parallel_size env host timeout startup_timeout options", ENGINE),
     "RayEngine": (
@@ -34,21 +42,26 @@ API = {
     ),
     "RemoteReplayBuffer": (
         "address batch_size prefetch shard transform direct timeout",
-        "add close empty extend generations_of sample stats update_if_present update_priority",
+        "acknowledge add close empty extend generations_of rewind sample stats take update_if_present update_priority",
     ),
     "ReplayBufferNode": (
-        "capacity scratch_dir ragged alpha beta version_key samples_per_insert min_size tolerance timeout "
-        "buffer_kwargs",
-        "close dumps extend flush loads sample serve serve_rpc stats",
+        "capacity scratch_dir ragged alpha beta version_key group_key group_size length_key "
+        "samples_per_insert min_size tolerance timeout buffer_kwargs",
+        "close dumps extend flush loads on_ray sample serve serve_rpc stats",
     ),
     "SyncReport": ("version seconds stall_seconds bytes_sent failed bytes_relayed phases", ""),
-    "vLLMPolicy": ("engines generate_kwargs return_token_versions timeout kwargs", "get_new_version"),
+    "vLLMPolicy": (
+        "engines generate_kwargs return_token_versions timeout retokenize kwargs",
+        "get_new_version",
+    ),
     "vLLMRemoteWeightUpdater": (
         "engines model master_address master_port transport staging delta lora in_flight min_engines first_version "
         "bucket_bytes timeout bind_address port_range",
         "add_engine as_scheme close engines last_report push_weights remove_engine verify",
     ),
-    **dict.fromkeys(["ConfigError", "EngineError", "ReplayError", "SyncError", "WeightsError"], ("", "")),
+    **dict.fromkeys(
+        ["ConfigError", "EngineError", "EpisodeError", "ReplayError", "SyncError", "WeightsError"], ("", "")
+    ),
 }
 
 
@@ -70,7 +83,13 @@ def test_importing_the_package_loads_nothing_heavy():
 WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["vllm", "ray", "transformers", "peft", "deepspeed", "accelerate", "optuna"]))
-import tensordict, torch, torchrl_vllm as t
+import tensordict, torch, torchrl.collectors, torchrl_vllm as t
+
+# As in the releases of torch and TorchRL that drop what they have deprecated.
+sys.modules["torch.distributed.rpc"] = None
+del torchrl.collectors.WeightUpdaterBase
+for name in t.__all__:
+    getattr(t, name)
 
 with t.ReplayBufferNode(4) as node:
     print(t.RemoteReplayBuffer(node.serve()).extend(tensordict.TensorDict(x=torch.ones(2), batch_size=[2])))
@@ -88,7 +107,7 @@ def test_replay_needs_no_extra_and_a_missing_one_is_named():
 
 
 @pytest.mark.slow
-def test_a_wheel_an_sdist_and_a_git_url_install_and_train(tmp_path, untied):
+def test_a_wheel_an_sdist_and_a_git_url_install_and_run_the_readmes_example(tmp_path, tied):
     source, git = tmp_path / "source", ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
     shutil.copytree(
         ROOT,
@@ -116,12 +135,10 @@ def test_a_wheel_an_sdist_and_a_git_url_install_and_train(tmp_path, untied):
         )
         installed.append({p.relative_to(target): p.read_bytes() for p in target.glob("torchrl_vllm/**/*.py")})
         installed[-1]["entry points"] = next(target.glob("*.dist-info/entry_points.txt")).read_bytes()
-    assert installed[0] == installed[1] == installed[2]  # So one training run stands for all three.
-    (tmp_path / "config.yaml").write_text(json.dumps({**toy_task.settings(untied, tmp_path), "steps": 2}))
-    env = {"PYTHONPATH": os.pathsep.join([str(target), str(ROOT / "test")])}
-    where = run_python(
-        "-c", "import torchrl_vllm; print(torchrl_vllm.__file__)", env=env, cwd=tmp_path
-    ).stdout
+    assert installed[0] == installed[1] == installed[2]  # So one run stands for all three.
+    options = {"env": {"PYTHONPATH": os.pathsep.join([str(target), str(ROOT / "test")])}, "cwd": tmp_path}
+    where = run_python("-c", "import torchrl_vllm; print(torchrl_vllm.__file__)", **options).stdout
     assert where.startswith(str(target))
-    run_python(target / "bin" / "torchrl-vllm", "train", "config.yaml", env=env, cwd=tmp_path)
-    assert len((tmp_path / "runs" / "grpo" / "metrics.jsonl").read_text().splitlines()) == 2
+    assert "rollout" in run_python(target / "bin" / "torchrl-vllm", "train", "--help", **options).stdout
+    example = shutil.copy(ROOT / "examples" / "quickstart.py", tmp_path)
+    assert "SyncReport(version=1," in run_python(example, tied, **options).stdout

@@ -1,10 +1,14 @@
 """The examples and tutorials run, and print what they promise."""
 
+import contextlib
+import json
 import re
+import runpy
 
 import pytest
-from helpers import ROOT, run_python
+from helpers import ROOT, gap, load, run_python
 
+import torchrl_vllm
 from torchrl_vllm.cli import main
 from torchrl_vllm.recipes.config import parse_arguments
 from torchrl_vllm.recipes.task import Task
@@ -14,9 +18,7 @@ def example(name, *arguments, **options):
     return run_python(ROOT / "examples" / f"{name}.py", *arguments, **options).stdout
 
 
-@pytest.mark.slow
-def test_the_readmes_example(tied):
-    assert "SyncReport(version=1," in example("quickstart", tied)
+def test_the_readmes_example_is_the_one_that_runs_from_an_installed_wheel():
     script = (ROOT / "examples" / "quickstart.py").read_text()
     snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert all(line in script for line in snippet.splitlines() if not line.startswith("name ="))
@@ -31,6 +33,13 @@ def test_the_ray_example(tied):
     assert re.findall(r"versions: (.*)", example("ray_collectors", tied)) == ["[0, 0]", "[1, 1]", "[2, 2]"]
 
 
+def test_the_torchrl_loop(engines, tied, capsys):
+    runpy.run_path(str(ROOT / "examples" / "torchrl_loop.py"))["train"](tied, engines[0])
+    versions = [int(v) for v in re.findall(r"version (\d+)", capsys.readouterr().out)]
+    assert versions == list(range(engines[0].version - 2, engines[0].version + 1))
+    assert gap(engines[0], load(tied)) > 1e-4
+
+
 def test_the_rpc_example():
     assert "consumed 120 rows from 3 collectors" in example("replay_rpc", 3)
 
@@ -41,6 +50,7 @@ TUTORIALS = {
     "plot_3_grpo": r"(?s)sync reward: 0\.\d+ -> (0\.[89]|1\.0).*async reward: 0\.\d+ -> (0\.[6-9]|1\.0)",
     "plot_4_lora_sharded": r"adapter: \d+ bytes.*\nmerge: \d+ bytes",
     "plot_5_sweep": r'"optimizer.lr": 0\.\d+',
+    "plot_6_agent": r"reward: 0\.[0-6]\d* -> (0\.[89]|1\.0)",
 }
 
 
@@ -52,6 +62,32 @@ def test_tutorial(path):
 
 def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
+
+
+def test_the_manuals_agent(engines, model):
+    with torchrl_vllm.vLLMRemoteWeightUpdater(engines[0], model) as updater:
+        updater.push_weights()
+        exec(snippets("rollouts", "python")[0], names := {"engine": engines[0]})
+    assert [len(group) for group in names["groups"]] == [4, 4]
+
+
+def test_moving_from_trl(engines, tied, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torchrl_vllm, "LocalEngine", lambda _: contextlib.nullcontext(engines[0]))
+    exec(snippets("migrating", "python")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", tied), {})
+    assert gap(engines[0], load(tmp_path / "runs" / "trl" / "checkpoint-2")) < 1e-4
+
+
+def test_moving_from_verl(server, tied, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    (tmp_path / "gsm.py").write_text(snippets("migrating", "python")[1])
+    (tmp_path / "verl.yaml").write_text(snippets("migrating", "yaml")[0])
+    runpy.run_path("gsm.py", run_name="__main__")
+    assert main(["train", "verl.yaml", "--model", tied, "--engine.urls", server[0]]) == 0
+    last = json.loads((tmp_path / "runs" / "verl" / "metrics.jsonl").read_text().splitlines()[1])
+    assert last["rewards/compute_score/length"] > 0 and "held_out_reward" in last
 
 
 def test_the_manuals_snippets(tmp_path, monkeypatch):

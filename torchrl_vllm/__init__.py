@@ -9,15 +9,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .collectors.episodes import EpisodeCollector
     from .collectors.policy import vLLMPolicy
-    from .engines.base import Completion, Engine
+    from .engines.base import Engine
+    from .engines.completion import Completion
     from .engines.http import HTTPEngine
     from .engines.local import LocalEngine
     from .engines.ray import RayEngine
-    from .errors import ConfigError, EngineError, ReplayError, SyncError, WeightsError
+    from .errors import ConfigError, EngineError, EpisodeError, ReplayError, SyncError, WeightsError
     from .parameter_server import ParameterServer
     from .replay.client import RemoteReplayBuffer
     from .replay.node import ReplayBufferNode
+    from .rollouts.episode import Episode
+    from .rollouts.pool import EnginePool
     from .sync.report import SyncReport
     from .updater import vLLMRemoteWeightUpdater
 
@@ -28,6 +32,10 @@ __all__ = [
     "ConfigError",
     "Engine",
     "EngineError",
+    "EnginePool",
+    "Episode",
+    "EpisodeCollector",
+    "EpisodeError",
     "HTTPEngine",
     "LocalEngine",
     "ParameterServer",
@@ -43,10 +51,14 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Completion": "engines.base",
+    "Completion": "engines.completion",
     "ConfigError": "errors",
     "Engine": "engines.base",
     "EngineError": "errors",
+    "EnginePool": "rollouts.pool",
+    "Episode": "rollouts.episode",
+    "EpisodeCollector": "collectors.episodes",
+    "EpisodeError": "errors",
     "HTTPEngine": "engines.http",
     "LocalEngine": "engines.local",
     "ParameterServer": "parameter_server",
