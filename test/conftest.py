@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL reports each trainer that is made.
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO")  # Or importing TRL would silence later engines.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
