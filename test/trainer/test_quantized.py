@@ -7,7 +7,7 @@ import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
-from helpers import gap, load, own_llm, perturb, save_tiny
+from helpers import PROBES, gap, load, own_llm, perturb, save_tiny
 from safetensors.torch import save_file
 
 from torchrl_vllm import SyncError, WeightsError
@@ -39,6 +39,9 @@ SCHEMES = {
 }
 # vLLM's own name for FP8 by block, with other names for the scales.
 NATIVE = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+# Without VNNI, vLLM's int8 kernel is up to 0.22 from transformers even on weights that it read from disk.
+COARSE_KERNEL = not (torch.cuda.is_available() or torch.cpu._is_vnni_supported())
+TOLERANCE = 0.25 if COARSE_KERNEL else 0.08
 
 
 def config_of(name):
@@ -161,8 +164,13 @@ def test_the_engine_matches_the_dequantized_trainer(start_engines, tmp_path, nam
                     perturb(part, 0.05)
                     stale = gap(engine, model)
                     updater.push_weights()
-                    assert gap(engine, save_quantized(None, model, name)) < 0.08 < stale / 2
+                    assert gap(engine, save_quantized(None, model, name)) < TOLERANCE < stale / 2
                     assert updater.verify()[engine] < 0.2
+        if COARSE_KERNEL:
+            again = save_tiny(tmp_path / "again", num_key_value_heads=4)
+            save_quantized(tmp_path / "again", model, name)
+            with start_engines((again, 1, {"dtype": dtype})) as [fresh]:
+                assert engine.score(PROBES) == fresh.score(PROBES)
 
 
 @pytest.mark.slow
@@ -176,4 +184,4 @@ def test_a_worker_that_fails_leaves_no_other_in_a_collective(tmp_path):
             updater.push_weights(perturb(model, 0.05))
         llm.collective_rpc("sabotage", args=("nothing",))
         updater.push_weights()
-        assert gap(engine, save_quantized(None, model, "int8 by channel")) < 0.08
+        assert gap(engine, save_quantized(None, model, "int8 by channel")) < TOLERANCE
