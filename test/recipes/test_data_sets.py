@@ -96,6 +96,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 FROM_THE_HUB = """
+import datasets
+datasets.config.USE_PARQUET_EXPORT = False  # That is on another host than the Hub.
 from torchrl_vllm.recipes.prompts import ConfigError, read_prompts
 for name in ("team/sums", "team/sums:test", "team/sums:default:test", "team/other"):
     try:
