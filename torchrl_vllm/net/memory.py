@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 
 _SMALLEST, _LARGEST, _KEPT = 1 << 16, 1 << 29, 3
 _users = torch._C._storage_Use_Count
 
 
+class _Buffer(NamedTuple):
+    tensor: torch.Tensor
+    address: int
+    storage: int
+    idle_users: int
+
+
 class Recycler:
     """Hands out views only, so a buffer is free exactly when its storage has as many users as when it was new."""
 
     def __init__(self) -> None:
-        self._buffers: list[tuple[torch.Tensor, int, int]] = []  # With its storage, and that number.
+        self._buffers: list[_Buffer] = []
         self._last = 0
 
     def take(self, size: int) -> torch.Tensor:
@@ -23,18 +32,17 @@ class Recycler:
             # Each is out of the list while it is looked at, so two threads never take the same one.
             busy = []
             while True:
-                entry = buffer, storage, idle = self._buffers.pop()
-                if _users(storage) > idle:
+                entry = buffer, address, storage, idle_users = self._buffers.pop()
+                if _users(storage) > idle_users:
                     busy.append(entry)
-                elif (
-                    size <= len(buffer) <= size * 3 // 2 and not buffer.is_shared()
-                ):  # Or another process may hold it.
+                # One that has moved is in shared memory, where another process may hold it.
+                elif size <= buffer.nbytes <= size * 3 // 2 and buffer.data_ptr() == address:
                     break
         except IndexError:
             spare = size // 8 if self._last not in (0, size) else 0  # Sizes vary, so the next may be larger.
             buffer = torch.empty(size + spare, dtype=torch.uint8, device="cpu")
             storage = buffer.untyped_storage()._cdata
-            entry = buffer, storage, _users(storage)
-        view, self._last = buffer.detach()[:size], size
+            entry = _Buffer(buffer, buffer.data_ptr(), storage, _users(storage))
+        view, self._last = buffer.detach() if buffer.nbytes == size else buffer.detach()[:size], size
         self._buffers += [*busy[: _KEPT - 1], entry]
         return view
