@@ -106,6 +106,31 @@ def test_python_does_nothing_for_each_row():
     assert calls(500) < calls(20) + 200
 
 
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize(
+    "key,shape",
+    [("experts", shape) for shape in [(1, 3, 2), (9, 3, 2), (9, 6), (0,), (0, 2, 4), ()]]
+    + [(("tokens", "full"), shape) for shape in [(), (2, 1), (0, 1)]]
+    + [("n", (1,)), ("n", (0,))],
+)
+def test_one_row_of_the_wrong_shape_is_refused_by_its_key(key, shape, place):
+    with ReplayBufferNode(8) as node:
+        node.extend(lazy_stack([row(2), row(5)]))
+        rows = [row(3), row(3)]
+        rows[place][key] = rows[place][key].new_zeros(shape)
+        with pytest.raises(ValueError, match=f"{key[0]}.* has rows of shape"):
+            node.extend(lazy_stack(rows))
+        assert len(node) == 2
+
+
+def test_rows_may_list_their_keys_in_any_order():
+    with ReplayBufferNode(8) as node:
+        backwards = TensorDict(dict(reversed(list(row(5).items()))))
+        node.extend(lazy_stack([row(2), backwards]))
+        for stored, n in zip(node[:].unbind(0), (2, 5), strict=True):
+            assert (stored.exclude("index", "index_generation") == row(n)).all()
+
+
 def test_keys_that_only_some_rows_have(connect):
     buffer = connect(8)
     buffer.extend(lazy_stack([row(2, bonus=1.5), row(3)]))

@@ -158,7 +158,8 @@ class BufferInterface(TensorDictReplayBuffer):
         """
         if not isinstance(tensordicts, TensorDictBase) or not tensordicts.batch_size:
             raise ValueError("extend takes a TensorDict with a batch dimension; add takes a single row.")
-        data = advantage.inverse(self._transform, tensordicts) if len(self._transform) else tensordicts
+        transforms = len(self._transform) > 0
+        data = advantage.inverse(self._transform, tensordicts) if transforms else tensordicts
         backend, index = self._connection, np.zeros(0, np.int64)
 
         def priority_of(batch: Batch) -> torch.Tensor | None:
@@ -167,11 +168,7 @@ class BufferInterface(TensorDictReplayBuffer):
 
         if data is not None and data.batch_size[0]:
             index = backend.write(take_apart(data), priority_of, timeout)
-        if (
-            len(self._transform)
-            and self._forwards_groups
-            and (parts := advantage.unfinished(self._transform))
-        ):
+        if transforms and self._forwards_groups and (parts := advantage.unfinished(self._transform)):
             index = np.concatenate(
                 [index, backend.write(take_apart(parts[0]), priority_of, timeout, parts[1])]
             )

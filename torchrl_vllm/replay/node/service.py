@@ -138,7 +138,8 @@ class _Service:
 
     def fetch(self, method: str, **arguments: Any) -> Reply:
         # A transform may shrink the rows, so with one their stored size says nothing.
-        reply = self.calls[method](**arguments, limit=None if len(self._transform) else rpc.reply_limit())
+        transforms = len(self._transform) > 0
+        reply = self.calls[method](**arguments, limit=None if transforms else rpc.reply_limit())
         if not reply.get("slots"):
             return reply
         slots, serials = reply["slots"], reply["serials"]
@@ -148,9 +149,7 @@ class _Service:
                 self.calls["give_back"](slots, serials)
 
         try:
-            result = (
-                rpc.pulsing(self._outward, reply) if len(self._transform) and "packed" in reply else reply
-            )
+            result = rpc.pulsing(self._outward, reply) if transforms and "packed" in reply else reply
         except BaseException:
             undo()
             raise

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, TensorDictBase, is_tensorclass
+from torch.nested._internal.nested_tensor import NestedTensor
 
 from ...net import frames
 from . import spans, texts
@@ -17,6 +19,8 @@ from .values import NON_TENSORS, class_name
 Path = tuple[str, ...]
 # The buffer writes these itself.
 RESERVED = frozenset({"index", "index_generation"})
+_LEAVES = (torch.Tensor, *NON_TENSORS)
+_BATCH_SIZE, _ENTRIES = operator.attrgetter("_batch_size"), operator.attrgetter("_tensordict")
 
 
 def as_path(key: str | Sequence[str]) -> Path:
@@ -176,15 +180,20 @@ def take_apart(data: TensorDictBase) -> Batch:
     if not isinstance(data, LazyStackedTensorDict):
         try:
             _walk(data, (), leaves := dict[Path, Any](), groups, 1)
-            jagged = any(isinstance(value, torch.Tensor) and value.is_nested for value in leaves.values())
+            jagged = any(map(_is_nested, leaves.values()))
             return Batch(count, {path: _column(value) for path, value in leaves.items()}, groups, jagged)
         except _NeedsRows:
             groups = {}
+    members = data.unbind(0)
+    try:
+        _transpose(members, (), columns := dict[Path, Column](), groups)
+        return Batch(count, columns, groups, True)
+    except _NeedsRows:
+        columns, groups = {}, {}
     rows: list[dict[Path, Any]] = []
-    for row in data.unbind(0):
+    for row in members:
         rows.append({})
         _walk(row, (), rows[-1], groups, 0)
-    columns = {}
     for path in dict.fromkeys(itertools.chain.from_iterable(rows)):
         items = [row[path] for row in rows if path in row]
         has = None if len(items) == count else np.array([path in row for row in rows])
@@ -199,21 +208,46 @@ def from_mapping(given: Mapping[Any, Any], count: int) -> Batch:
         path = as_path(key)
         if (size := value.size(0) if isinstance(value, torch.Tensor) else len(value)) != count:
             raise ValueError(f"{name_of(path)} has {size} values for {count} rows.")
-        whole = isinstance(value, (torch.Tensor, *NON_TENSORS))
+        whole = isinstance(value, _LEAVES)
         columns[path] = _column(value) if whole else Column(list(value))
     return Batch(count, columns, {}, True)
+
+
+def _is_nested(value: object) -> bool:
+    """Asking a jagged tensor itself goes through Python's dispatch, and takes as long as a small copy."""
+    return isinstance(value, NestedTensor) or (isinstance(value, torch.Tensor) and value.is_nested)
 
 
 def _column(value: Any) -> Column:
     if not isinstance(value, torch.Tensor):
         return Column(texts.unstack(value))
-    if not value.is_nested:
+    if not _is_nested(value):
         return Column(value)
     nested: Any = value  # Its public accessors each take longer than a small copy.
     if getattr(nested, "_ragged_idx", None) != 1 or nested._lengths is not None:
         return Column(list(value.unbind(0)))
     offsets = nested._offsets.cpu().numpy().astype(np.int64)
     return Column(nested._values[offsets[0] : offsets[-1]], offsets[1:] - offsets[:-1])
+
+
+def _transpose(
+    rows: Sequence[object], path: Path, columns: dict[Path, Column], groups: dict[Path, Group]
+) -> None:
+    """What :func:`_walk` finds in plain rows with the same keys, without any Python for each row."""
+    if set(map(type, rows)) != {TensorDict} or any(map(_BATCH_SIZE, rows)):
+        raise _NeedsRows
+    entries = list(map(_ENTRIES, rows))
+    if len(set(map(tuple, entries))) > 1:
+        raise _NeedsRows
+    groups[path] = Group(None, ())
+    for key in entries[0]:
+        if not path and key in RESERVED:
+            continue
+        items = list(map(operator.itemgetter(key), entries))
+        if all(issubclass(kind, _LEAVES) for kind in set(map(type, items))):
+            columns[(*path, key)] = Column(texts.unwrap(items))
+        else:
+            _transpose(items, (*path, key), columns, groups)
 
 
 def _walk(
@@ -232,7 +266,7 @@ def _walk(
     for key, value in td._tensordict.items() if type(td) is TensorDict else td.items():
         if not path and key in RESERVED:
             continue
-        if type(value) is torch.Tensor or isinstance(value, (torch.Tensor, *NON_TENSORS)):
+        if type(value) is torch.Tensor or isinstance(value, _LEAVES):
             leaves[(*path, key)] = value
         else:
             _walk(value, (*path, key), leaves, groups, batch_dims)

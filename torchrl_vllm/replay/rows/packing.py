@@ -17,7 +17,7 @@ from .batch import Batch, Column, Path, bytes_of, holds, join_columns
 from .schema import Field, Schema
 from .values import NON_TENSORS
 
-_DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
+_DTYPE, _SHAPE, _NBYTES = map(operator.attrgetter, ("dtype", "shape", "nbytes"))
 
 
 class Packed(NamedTuple):
@@ -114,16 +114,15 @@ def _field_bytes(field: Field, column: Column) -> tuple[torch.Tensor, np.ndarray
     """The values end to end, and unless the field is fixed the size of each."""
     if not field.fixed and not field.ragged:
         try:
-            return texts.to_bytes(_checked_items(field, column.items()))
+            items = _checked_items(field, column.items())
+            if field.dtype is not None:
+                _check_shapes(field, items)
+            return texts.to_bytes(items)
         except TypeError as error:
             raise TypeError(f"{field.name}: {error}") from None
     values, lengths = column.values, column.lengths
     if isinstance(values, list) or (field.fixed and lengths is not None):
-        items = _checked_items(field, column.items())
-        if field.fixed:
-            return bytes_of(torch.stack(items)), None
-        lengths = np.fromiter(map(operator.itemgetter(0), map(_SHAPE, items)), np.int64, len(items))
-        return bytes_of(torch.cat(items)), lengths * field.nbytes
+        return _joined(field, _checked_items(field, column.items()))
     values = _cast(field, values)
     field.check_shape(values.shape[1:] if lengths is None else (int(lengths[0]), *values.shape[1:]))
     if field.fixed:
@@ -133,10 +132,30 @@ def _field_bytes(field: Field, column: Column) -> tuple[torch.Tensor, np.ndarray
     ) * field.nbytes
 
 
+def _joined(field: Field, items: list[torch.Tensor]) -> tuple[torch.Tensor, np.ndarray | None]:
+    """We check one row's shape, and torch holds the others to it, except that it passes over empty ones."""
+    sizes = np.fromiter(map(_NBYTES, items), np.int64, len(items))
+    _check_shapes(field, [items[row] for row in (sizes.argmax(), *np.flatnonzero(sizes == 0))])
+    try:
+        values = torch.stack(items) if field.fixed else torch.cat(items)
+    except RuntimeError:
+        _check_shapes(field, items)  # For a message that names the key.
+        raise
+    return bytes_of(values), None if field.fixed else sizes
+
+
+def _check_shapes(field: Field, items: list[torch.Tensor]) -> None:
+    for shape in dict.fromkeys(map(_SHAPE, items)):
+        field.check_shape(shape)
+
+
 def _checked_items(field: Field, items: list[Any]) -> list[Any]:
-    if field.shape and NonTensorData in set(map(type, items)):  # As the jagged and padded layouts give them.
+    """Of the field's kind and dtype."""
+    kinds = set(map(type, items))
+    if field.shape and NonTensorData in kinds:  # As the jagged and padded layouts give them.
         items = [item.data if _wraps_tensors(item) else item for item in items]
-    for kind in set(map(type, items)):
+        kinds = set(map(type, items))
+    for kind in kinds:
         if issubclass(kind, torch.Tensor) != (field.dtype is not None):
             held = "tensors" if field.dtype else "no tensors"
             raise ValueError(f"{field.name} is a {kind.__name__}, but holds {held} in this buffer.")
@@ -146,9 +165,6 @@ def _checked_items(field: Field, items: list[Any]) -> list[Any]:
         return [item if isinstance(item, NON_TENSORS) else NonTensorData(item) for item in items]
     if set(map(_DTYPE, items)) != {field.dtype}:
         items = [_cast(field, item) for item in items]
-    shapes = set(map(_SHAPE, items))
-    for shape in {(len(shape), tuple(shape)[field.ragged :]): shape for shape in shapes}.values():
-        field.check_shape(shape)
     return items
 
 
