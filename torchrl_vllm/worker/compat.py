@@ -296,7 +296,7 @@ def unsupported(worker: Worker) -> list[str]:
 
 
 def prepare(worker: Worker) -> None:
-    """Step around two faults of vLLM's CPU build that would end the engine."""
+    """Step around three faults of vLLM's CPU build that would end the engine."""
     if worker.device.type != "cpu":
         return
     runner = worker.model_runner
@@ -313,6 +313,21 @@ def prepare(worker: Worker) -> None:
             wrapper.add_lora_logits = lambda y, x, a, b, *rest, add=add: (
                 add(y, x, a, b, *rest) if b.any() else y
             )
+        kernel = getattr(getattr(layer, "scheme", None), "kernel", None)
+        if kernel and _refuses_input(kernel, worker.vllm_config.model_config.dtype):
+            kernel.apply_weights = functools.partial(_through_bfloat16, kernel.apply_weights)
+
+
+def _refuses_input(kernel: object, dtype: torch.dtype) -> bool:
+    """With AMX, vLLM picks an int8 kernel by the weight's dtype alone, and that kernel takes no float32."""
+    chosen = getattr(kernel, "linear_method", None)
+    return dtype == torch.float32 and getattr(chosen, "__name__", None) == "_apply_weights_sgl"
+
+
+def _through_bfloat16(
+    apply: Callable[..., torch.Tensor], layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return apply(layer, x.bfloat16(), bias).float()
 
 
 def loads_in_place(worker: Worker, layer: nn.Module) -> bool:
