@@ -43,6 +43,7 @@ class Recycler:
             buffer = torch.empty(size + spare, dtype=torch.uint8, device="cpu")
             storage = buffer.untyped_storage()._cdata
             entry = _Buffer(buffer, buffer.data_ptr(), storage, _users(storage))
-        view, self._last = buffer.detach() if buffer.nbytes == size else buffer.detach()[:size], size
+        self._last = size
+        view = buffer.detach()  # Makes it busy before it is back in the list.
         self._buffers += [*busy[: _KEPT - 1], entry]
-        return view
+        return view if view.nbytes == size else view[:size]

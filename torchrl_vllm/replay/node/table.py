@@ -315,8 +315,7 @@ class Table:
         words[:, SERIAL] = np.arange(first_serial, first_serial + len(words))
         words[:, WRITTEN], words[:, MARKS:] = time.time_ns(), marks
         self.files.cells.words[place.cells] = words
-        if not (in_heap := self.files.schema.in_heap):
-            return
+        in_heap = self.files.schema.in_heap
         self._point(place, in_heap[: len(place.sizes)])
         for number in in_heap[len(place.sizes) :]:  # Fields that the writer has not heard of.
             self.files.columns[number].words[place.cells] = 0
