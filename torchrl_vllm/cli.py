@@ -88,7 +88,9 @@ def _replay(arguments: list[str]) -> int:
     serve = commands.add_parser("serve", help="run a node until Ctrl-C; prints its address")
     serve.add_argument("--capacity", type=int, help="rows; by default that of an existing scratch_dir")
     serve.add_argument(
-        "--scratch_dir", "--scratch-dir", help="where the rows live; by default a temporary folder"
+        "--scratch_dir",
+        "--scratch-dir",
+        help="where the rows live, and these options; by default a temporary folder",
     )
     serve.add_argument("--host", default="127.0.0.1")
     serve.add_argument("--port", type=int, default=0)
@@ -96,6 +98,12 @@ def _replay(arguments: list[str]) -> int:
     serve.add_argument("--samples_per_insert", "--samples-per-insert", type=float)
     serve.add_argument(
         "--consume_after_n_samples", "--consume-after-n-samples", type=int, help="1 hands each row out once"
+    )
+    serve.add_argument(
+        "--drop_oldest",
+        "--drop-oldest",
+        action=argparse.BooleanOptionalAction,
+        help="when a consuming node is full, overwrite its oldest unread rows; by default writers wait",
     )
     serve.add_argument("--group_key", "--group-key", help="hand out whole groups of rows, by this key")
     serve.add_argument("--group_size", "--group-size", type=int, help="the number of rows in a group")

@@ -1,7 +1,5 @@
 """Batches as GRPO wants them, and rows that are consumed only when the trainer says so."""
 
-import time
-
 import pytest
 import torch
 from helpers import wait_until
@@ -9,7 +7,7 @@ from tensordict import TensorDict, lazy_stack
 from torchrl.objectives.llm import MCAdvantage
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
-from torchrl_vllm.replay import protocol
+from torchrl_vllm.net.threads import background
 
 ONCE = {"consume_after_n_samples": 1}
 
@@ -31,7 +29,7 @@ def test_only_whole_groups_are_handed_out(connect, options):
     buffer.extend(rows(2, query="b"))
     with pytest.raises(TimeoutError):
         buffer.sample(3, timeout=0)
-    buffer.extend(rows(3, 4, 5, query="b"))
+    buffer.extend(rows(3, 4, query="b"))
     assert buffer.sample(6)["id"].tolist() == [2, 3, 4]
     buffer.extend(rows(6, query="a"))
     assert buffer.sample(3, order="oldest")["id"].tolist() == [0, 1, 6]
@@ -39,7 +37,7 @@ def test_only_whole_groups_are_handed_out(connect, options):
         buffer.sample(4)
     with pytest.raises(ValueError, match="lacks 'query'"):
         buffer.extend(rows(7))
-    assert buffer.write_count == 7
+    assert buffer.write_count == 6
 
 
 def test_a_stale_row_takes_its_group_with_it_and_is_counted_apart(tmp_path):
@@ -54,7 +52,7 @@ def test_a_stale_row_takes_its_group_with_it_and_is_counted_apart(tmp_path):
 
 
 def test_oldest_first_by_a_budget_of_tokens(connect):
-    buffer = connect(4, **ONCE)
+    buffer = connect(4, drop_oldest=True, **ONCE)
     buffer.extend(rows(9, 9, 2, 3))
     buffer.extend(rows(4, 19))
     assert buffer.stats()["overwritten_count"] == 2
@@ -110,7 +108,7 @@ def test_parts_of_a_group_from_several_clients_get_their_advantages(where):
 
 
 def test_leaving_the_block_consumes_and_an_exception_gives_back(connect):
-    buffer = connect(4, **ONCE)
+    buffer = connect(4, drop_oldest=True, **ONCE)
     buffer.extend(rows(0, 1, 2, 3))
     with pytest.raises(KeyboardInterrupt), buffer.take(3, timeout=5):
         assert (len(buffer), buffer.stats()["claimed"]) == (1, 3)
@@ -127,17 +125,49 @@ def test_leaving_the_block_consumes_and_an_exception_gives_back(connect):
         pass
 
 
-def test_a_claim_lasts_while_it_is_renewed_and_not_past_its_expiry(monkeypatch):
-    monkeypatch.setattr(protocol, "CLAIM_SECONDS", 1.0)
+def test_a_claim_ends_at_its_expiry():
     with ReplayBufferNode(4, **ONCE) as node, RemoteReplayBuffer(node.serve()) as client:
-        node.extend(rows(0, 1, 2))
-        with client.take(1):
-            time.sleep(1.3)
+        node.extend(rows(0, 1))
         with pytest.raises(ReplayError, match="expired"), client.take(1, expiry=0.05):
             wait_until(lambda: len(node) == 2)
-        with pytest.raises(ReplayError, match="expired"), monkeypatch.context() as patch, client.take(2):
-            patch.setattr(node._core.table.stock, "renew", lambda *_: None)  # As if its process had died.
-            wait_until(lambda: len(node) == 2)
+
+
+def test_writers_wait_for_a_full_node_and_no_row_is_lost(connect):
+    buffer = connect(4, **ONCE)
+    buffer.extend(rows(0, 1, 2))
+    with pytest.raises(TimeoutError, match="3 rows that nobody has read.*drop_oldest=True"):
+        buffer.extend(rows(3, 4), timeout=0)
+    with pytest.raises(ValueError, match="capacity of 4"):
+        buffer.extend(rows(*range(5)))
+    writing = background(lambda: [buffer.extend(rows(i, i + 1)) for i in range(3, 13, 2)])
+    seen = [int(buffer.sample(1, order="oldest", timeout=30)["id"]) for _ in range(13)]
+    assert writing.result(30) and seen == list(range(13)) and not buffer.stats()["overwritten_count"]
+
+
+def test_prefetched_rows_keep_their_place_until_they_are_handed_out():
+    with ReplayBufferNode(8, **ONCE) as node:
+        node.extend(rows(*range(6)))
+        with RemoteReplayBuffer(node.serve(), 2, prefetch=2) as client:
+            first = ids(client.sample())
+            wait_until(lambda: not len(node))
+            node.extend(rows(6, 7, 8, 9))
+        assert sorted(first + ids(node.sample(8))) == list(range(10))
+
+
+def test_a_rewind_to_before_consumed_rows_is_refused(tmp_path):
+    with ReplayBufferNode(8, scratch_dir=tmp_path, **ONCE) as node:
+        node.extend(rows(*range(4)))
+        for step in (1, 2, 3):
+            with node.take(1, step=step, order="oldest"):
+                pass
+        node.acknowledge(2)
+    with ReplayBufferNode(8, scratch_dir=tmp_path) as node:
+        with pytest.raises(ReplayError, match="step 1: the rows of step 2 were acknowledged"):
+            node.rewind(1)
+        assert node.stats()["held"] == 1
+        node.rewind(1, force=True)
+        node.rewind(1)
+        assert ids(node.sample(4)) == [2, 3]
 
 
 @pytest.mark.parametrize("lost", ["sample", "settle"])

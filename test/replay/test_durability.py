@@ -215,8 +215,8 @@ def test_directories_that_must_not_be_used_are_refused(tmp_path):
         ReplayBufferNode(5, scratch_dir=tmp_path / "a")
     with pytest.raises(ReplayError, match="other files"):
         ReplayBufferNode(4, scratch_dir=tmp_path)
-    (tmp_path / "a" / "replay.json").write_text('{"format": 3}')
-    with pytest.raises(ReplayError, match="format 3"):
+    (tmp_path / "a" / "replay.json").write_text('{"format": 4}')
+    with pytest.raises(ReplayError, match="format 4"):
         ReplayBufferNode(4, scratch_dir=tmp_path / "a")
 
 

@@ -48,7 +48,7 @@ def test_it_opens_whole_and_takes_new_rows(tmp_path, name):
     with ReplayBufferNode(5, scratch_dir=folder, **options) as node:
         check(node, make, [5, 6, 7, 3, 4])
     after = json.loads((folder / "replay.json").read_text())
-    assert (before["format"], after["format"]) == (1, 2)
+    assert (before["format"], after["format"]) == (1, 3)
     assert all(before[key] == after[key] for key in ("id", "token", "port"))
 
 

@@ -12,7 +12,7 @@ from tensordict import TensorDict, lazy_stack
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 from torchrl_vllm.net.channel import reserved_port
-from torchrl_vllm.replay.client import spread
+from torchrl_vllm.replay.client import routes, spread
 
 ONCE = {"consume_after_n_samples": 1}
 
@@ -53,7 +53,7 @@ def cluster(tmp_path):
 def test_writes_are_spread_and_an_index_names_its_node(cluster, monkeypatch):
     nodes, buffer, _ = cluster()
     index = torch.cat([buffer.extend(rows([i, i + 1], reward=0)) for i in (0, 2, 4)])
-    monkeypatch.setattr(spread, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(routes, "_PIECE_BYTES", 1)
     with pytest.raises(ValueError, match="'id'"):
         buffer.extend(lazy_stack([*rows(range(5)).unbind(0), rows([9])[0].set("id", torch.zeros(2))]))
     assert [len(node) for node in nodes] == [2, 2, 2]

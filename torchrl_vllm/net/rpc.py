@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import os
 import select
+import socket
 import threading
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,6 +23,8 @@ Methods = Mapping[str, Callable[..., Any]]
 LATER = object()
 """What a method returns once it has taken over :func:`current_reply`."""
 _caller = threading.local()
+_PROBES = {socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 1, socket.TCP_USER_TIMEOUT: 25_000}
+_clients: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 def current_reply() -> Reply | None:
@@ -58,6 +63,29 @@ def caller_left() -> bool:
     poller = select.poll()
     poller.register(reply.link.channel.socket, select.POLLRDHUP)
     return bool(poller.poll(0))
+
+
+def presence() -> Callable[[], bool]:
+    """Says, at any later time, whether the process that made the current call lives, even if it is stopped.
+
+    Its kernel keeps the connection open and answers our probes. A host that is silent for 25 s counts as dead.
+    """
+    if (reply := current_reply()) is None:
+        return getattr(_caller, "presence", None) or (lambda: True)
+    link = reply.link
+    for option, value in _PROBES.items():
+        link.channel.socket.setsockopt(socket.IPPROTO_TCP, option, value)
+    return lambda: not link.lost.done()
+
+
+@contextlib.contextmanager
+def called_by(caller_lives: Callable[[], bool]) -> Iterator[None]:
+    """Gives :func:`presence` its answer, for a call that has come some other way."""
+    _caller.presence = caller_lives
+    try:
+        yield
+    finally:
+        _caller.presence = None
 
 
 def reply_limit() -> int | None:
@@ -122,9 +150,9 @@ class Client:
 
     def __init__(self, address: Address | str) -> None:
         self.address = Address.parse(address) if isinstance(address, str) else address
-        self._pid = os.getpid()
         self._idle: list[Channel] = []
         self._busy: set[Channel] = set()
+        _clients.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self.address,)
@@ -155,9 +183,6 @@ class Client:
         return reply["result"]
 
     def _channel(self, timeout: float) -> Channel:
-        if self._pid != os.getpid():
-            self._drop_idle()  # The parent's.
-            self._pid, self._busy = os.getpid(), set()
         try:
             channel = self._idle.pop()
         except IndexError:
@@ -173,11 +198,20 @@ class Client:
 
     def close(self) -> None:
         """Fail the calls in flight and drop all connections. A later call connects again."""
-        if self._pid == os.getpid():
-            for channel in list(self._busy):
-                channel.interrupt()
+        for channel in list(self._busy):
+            channel.interrupt()
         self._drop_idle()
 
     def __del__(self) -> None:
         if hasattr(self, "_idle"):
             self._drop_idle()
+
+
+def _let_go_of_inherited() -> None:
+    """A forked child must not use its parent's connections, nor keep them open when the parent dies."""
+    for client in list(_clients):
+        client._idle, client._busy = [*client._idle, *client._busy], set()
+        client._drop_idle()
+
+
+os.register_at_fork(after_in_child=_let_go_of_inherited)

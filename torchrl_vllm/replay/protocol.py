@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-VERSION = 2
-CLAIM_SECONDS = 20.0
-"""A claim that is not renewed for so long ends."""
+VERSION = 3
+CLAIM_SECONDS = 27.0
+"""A claim ends once it was not renewed for so long, and there is no sign that its holder lives."""
 
 Reply = dict[str, Any]
 CHANGED: Reply = {"changed": True}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 import warnings
 from typing import Any
@@ -19,7 +18,7 @@ _NUMBERS = (
 )
 
 
-def _find(transform: Compose) -> Transform | None:
+def find(transform: Compose) -> Transform | None:
     module = sys.modules.get("torchrl.objectives.llm")  # Slow to import, and nobody has one without it.
     return module and next((part for part in transform if isinstance(part, module.MCAdvantage)), None)
 
@@ -28,19 +27,19 @@ def inverse(transform: Compose, rows: TensorDictBase) -> TensorDictBase | None:
     """``MCAdvantage`` stacks a group densely if its lengths happen to be equal, which would fix them for good."""
     found = transform.inv(rows)
     is_lazy = isinstance(rows, LazyStackedTensorDict)
-    if found is None or not is_lazy or isinstance(found, LazyStackedTensorDict) or _find(transform) is None:
+    if found is None or not is_lazy or isinstance(found, LazyStackedTensorDict) or find(transform) is None:
         return found
     return LazyStackedTensorDict(*found.unbind(0))
 
 
 def prompt_key(transform: Compose) -> Path | None:
-    advantage = _find(transform)
+    advantage = find(transform)
     return None if advantage is None else as_path(advantage.prompt_key)
 
 
 def unfinished(transform: Compose) -> tuple[TensorDictBase, dict[str, Any]] | None:
     """Takes the rows that the transform holds back, with what a node needs to finish their groups."""
-    advantage = _find(transform)
+    advantage = find(transform)
     if advantage is None or advantage.is_shared or not advantage.queued_groups:
         return None
     from torchrl.objectives.llm import MCAdvantage
@@ -65,19 +64,8 @@ def unfinished(transform: Compose) -> tuple[TensorDictBase, dict[str, Any]] | No
     return LazyStackedTensorDict(*steps), options | {name: getattr(advantage, name) for name in _NUMBERS}
 
 
-class Meeting:
-    """The node's side. Rows wait here in memory, as they would have in their client."""
+def from_options(options: dict[str, Any]) -> Transform:
+    """The transform that :func:`unfinished` has described."""
+    from torchrl.objectives.llm import MCAdvantage
 
-    def __init__(self) -> None:
-        self._transforms: dict[str, Compose] = {}
-
-    def complete(self, options: dict[str, Any], rows: TensorDictBase) -> TensorDictBase | None:
-        """The groups that these rows make whole, with their advantages."""
-        from torchrl.objectives.llm import MCAdvantage
-
-        if (key := json.dumps(options)) not in self._transforms:
-            given = {name: tuple(options[name]) for name in _KEYS} | {
-                name: options[name] for name in _NUMBERS
-            }
-            self._transforms[key] = Compose(MCAdvantage(**given))
-        return inverse(self._transforms[key], rows)
+    return MCAdvantage(**{name: tuple(options[name]) for name in _KEYS}, **{n: options[n] for n in _NUMBERS})

@@ -119,9 +119,12 @@ class Caller:
         self.node = node
         return node
 
-    def greeting(self) -> Reply:
+    def greeting(self, timeout: float | None = None) -> Reply:
         """What the node said of itself, asked for only the first time."""
-        return self.node or self.greet()
+        if not self.node:
+            with self.within(timeout):
+                self.greet()
+        return self.node
 
     def _patiently(
         self, attempt: Callable[[float], Reply | None], timeout: float | None, doing: str

@@ -14,7 +14,7 @@ from ...errors import ReplayError
 from ...net.threads import background, spawn
 from .. import protocol
 from ..protocol import ClaimTerms
-from .caller import GRACE_SECONDS, Caller, NoAnswerError
+from .caller import GRACE_SECONDS, Caller
 
 logger = logging.getLogger("torchrl_vllm")
 _OWED_SECONDS = 3600.0
@@ -25,18 +25,18 @@ def trainer_id(name: str) -> int:
 
 
 class Claim:
-    """Has a part on each node that gave rows.
+    """Has a part on each node that gave rows. A node that has missed how a part ended is told later.
 
     Args:
         trainer: 0 unless the rows are to be kept until ``step`` is acknowledged.
-        may_owe: Whether a node that is down may be told later that its rows were used.
+        may_owe: Whether the rows count as used although a node stays down for the whole timeout.
     """
 
     def __init__(self, trainer: int, step: int, expiry: float | None, may_owe: bool) -> None:
         self._trainer, self._step, self._expiry, self._may_owe = trainer, step, expiry, may_owe
         self._parts: dict[int, Caller] = {}
         self._began: float | None = None
-        self._owed: dict[int, Caller] = {}
+        self._owed: dict[int, tuple[Caller, bool]] = {}
         self._ended, self._abandoned = threading.Event(), threading.Event()
         self.thread = spawn(self._keep, name="claim")
 
@@ -46,18 +46,24 @@ class Claim:
         return ClaimTerms(id, self._trainer, self._step, self._expiry)
 
     def _keep(self) -> None:
-        while not self._ended.wait(protocol.CLAIM_SECONDS / 5):
+        while not self._ended.wait(protocol.CLAIM_SECONDS / 25):
             for id, node in list(self._parts.items()):
                 background(_tell, node, "renew", {"claim": id, "expiry": self._left()})
+            if self._owed:
+                background(self._pay)
         deadline = time.monotonic() + _OWED_SECONDS
         while self._owed and not self._abandoned.wait(0.2) and time.monotonic() < deadline:
-            for id, node in list(self._owed.items()):
-                if _tell(node, "settle", {"claim": id, "used": True}):
-                    del self._owed[id]
-        for node in self._owed.values():
-            logger.warning(
-                "The replay node at %s never heard that a batch was used. It will come again.", node.where
-            )
+            self._pay()
+        for node, used in list(self._owed.values()):
+            if used:
+                logger.warning(
+                    "The replay node at %s never heard that a batch was used. It will come again.", node.where
+                )
+
+    def _pay(self) -> None:
+        for id, (node, used) in list(self._owed.items()):
+            if _tell(node, "settle", {"claim": id, "used": used}):
+                self._owed.pop(id, None)
 
     def begin(self) -> None:
         """The rows have arrived."""
@@ -70,30 +76,34 @@ class Claim:
         return self._began + self._expiry - time.monotonic()
 
     def give_back(self) -> None:
-        """What does not get through expires by itself."""
         while self._parts:
             id, node = self._parts.popitem()
-            _tell(node, "settle", {"claim": id, "used": False})
+            if not _tell(node, "settle", {"claim": id, "used": False}):
+                self._owed[id] = node, False
 
     def acknowledge(self) -> None:
         expired = []
         for id, node in list(self._parts.items()):
             try:
-                with node.within(0 if self._may_owe else None):
-                    if not node.call("settle", claim=id, used=True):
-                        expired.append(node.where)
-            except NoAnswerError:
-                self._owed[id] = node
+                if not node.call("settle", claim=id, used=True):
+                    expired.append(node.where)
+            except ReplayError:
+                if not self._may_owe:
+                    raise
+                self._owed[id] = node, True
             del self._parts[id]
         if expired:
             raise ReplayError(
                 f"The claim on this batch had expired at {', '.join(expired)}, so those rows will come again. The "
-                f"block outlasted its expiry=, or this process was stopped or cut off for {protocol.CLAIM_SECONDS:g} s."
+                "block outlasted its expiry=, or rewind() was called, or this process was cut off for "
+                f"{protocol.CLAIM_SECONDS:g} s and another took them."
             )
 
-    def end(self) -> None:
-        self.give_back()
-        self._ended.set()
+    def close(self) -> None:
+        try:
+            self.give_back()
+        finally:
+            self._ended.set()
         if not self._owed:
             self.thread.join(GRACE_SECONDS)
 
@@ -103,8 +113,9 @@ class Claim:
 
 
 def _tell(node: Caller, method: str, arguments: dict[str, object]) -> bool:
-    """One try."""
-    with contextlib.suppress(ConnectionError, PermissionError, ReplayError, ValueError):
-        node.transport.call(method, GRACE_SECONDS, **arguments)
+    """One try. Returns whether the node has answered."""
+    with contextlib.suppress(ConnectionError, PermissionError, ReplayError):
+        with contextlib.suppress(ValueError):  # It does not consume its rows.
+            node.transport.call(method, GRACE_SECONDS, **arguments)
         return True
     return False

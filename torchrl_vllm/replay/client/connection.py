@@ -109,21 +109,27 @@ class Connection(Caller):
 
     # Writing
 
-    def _pack(self, batch: Batch, whole: bool = True) -> Packed:
-        """The rows under the node's schema, which is founded or lengthened as they need."""
+    def _schema_for(self, batch: Batch, current: Schema | None, whole: bool) -> Schema:
+        ragged = self.greeting()["ragged"]
+        ragged = ragged and [tuple(path) for path in ragged]
+        if whole:
+            return Schema.fitting(current, batch, ragged)
+        if current is None:
+            raise KeyError(f"{name_of(next(iter(batch.columns)))} is not in this buffer, which is empty.")
+        return current.widened(batch, ragged, whole=False)
+
+    def knows(self, batch: Batch, whole: bool) -> bool:
+        """Whether the node's schema, as last heard, has a field for each key."""
+        return (current := self.schema) is not None and self._schema_for(batch, current, whole) is current
+
+    def pack(self, batch: Batch, whole: bool = True) -> Packed:
+        """The rows, or a patch, under the node's schema, which is founded or lengthened as they need."""
+        self.greeting()
         while True:
-            current, ragged = self.schema, self.greeting()["ragged"]
-            ragged = ragged and [tuple(path) for path in ragged]
-            if whole:
-                wanted = Schema.fitting(current, batch, ragged)
-                packed = packing.pack(
-                    batch, wanted
-                )  # First: a write that is refused must not change the schema.
-            elif current is not None:
-                wanted = current.widened(batch, ragged, whole=False)
-                packed = packing.pack(batch, wanted.select(wanted.numbers_of(batch.columns)))
-            else:
-                raise KeyError(f"{name_of(next(iter(batch.columns)))} is not in this buffer, which is empty.")
+            current = self.schema
+            wanted = self._schema_for(batch, current, whole)
+            # First: a write that is refused must not change the schema.
+            packed = packing.pack(batch, wanted if whole else wanted.select(wanted.numbers_of(batch.columns)))
             if wanted is current:
                 return packed
             self.declare(wanted)
@@ -138,7 +144,7 @@ class Connection(Caller):
 
     def _prepare(self, batch: Batch, unfinished: dict[str, Any] | None) -> tuple[Packed, Reply]:
         if not self.greeting().get("transforms") and unfinished is None:
-            return self._pack(batch), {}
+            return self.pack(batch), {}
         schema = Schema.infer(batch, None)
         return packing.pack(batch, schema), {"schema": schema.to_json(), "unfinished": unfinished}
 
@@ -221,7 +227,7 @@ class Connection(Caller):
         if self.schema is None or not self.schema.by_path.keys() >= values.columns.keys():
             self.greet()
         while True:
-            schema, packed = self.schema, self._pack(values, whole=False)
+            schema, packed = self.schema, self.pack(values, whole=False)
             if schema is not None and schema is self.schema:
                 numbers, message = schema.numbers_of(values.columns), packed.to_message()
                 updated = self.call("patch", **_rows(index, serials), numbers=numbers, packed=message)
@@ -322,9 +328,14 @@ class Connection(Caller):
     def generations(self, index: np.ndarray) -> np.ndarray:
         return indices(self.call("generations", slots=as_text(index)))
 
-    def acknowledge(self, trainer: int, step: int, rewind: bool) -> None:
+    def acknowledge(self, trainer: int, step: int) -> None:
         self.greeting()
-        self.call("acknowledge", trainer=trainer, step=step, rewind=rewind)
+        self.call("acknowledge", trainer=trainer, step=step)
+
+    def rewind(self, trainer: int, step: int, force: bool) -> None:
+        self.greeting()
+        for method in ("rewind",) if force else ("check_rewind", "rewind"):
+            self.call(method, trainer=trainer, step=step)
 
     def empty(self, keep_write_count: bool) -> None:
         self.call("empty", keep_write_count=keep_write_count)

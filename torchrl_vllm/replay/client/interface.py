@@ -20,7 +20,7 @@ from torchrl.data.replay_buffers.replay_buffers.base import ConditionalUpdateRes
 from ...errors import ReplayError
 from .. import trees
 from ..protocol import Query, indices
-from ..rows import grouping, layouts
+from ..rows import grouping, layouts, packing
 from ..rows.batch import Batch, Path, from_mapping, name_of, take_apart
 from ..rows.layouts import Layout
 from ..rows.values import NON_TENSORS
@@ -36,7 +36,7 @@ UNSHARED = {"compilable": True}
 Order = Literal["random", "oldest"]
 _Shape = tuple[Layout, bool, int | None]  # The layout, include_info and balance.
 _Built = tuple[Any, dict[Any, torch.Tensor]]  # What the user gets, and the sampler's notes.
-_Prepared = tuple[Drawn, _Shape, _Built]
+_Prepared = tuple[Drawn, _Shape, _Built, Claim | None]
 
 
 class _Rows(LazyMemmapStorage):
@@ -72,7 +72,7 @@ class _Rows(LazyMemmapStorage):
 class BufferInterface(TensorDictReplayBuffer):
     """Transforms given here run in this process."""
 
-    _forwards_groups = True
+    _is_node = False
 
     def __init__(
         self, connection: Backend, batch_size: int | None, prefetch: int, shard: Any, **options: Any
@@ -87,6 +87,7 @@ class BufferInterface(TensorDictReplayBuffer):
         self._recent: collections.deque[tuple[torch.Tensor, np.ndarray]] = collections.deque(maxlen=64)
         self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
         self._ran_out = False
+        self._half_written: dict[bytes, np.ndarray] = {}
         self._collate = options.pop("collate_fn", None)
         writer = TensorDictRoundRobinWriter(**UNSHARED)
         super().__init__(storage=_Rows(self), writer=writer, batch_size=batch_size, **options)
@@ -112,7 +113,7 @@ class BufferInterface(TensorDictReplayBuffer):
         while self._ahead:
             draw = self._ahead.pop()
             if not draw.cancelled() and draw.exception() is None:
-                self._connection.give_back(draw.result()[0].slots, draw.result()[0].serials)
+                self._give_back(draw.result()[0], draw.result()[3])
         for claim in list(self._claims):
             claim.abandon()
         self._connection.close()
@@ -120,7 +121,16 @@ class BufferInterface(TensorDictReplayBuffer):
     def _drop_prefetched(self) -> None:
         """Before the rows are replaced."""
         concurrent.futures.wait(self._ahead)  # Each has the connection's deadline.
-        self._ahead.clear()
+        while self._ahead:
+            draw = self._ahead.pop()
+            if not draw.cancelled() and draw.exception() is None and (claim := draw.result()[3]):
+                claim.close()
+
+    def _give_back(self, drawn: Drawn, claim: Claim | None) -> None:
+        if claim is None:
+            self._connection.give_back(drawn.slots, drawn.serials)
+        else:
+            claim.close()
 
     def stats(self) -> dict[str, int]:
         """Counts of rows, over the nodes that are up. ``docs/replay.md`` lists them."""
@@ -154,24 +164,32 @@ class BufferInterface(TensorDictReplayBuffer):
         Args:
             tensordicts: The rows, along the first dimension.
             update_priority: Whether to take priorities from the rows' ``priority_key``.
-            timeout: Seconds to wait while ``samples_per_insert`` holds writers back.
+            timeout: Seconds to wait while a consuming node is full, or ``samples_per_insert`` holds writers back.
         """
         if not isinstance(tensordicts, TensorDictBase) or not tensordicts.batch_size:
             raise ValueError("extend takes a TensorDict with a batch dimension; add takes a single row.")
-        transforms = len(self._transform) > 0
-        data = advantage.inverse(self._transform, tensordicts) if transforms else tensordicts
-        backend, index = self._connection, np.zeros(0, np.int64)
+        backend, transforms = self._connection, len(self._transform) > 0
 
         def priority_of(batch: Batch) -> torch.Tensor | None:
             wanted = backend.greeting()["prioritized"] and update_priority is not False
             return self._priority_of(batch) if wanted else None
 
-        if data is not None and data.batch_size[0]:
-            index = backend.write(take_apart(data), priority_of, timeout)
-        if transforms and self._forwards_groups and (parts := advantage.unfinished(self._transform)):
-            index = np.concatenate(
-                [index, backend.write(take_apart(parts[0]), priority_of, timeout, parts[1])]
-            )
+        if (
+            transforms and self._is_node and advantage.find(self._transform)
+        ):  # What it holds back is to be stored.
+            return torch.from_numpy(backend.write(take_apart(tensordicts), priority_of, timeout, {}))
+        data = advantage.inverse(self._transform, tensordicts) if transforms else tensordicts
+        parts = advantage.unfinished(self._transform) if transforms else None
+        batch = take_apart(data) if data is not None and data.batch_size[0] else None
+        # Whole groups and parts are two writes. If the second fails, a new try must not repeat the first.
+        digest = packing.digest(batch) if batch and parts else b""
+        index = self._half_written.pop(digest, np.zeros(0, np.int64))
+        if batch and not len(index):
+            index = backend.write(batch, priority_of, timeout)
+        if parts:
+            self._half_written[digest] = index
+            more = backend.write(take_apart(parts[0]), priority_of, timeout, parts[1])
+            index = np.concatenate([self._half_written.pop(digest, index), more])
         return torch.from_numpy(index)
 
     def add(self, data: TensorDictBase) -> int:
@@ -303,15 +321,22 @@ class BufferInterface(TensorDictReplayBuffer):
             began = time.monotonic()
             result = self._prefetched()
             timeout = timeout and max(0.0, timeout - (time.monotonic() - began))
-        drawn, built_as, batch = result or self._draw(query, timeout, shape)
-        data, info = batch if built_as == shape else self._build(drawn, *shape)
+        drawn, built_as, batch, claim = result or self._draw(query, timeout, shape)
+        try:
+            data, info = batch if built_as == shape else self._build(drawn, *shape)
+        except Exception:
+            self._give_back(drawn, claim)
+            raise
+        if claim is not None:
+            with contextlib.closing(claim):
+                claim.acknowledge()
         self._ran_out = drawn.ran_out
         if ahead:
             self._prefetcher = self._prefetcher or ThreadPoolExecutor(1, "torchrl-vllm-prefetch")
             while len(self._ahead) < self._depth:
                 # They take a whole batch or none, and never wait: how long to wait is for each call to say.
                 self._ahead.append(
-                    self._prefetcher.submit(self._draw, query._replace(patient=True), 0.0, shape)
+                    self._prefetcher.submit(self._draw, query._replace(patient=True), 0.0, shape, True)
                 )
         return (data, info) if return_info else data
 
@@ -348,24 +373,33 @@ class BufferInterface(TensorDictReplayBuffer):
         query = self._query(batch_size, True, min_version, layout, order, max_tokens, groups)
         if expiry is not None and expiry <= 0:
             raise ValueError(f"expiry is a positive number of seconds, not {expiry!r}.")
-        may_owe = step is None and not isinstance(self._connection, Connection)
-        claim = Claim(0 if step is None else trainer_id(trainer), step or 0, expiry, may_owe)
-        self._claims.add(claim)
+        claim = self._new_claim(0 if step is None else trainer_id(trainer), step or 0, expiry)
         try:
             drawn = self._connection.draw(query, timeout, claim)
             claim.begin()
             yield self._build(drawn, layout, True, balance)[0]
             claim.acknowledge()
         finally:
-            claim.end()
+            claim.close()
+
+    def _new_claim(self, trainer: int = 0, step: int = 0, expiry: float | None = None) -> Claim:
+        claim = Claim(
+            trainer, step, expiry, may_owe=not trainer and not isinstance(self._connection, Connection)
+        )
+        self._claims.add(claim)
+        return claim
 
     def acknowledge(self, step: int, *, trainer: str = "trainer") -> None:
         """Consume the rows that were taken for steps up to this one. Call it once that step's checkpoint is saved."""
-        self._connection.acknowledge(trainer_id(trainer), int(step), False)
+        self._connection.acknowledge(trainer_id(trainer), int(step))
 
-    def rewind(self, step: int, *, trainer: str = "trainer") -> None:
-        """Acknowledge ``step``, and give back all rows taken for later ones. Call it on resuming from a checkpoint."""
-        self._connection.acknowledge(trainer_id(trainer), int(step), True)
+    def rewind(self, step: int, *, trainer: str = "trainer", force: bool = False) -> None:
+        """Acknowledge ``step``, and give back all rows taken for later ones. Call it on resuming from a checkpoint.
+
+        Args:
+            force: Go on although the rows of a later step were acknowledged, and so cannot come again.
+        """
+        self._connection.rewind(trainer_id(trainer), int(step), force)
 
     def _query(
         self,
@@ -401,12 +435,19 @@ class BufferInterface(TensorDictReplayBuffer):
                 self._ahead = collections.deque(draw for draw in self._ahead if not draw.cancel())
         return None
 
-    def _draw(self, query: Query, timeout: float | None, shape: _Shape) -> _Prepared:
-        drawn = self._connection.draw(query, timeout)
+    def _draw(self, query: Query, timeout: float | None, shape: _Shape, ahead: bool = False) -> _Prepared:
+        """Rows that may have to go back are only claimed: a consuming node gives a drawn row's place to the next."""
+        backend, claim, drawn = self._connection, None, None
+        if (ahead or not isinstance(backend, Connection)) and backend.greeting(timeout)["most_draws"]:
+            claim = self._new_claim()
         try:
-            return drawn, shape, self._build(drawn, *shape)
-        except Exception:
-            self._connection.give_back(drawn.slots, drawn.serials)
+            drawn = backend.draw(query, timeout, claim)
+            return drawn, shape, self._build(drawn, *shape), claim
+        except BaseException:
+            if claim is not None:
+                claim.close()
+            elif drawn is not None:
+                backend.give_back(drawn.slots, drawn.serials)
             raise
 
     def _build(self, drawn: Drawn, layout: Layout, include_info: bool, balance: int | None) -> _Built:

@@ -47,7 +47,7 @@ class RemoteReplayBuffer(BufferInterface):
         self.address = address
         self._options = {"prefetch": prefetch, "shard": shard, "direct": direct, "timeout": timeout}
         addresses = list(address) if isinstance(address, list | tuple) else [address]
-        nodes = [Connection(transports.connect(each), timeout, direct) for each in addresses]
+        nodes = [Connection(transports.connect(each, timeout), timeout, direct) for each in addresses]
         if not nodes or len({node.where for node in nodes}) < len(nodes):
             raise ValueError("Give at least one address, and each only once.")
         connection = nodes[0] if len(nodes) == 1 else Spread(nodes, timeout)

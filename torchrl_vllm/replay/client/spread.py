@@ -6,7 +6,6 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
-import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,105 +18,45 @@ import torch
 from ...errors import ReplayError
 from ...net.threads import background
 from ..protocol import Query, Reply
-from ..rows import grouping, packing
-from ..rows.batch import Batch, as_path, concatenate
-from ..rows.schema import Schema
-from . import shares
+from ..rows import packing
+from ..rows.batch import Batch, concatenate
+from . import routes, shares
 from .backend import Drawn, NoRowsError, PriorityOf
-from .caller import GRACE_SECONDS, NoAnswerError
+from .caller import NoAnswerError
 from .claims import Claim
 from .connection import Connection
+from .roster import Roster
 
-logger = logging.getLogger("torchrl_vllm")
 T = TypeVar("T")
 NODE_SHIFT = 40
 """An index is its node's position in the list, shifted left by so many bits, plus its slot there."""
-_PIECE_BYTES = 1 << 20  # A smaller write is not split, and so stays whole or absent.
 _WEIGHTS = {("priority_weight",), ("_weight",)}
-_SHARED_SETTINGS = ("prioritized", "priority_key", "group_key", "length_key", "splits")
 
 
 class Spread:
-    """A ``Backend``. A node is down while it refuses connections, or has left a question unanswered."""
+    """A ``Backend``. A call that needs a certain node waits for it, and any other goes on with those that are up."""
 
     def __init__(self, nodes: list[Connection], timeout: float) -> None:
-        self.nodes, self.timeout = nodes, timeout
+        self.nodes, self.timeout, self._roster = nodes, timeout, Roster(nodes, timeout)
         self._turns = itertools.count(secrets.randbelow(len(nodes)))
-        self._silent: dict[int, Future[Any]] = {}
-        self._down: set[int] = set()
         self._in_doubt: dict[bytes, tuple[dict[int, np.ndarray], np.ndarray]] = {}
 
     @property
     def where(self) -> str:
-        return ", ".join(node.where for node in self.nodes)
+        return self._roster.where()
 
-    # Who is there
-
-    def _poll(self, method: str, **arguments: Any) -> dict[int, Any]:
-        """The answers of the nodes that are up. One that is frozen costs a short wait, once."""
-
-        def ask(node: Connection) -> Any:
-            try:
-                answer = node.transport.call(method, self.timeout, **arguments)
-            except ConnectionError:  # Perhaps only a connection to its last run.
-                answer = node.transport.call(method, self.timeout, **arguments)
-            with node.within(0):
-                node.greeting()
-            return answer
-
-        asked = {
-            number: background(ask, node)
-            for number, node in enumerate(self.nodes)
-            if number not in self._silent or self._silent[number].done()
-        }
-        concurrent.futures.wait(asked.values(), GRACE_SECONDS)
-        answers = {}
-        for number, future in asked.items():
-            if not future.done():
-                self._silent[number] = future
-            elif isinstance(error := future.exception(), PermissionError):
-                raise ReplayError(str(error))
-            elif not isinstance(error, ConnectionError | NoAnswerError):
-                answers[number] = future.result()
-        down = set(range(len(self.nodes))) - answers.keys()
-        for number in down - self._down:
-            logger.warning("The replay node at %s is down. The others go on.", self.nodes[number].where)
-        self._down = down
-        self._check_alike([self.nodes[number] for number in answers])
-        return answers
-
-    def _check_alike(self, nodes: list[Connection]) -> None:
-        for one, other in itertools.pairwise(nodes):
-            for name in _SHARED_SETTINGS:
-                if one.node[name] != other.node[name]:
-                    raise ReplayError(
-                        f"The nodes at {one.where} and {other.where} differ in {name}. Start all with the same options."
-                    )
-
-    def _ask_all(self, method: str, timeout: float | None = None, **arguments: Any) -> dict[int, Any]:
-        """Waits until at least one node is up."""
-        seconds = self.timeout if timeout is None else timeout
-        deadline = time.monotonic() + seconds
-        while not (answers := self._poll(method, **arguments)):
-            if time.monotonic() > deadline:
-                kind = ReplayError if timeout is None else NoAnswerError
-                raise kind(f"None of the replay nodes at {self.where} answered within {seconds:g} s.")
-            time.sleep(0.05)
-        return answers
-
-    def _up(self, timeout: float | None = None) -> list[int]:
-        return list(self._ask_all("stats", timeout))
-
-    def greeting(self) -> Reply:
-        known = [node.node for node in self.nodes if node.node] or [self.greet()]
+    def greeting(self, timeout: float | None = None) -> Reply:
+        if not any(node.node for node in self.nodes):
+            self._roster.ask("stats", timeout)
+        known = [node.node for node in self.nodes if node.node]
         return {**known[0], "capacity": sum(node["capacity"] for node in known)}
 
     def greet(self) -> Reply:
-        self.nodes[self._up()[0]].greet()
+        self.nodes[min(self._roster.ask("stats"))].greet()
         return self.greeting()
 
     def stats(self, timeout: float | None = None) -> dict[str, int]:
-        answers = list(self._ask_all("stats", timeout).values())
+        answers = list(self._roster.ask("stats", timeout).values())
         totals = {key: sum(answer[key] for answer in answers) for key in answers[0]}
         return {**totals, "nodes": len(self.nodes), "nodes_up": len(answers)}
 
@@ -131,7 +70,7 @@ class Spread:
         unfinished: dict[str, Any] | None = None,
     ) -> np.ndarray:
         """A piece that may have reached a node is only ever sent to that node again."""
-        pending = self._in_doubt.pop(_digest(batch), None) if self._in_doubt else None
+        pending = self._in_doubt.pop(packing.digest(batch), None) if self._in_doubt else None
         pieces, index = pending or (self._route(batch, timeout, unfinished), np.full(batch.rows, -1))
 
         def send(number: int) -> np.ndarray:
@@ -149,40 +88,36 @@ class Spread:
                     index[rows] = -2
                     others.append(slots)
         if pieces:
-            self._in_doubt[_digest(batch)] = pieces, index
-            sent[next(iter(pieces))].result()
+            error = sent[next(iter(pieces))].exception()
+            if len(pieces) < len(sent) or any(isinstance(f.exception(), ReplayError) for f in sent.values()):
+                self._in_doubt[packing.digest(batch)] = pieces, index
+            assert error is not None
+            raise error
+        if unfinished is not None or self.greeting()["transforms"]:  # Then the nodes choose the schema.
+            with contextlib.suppress(ReplayError):
+                for number in sent:
+                    self.nodes[number].greet()
+                self._roster.share_schema(list(self._roster.poll("stats")))
         return np.concatenate([index[index != -2], *others])
 
     def _route(
         self, batch: Batch, timeout: float | None, unfinished: dict[str, Any] | None
     ) -> dict[int, np.ndarray]:
-        up = self._up(timeout)
-        key = self.nodes[up[0]].node["group_key"] or (unfinished and unfinished["prompt_key"])
-        if key:
-            ids = grouping.group_ids(grouping.required(batch.columns.get(as_path(key)), as_path(key)))
-            homes = ids % len(self.nodes)
-            homes = np.where(np.isin(homes, up), homes, np.array(up)[ids // len(self.nodes) % len(up)])
-            pieces = {number: np.flatnonzero(homes == number) for number in np.unique(homes).tolist()}
-        else:
-            sizes, first = _row_bytes(batch).cumsum(), next(self._turns)
-            count = (
-                max(1, min(len(up), int(sizes[-1]) // _PIECE_BYTES))
-                if self.nodes[up[0]].node["splits"]
-                else 1
+        stats = self._roster.ask("stats", timeout)
+        settings = self.nodes[min(stats)].node
+        key = settings["group_key"] or (unfinished and unfinished["prompt_key"])
+        shared = (
+            settings
+            if unfinished is None and not settings["transforms"]
+            else {**settings, "group_size": None}
+        )
+        pieces = routes.route(batch, shared, key, len(self.nodes), stats, next(self._turns))
+        if unfinished is None and not settings["transforms"]:
+            self._roster.agree(
+                batch, [number for number in pieces if number in stats] or [min(stats)], timeout
             )
-            edges = sizes.searchsorted(sizes[-1] * np.arange(1, count) / count, "right")
-            parts = [rows for rows in np.split(np.arange(batch.rows), edges) if len(rows)]
-            pieces = {up[(first + turn) % len(up)]: rows for turn, rows in enumerate(parts)}
-        # No node gets a piece of a batch that is refused, and a node that is still empty gets the others' schema.
-        founded = next((number for number in up if self.nodes[number].schema), None)
-        if unfinished is None and (
-            len(pieces) > 1 or not all(self.nodes[number].schema for number in pieces)
-        ):
-            first = next(iter(pieces)) if founded is None else founded
-            self.nodes[first].prepare(batch)
-            for number in up:
-                if self.nodes[number].schema is None and (schema := self.nodes[first].schema):
-                    self.nodes[number].declare(schema)
+            if len(pieces) > 1:  # No node gets a piece of a batch that is refused.
+                self.nodes[min(stats)].prepare(batch)
         return pieces
 
     def _by_node(self, index: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -195,25 +130,24 @@ class Spread:
             yield number, rows, index[rows] - (number << NODE_SHIFT)
 
     def patch(self, index: np.ndarray, serials: np.ndarray | None, values: Batch) -> np.ndarray:
-        """Waits for a node that is down, since a late reward is not to be lost."""
-        updated = np.zeros(len(index), bool)
+        updated, parts = np.zeros(len(index), bool), list(self._by_node(index))
+        self._roster.agree(values, [number for number, _, _ in parts], None, whole=False)
 
         def send(number: int, rows: np.ndarray, slots: np.ndarray) -> None:
             updated[rows] = self.nodes[number].patch(
                 slots, None if serials is None else serials[rows], values.take(rows)
             )
 
-        _results({part[0]: functools.partial(send, *part) for part in self._by_node(index)})
+        _results({part[0]: functools.partial(send, *part) for part in parts})
         return updated
 
     def update_priority(self, index: np.ndarray, serials: np.ndarray | None, priority: torch.Tensor) -> None:
-        up = self._up()
-        for number, rows, slots in self._by_node(index):
-            with contextlib.suppress(NoAnswerError), self.nodes[number].within(0):
-                if number in up:
-                    self.nodes[number].update_priority(
-                        slots, None if serials is None else serials[rows], priority[rows]
-                    )
+        def send(number: int, rows: np.ndarray, slots: np.ndarray) -> None:
+            self.nodes[number].update_priority(
+                slots, None if serials is None else serials[rows], priority[rows]
+            )
+
+        _results({part[0]: functools.partial(send, *part) for part in self._by_node(index)})
 
     def generations(self, index: np.ndarray) -> np.ndarray:
         serials = np.full(len(index), -1)
@@ -221,17 +155,31 @@ class Spread:
             serials[rows] = self.nodes[number].generations(slots)
         return serials
 
-    def acknowledge(self, trainer: int, step: int, rewind: bool) -> None:
-        """A later acknowledgement covers what a node has missed, but a rewind needs every node."""
-        if not rewind:
-            self._ask_all("acknowledge", trainer=trainer, step=step, rewind=False)
-            return
-        _results(
-            {n: functools.partial(node.acknowledge, trainer, step, True) for n, node in enumerate(self.nodes)}
-        )
+    def acknowledge(self, trainer: int, step: int) -> None:
+        """A node that is down is told before this client asks it anything else. A rewind covers it too."""
+        for unheard in self._roster.unheard:
+            unheard[trainer] = max(step, unheard.get(trainer, step))
+        try:
+            self._roster.ask("stats")
+        except ValueError:
+            self._forget_unheard()
+            raise
+
+    def _forget_unheard(self) -> None:
+        for unheard in self._roster.unheard:
+            unheard.clear()
+
+    def rewind(self, trainer: int, step: int, force: bool) -> None:
+        self._roster.ask("stats", None, self._roster.everyone)
+        for method in ("rewind",) if force else ("check_rewind", "rewind"):
+            self._call_all(method, trainer=trainer, step=step)
 
     def empty(self, keep_write_count: bool) -> None:
-        _results({n: functools.partial(node.empty, keep_write_count) for n, node in enumerate(self.nodes)})
+        self._roster.ask("stats", None, self._roster.everyone)
+        self._call_all("empty", keep_write_count=keep_write_count)
+
+    def _call_all(self, method: str, **arguments: Any) -> None:
+        _results({n: functools.partial(node.call, method, **arguments) for n, node in enumerate(self.nodes)})
 
     # Reading
 
@@ -242,18 +190,19 @@ class Spread:
         while True:
             query = query._replace(seed=secrets.randbits(62))  # So that a node draws what it has offered.
             left = None if timeout is None else max(0.0, deadline - time.monotonic())
-            offers = self._ask_all("offer", left, query=list(query), starving=starving)
+            offers = self._roster.ask("offer", left, query=list(query), starving=starving)
             divided = shares.divide(query, offers, self.greeting()["splits"], rng)
             if divided is not None and (drawn := self._collect(divided, offers, claim)):
                 return drawn
-            if (
-                divided is None
-                and not query.patient
-                and not any(offer.get("limited") for offer in offers.values())
-            ):
+            everyone = self._roster.everyone(offers)
+            limited = any(offer.get("limited") for offer in offers.values())
+            if divided is None and everyone and not (query.patient or limited):
                 raise NoRowsError
             if time.monotonic() > deadline + (divided is not None) * self.timeout:
-                raise TimeoutError(f"Could not sample within {seconds:g} s: too few rows qualify.")
+                why = f"Could not sample within {seconds:g} s: too few rows qualify"
+                if everyone:
+                    raise TimeoutError(f"{why}.")
+                raise NoAnswerError(f"{why}, and there is no answer from {self._roster.where(offers)}.")
             time.sleep(pause * rng.random())
             pause, starving = min(2 * pause, 0.1), query.patient
 
@@ -297,12 +246,11 @@ class Spread:
             self.nodes[number].give_back(slots, serials[rows])
 
     def every_index(self) -> np.ndarray:
-        return np.concatenate(
-            [_named(n, np.arange(stats["stored"])) for n, stats in self._ask_all("stats").items()]
-        )
+        answers = self._roster.ask("stats", None, self._roster.everyone)
+        return np.concatenate([_named(n, np.arange(stats["stored"])) for n, stats in answers.items()])
 
     def read(self, index: np.ndarray | slice) -> tuple[Batch, np.ndarray] | None:
-        """A slice, or a negative index, counts through the rows of the nodes that are up."""
+        """A slice, or a negative index, counts through the rows of all nodes."""
         if isinstance(index, slice):
             index = self.every_index()[index]
         elif (index < 0).any():
@@ -317,6 +265,10 @@ class Spread:
         return batch.take(np.concatenate([rows for _, rows, _ in parts]).argsort()), index
 
     def close(self) -> None:
+        if any(self._roster.unheard):
+            with contextlib.suppress(ReplayError):
+                self._roster.ask("stats", None, lambda _: not any(self._roster.unheard))
+            self._forget_unheard()
         for node in self.nodes:
             node.close()
 
@@ -334,21 +286,3 @@ def _together(calls: Mapping[int, Callable[[], T]]) -> dict[int, Future[T]]:
 
 def _results(calls: Mapping[int, Callable[[], T]]) -> dict[int, T]:
     return {number: future.result() for number, future in _together(calls).items()}
-
-
-def _digest(batch: Batch) -> bytes:
-    return packing.pack(batch, Schema.infer(batch, None)).digest()
-
-
-def _row_bytes(batch: Batch) -> np.ndarray:
-    """Near enough: of the tensors that every row has."""
-    sizes = np.ones(batch.rows, np.int64)
-    for column in batch.columns.values():
-        values = column.values
-        if column.has is not None:
-            continue
-        if isinstance(values, list):
-            sizes += [getattr(item, "nbytes", 0) for item in values] if torch.is_tensor(values[0]) else 0
-        elif len(values):
-            sizes += values[0].nbytes * (1 if column.lengths is None else column.lengths)
-    return sizes

@@ -63,8 +63,8 @@ class TorchRPC:
 
     can_wait = False  # The agent has a small pool of threads.
 
-    def __init__(self, worker: str) -> None:
-        self._worker, self.where = worker, f"rpc://{worker}"
+    def __init__(self, worker: str, patience: float) -> None:
+        self._worker, self.where, self._patience = worker, f"rpc://{worker}", patience
         self._info: Any = None
 
     def call(self, method: str, timeout: float, /, **arguments: Any) -> Any:
@@ -76,8 +76,9 @@ class TorchRPC:
         except RuntimeError:
             raise ReplayError(f"This RPC group has no worker named {self._worker!r}.") from None
         try:
+            caller = (torch_rpc.get_worker_info().name, self._patience) if arguments.get("claim") else None
             reply = _unframe(
-                torch_rpc.rpc_sync(worker, _answer, (method, _frame(arguments)), timeout=timeout)
+                torch_rpc.rpc_sync(worker, _answer, (method, _frame(arguments), caller), timeout=timeout)
             )
         except RuntimeError as error:
             raise ConnectionError(str(error).splitlines()[0]) from None
@@ -116,11 +117,28 @@ def _unframe(framed: Framed) -> Message:
     return frames.decode(head[frames.PREFIX.size :], torch.cat(parts) if parts else frames.NO_BYTES)
 
 
-def _answer(method: str, arguments: Framed) -> Framed:
+class _Probe:
+    """Whether a worker lives. A call to a dead one fails at once, and to a stopped one after its ``patience``."""
+
+    def __init__(self, worker: str, patience: float) -> None:
+        self._worker, self._patience = worker, patience
+        self._call: torch.futures.Future[int] | None = None
+
+    def __call__(self) -> bool:
+        try:
+            if self._call is None or (self._call.done() and self._call.wait() == 0):
+                self._call = _torch_rpc().rpc_async(self._worker, int, timeout=self._patience)
+        except RuntimeError:
+            return False
+        return True
+
+
+def _answer(method: str, arguments: Framed, caller: tuple[str, float] | None = None) -> Framed:
     try:
         if not _rpc_node:
             raise ConnectionError("that worker has not called serve_rpc()")
-        return _frame({"result": _rpc_node["methods"][method](**_unframe(arguments))})
+        with rpc.called_by(_Probe(*caller)) if caller else contextlib.nullcontext():
+            return _frame({"result": _rpc_node["methods"][method](**_unframe(arguments))})
     except Exception as error:
         return _frame({"error": errors.to_message(error)})
 
@@ -140,7 +158,9 @@ def stop_rpc(methods: Methods) -> None:
             del _rpc_node["methods"]
 
 
-def connect(address: object) -> Transport:
+def connect(address: object, timeout: float) -> Transport:
     if not isinstance(address, str) or not address.startswith(("rpc://", "tcp://")):
         raise ValueError(f"{address!r} is neither what serve() returned nor rpc://<worker name>.")
-    return TorchRPC(address.removeprefix("rpc://")) if address.startswith("rpc://") else Socket(address)
+    return (
+        TorchRPC(address.removeprefix("rpc://"), timeout) if address.startswith("rpc://") else Socket(address)
+    )

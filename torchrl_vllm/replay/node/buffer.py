@@ -8,30 +8,30 @@ import logging
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tensordict import NestedKey
-from torchrl.data import PrioritizedSampler
 
 from ...errors import ReplayError
 from ...net import rpc
 from ...net.channel import LOOPBACK, MAX_MESSAGE_BYTES, Address
+from ...net.threads import background
 from ..client import transports
 from ..client.connection import Connection
 from ..client.interface import BufferInterface
 from ..client.remote import RemoteReplayBuffer, rebuild
-from ..rows.batch import as_path
+from ..storage import directory
 from . import dumps, on_ray, service
 from .core import Core
-from .rate_limit import RateLimit
 from .settings import Settings
 
 logger = logging.getLogger("torchrl_vllm")
 
-_SELECTOR_OPTIONS = ("sampler", "writer", "generator", "consume_after_n_samples")
+_SELECTOR_OPTIONS = ("sampler", "writer", "generator", "consume_after_n_samples", "priority_key")
 _FRONT_OPTIONS = ("transform", "collate_fn", "pin_memory")
 
 
@@ -39,7 +39,8 @@ class ReplayBufferNode(BufferInterface):
     """A ``TensorDictReplayBuffer`` over memory-mapped files, which other processes can share.
 
     The first write founds the schema. A write that was acknowledged survives ``kill -9``: a node started on the
-    same ``scratch_dir`` has the rows, cursor, priorities, port and token, and its clients reconnect.
+    same ``scratch_dir`` has the rows, cursor, priorities, port and token, and its clients reconnect. An option that
+    is left out is as that folder remembers it.
 
     Args:
         capacity: The number of rows.
@@ -47,14 +48,15 @@ class ReplayBufferNode(BufferInterface):
         ragged: The keys whose length varies from row to row. By default, all of them if the first write is a
             lazy stack or has jagged tensors, and otherwise none.
         alpha: Sample by priority, with this exponent. The same as passing a ``PrioritizedSampler``.
-        beta: The exponent of the importance weights, with ``alpha``.
-        version_key: The key that ``sample(min_version=...)`` looks at.
+        beta: The exponent of the importance weights, with ``alpha``. By default 0.4.
+        version_key: The key that ``sample(min_version=...)`` looks at. By default ``"weight_version"``.
         group_key: Rows with equal values under this key are handed out together, once there are ``group_size``.
         group_size: A number of rows, or the key under which each row gives that of its group.
         length_key: The key whose length ``max_tokens`` and ``balance`` count. By default, each row's longest.
         samples_per_insert: Hold back whichever side runs ahead of this many rows sampled for each inserted.
         min_size: Rows to insert before any is sampled.
         tolerance: By how many sampled rows either side may run ahead.
+        drop_oldest: When a consuming node is full, overwrite its oldest unread rows. By default, writers wait.
         timeout: Seconds for which calls in this process wait by default.
         **buffer_kwargs: TorchRL's ``batch_size``, ``sampler``, ``writer``, ``transform``, ``priority_key``,
             ``consume_after_n_samples``, ``generator``, ``prefetch``, ``collate_fn`` and ``pin_memory``.
@@ -65,7 +67,7 @@ class ReplayBufferNode(BufferInterface):
         0
     """
 
-    _forwards_groups = False  # Its own transform is where they meet.
+    _is_node = True
 
     def __init__(
         self,
@@ -74,58 +76,63 @@ class ReplayBufferNode(BufferInterface):
         scratch_dir: str | os.PathLike[str] | None = None,
         ragged: Iterable[Any] | None = None,
         alpha: float | None = None,
-        beta: float = 0.4,
-        version_key: Any = "weight_version",
+        beta: float | None = None,
+        version_key: NestedKey | None = None,
         group_key: NestedKey | None = None,
         group_size: int | NestedKey | None = None,
         length_key: NestedKey | None = None,
         samples_per_insert: float | None = None,
-        min_size: int = 0,
-        tolerance: float = 0.0,
+        min_size: int | None = None,
+        tolerance: float | None = None,
+        drop_oldest: bool | None = None,
         timeout: float = 60.0,
         **buffer_kwargs: Any,
     ) -> None:
         if capacity < 1 or capacity != int(capacity):
             raise ValueError(f"capacity is a positive number of rows, not {capacity!r}.")
         batch_size, prefetch = buffer_kwargs.pop("batch_size", None), buffer_kwargs.pop("prefetch", None)
-        priority_key = buffer_kwargs.pop("priority_key", "td_error")
         if unknown := buffer_kwargs.keys() - {*_SELECTOR_OPTIONS, *_FRONT_OPTIONS}:
             raise TypeError(f"ReplayBufferNode does not take {sorted(unknown)[0]}=.")
         options = {key: buffer_kwargs.pop(key) for key in _SELECTOR_OPTIONS if key in buffer_kwargs}
-        if alpha is not None:
-            if "sampler" in options:
-                raise TypeError("Pass either alpha= or sampler=.")
-            options["sampler"] = PrioritizedSampler(int(capacity), alpha, beta)
-        settings = Settings(
-            capacity=int(capacity),
-            ragged=None if ragged is None else [as_path(key) for key in ragged],
-            version_key=as_path(version_key),
-            priority_key=as_path(priority_key),
-            length_key=None if length_key is None else as_path(length_key),
-            group_key=None if group_key is None else as_path(group_key),
-            group_size=group_size if isinstance(group_size, int | None) else as_path(group_size),
-            limit=RateLimit(samples_per_insert, min_size, tolerance),
-            selector={**options, "batch_size": batch_size or 1},
-        )
+        options |= {
+            "ragged": None if ragged is None else list(ragged),
+            "alpha": alpha,
+            "beta": beta,
+            "version_key": version_key,
+            "group_key": group_key,
+            "group_size": group_size,
+            "length_key": length_key,
+            "samples_per_insert": samples_per_insert,
+            "min_size": min_size,
+            "tolerance": tolerance,
+            "drop_oldest": drop_oldest,
+            "batch_size": batch_size or 1,
+        }
+        if not (scratch_dir and directory.read_meta(Path(scratch_dir))):
+            Settings.of(int(capacity), options, {})  # Bad ones are refused before there is a folder.
         self.scratch_dir = Path(scratch_dir or tempfile.mkdtemp(prefix="trv-replay-")).resolve()
         self._temporary = not scratch_dir
         with contextlib.ExitStack() as stack:
             if self._temporary:
                 stack.callback(shutil.rmtree, self.scratch_dir, ignore_errors=True)
-            core = Core(self.scratch_dir, settings)
+            core = Core(self.scratch_dir, int(capacity), options, self._temporary)
             stack.callback(core.close)
             if not self._temporary:
-                stack.callback(core.ledger.flush)
-            connection = Connection(transports.InProcess(service.core_methods(core)), timeout, direct=False)
-            super().__init__(
-                connection, batch_size, prefetch or 0, None, priority_key=priority_key, **buffer_kwargs
-            )
+                stack.callback(core.flush)
+            local: service.Methods = {}  # They need the transform, which TorchRL's constructor makes.
+            connection = Connection(transports.InProcess(local), timeout, direct=False)
+            path = core.settings.priority_key
+            buffer_kwargs["priority_key"] = path[0] if len(path) == 1 else path
+            local["hello"] = core.hello
+            super().__init__(connection, batch_size, prefetch or 0, None, **buffer_kwargs)
+            calls = service.Service(core, self._transform)
+            local |= calls.local_methods()
             self._core = core
             self._address: Address | None = None
-            self._methods = service.remote_methods(core, self._transform)
+            self._methods = calls.remote_methods()
             stack.callback(transports.stop_rpc, self._methods)
             self._stack = stack.pop_all()
-        self._finalizer = weakref.finalize(self, _close, self._stack, os.getpid())
+        self._finalizer = weakref.finalize(self, _close, self._stack, os.getpid(), core.keeper)
 
     @staticmethod
     def on_ray(
@@ -196,9 +203,8 @@ class ReplayBufferNode(BufferInterface):
         return address
 
     def flush(self) -> None:
-        """Force the rows to disk. They then survive a power loss, until the next write."""
-        with self._core.locked():
-            self._core.ledger.flush()
+        """Force the rows to disk. A power loss then undoes only what happens afterwards."""
+        self._core.flush()
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Copy the buffer to a folder, which ``loads`` reads and which can be a ``scratch_dir``.
@@ -238,8 +244,12 @@ class ReplayBufferNode(BufferInterface):
 _serving: dict[int, ReplayBufferNode] = {}
 
 
-def _close(stack: contextlib.ExitStack, owner: int) -> None:
-    if os.getpid() == owner:
+def _close(stack: contextlib.ExitStack, owner: int, keeper: threading.Thread) -> None:
+    if (
+        threading.current_thread() is keeper
+    ):  # The garbage collector has run there, perhaps under the node's lock.
+        background(stack.close)
+    elif os.getpid() == owner:
         _serving.pop(id(stack), None)
         stack.close()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,17 +15,22 @@ import torch
 
 from ...errors import ReplayError
 from ...net import rpc
+from ...net.threads import spawn
 from ..protocol import VERSION, Reply, indices
 from ..rows.schema import Schema
-from ..storage.contents import DROPPED, OVERWRITTEN, SAMPLES, WRITES
+from ..storage.contents import DROPPED, LOST, OVERWRITTEN, SAMPLES, STEPS, WRITES
 from ..storage.lease_file import boot_id
 from ..storage.ledger import Ledger
 from .leases import Leases
+from .sealer import Sealer
 from .settings import Settings
 from .stock import Stock
 from .table import Table
 
+logger = logging.getLogger("torchrl_vllm")
 T = TypeVar("T")
+_TICK_SECONDS = 0.25
+_REST = 40  # While rows come in, sealing rests for so many times as long as it has worked.
 _SLOW_BYTES = 32 << 20  # Copying more may take long enough for a client to wonder.
 
 
@@ -37,18 +43,46 @@ class Core:
         starved: Until when a trainer counts as waiting for rows.
     """
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        self.settings, self.ledger = settings, Ledger(folder, settings.capacity)
+    def __init__(self, folder: Path, capacity: int, options: dict[str, Any], temporary: bool) -> None:
+        self.ledger = Ledger(folder, capacity)
         self.changed = threading.Condition(threading.Lock())
         self.starved = 0.0
-        self._closed = False
+        self._closed = threading.Event()
         try:
+            self.settings = Settings.of(capacity, options, self.ledger.meta.get("options", {}))
             self._boot = boot_id()
-            self.leases = Leases(folder)
-            self.table = Table(self.ledger, settings, clean_start=self.leases.revoke_inherited())
+            self.leases, self._sealer = Leases(folder), Sealer(self.ledger, eager=not temporary)
+            self.table = Table(self.ledger, self.settings, self._sealer, self.leases.revoke_inherited())
+            self.ledger.save(options=self.settings.stored)
+            self.keeper = spawn(self._keep_house, name="replay")
         except BaseException:
             self.ledger.close()
             raise
+
+    def _keep_house(self) -> None:
+        """Ages the claims, but not by the time for which this node itself stood still. Seals rows."""
+        pause, last, writes = 0.0, time.monotonic(), 0
+        while not self._closed.wait(pause):
+            pause = _TICK_SECONDS
+            try:
+                with self.locked():
+                    now = time.monotonic()
+                    if self.table.stock is not None and self.table.stock.expire(
+                        min(now - last, 4 * _TICK_SECONDS)
+                    ):
+                        self.changed.notify_all()
+                    last, quiet, writes = now, writes == self.ledger.next_serial, self.ledger.next_serial
+                    if self._sealer.eager and self._sealer.behind:
+                        self._sealer.step()
+                        pause = min(pause, (time.monotonic() - now) * (1 if quiet else _REST))
+            except (ConnectionError, ReplayError, MemoryError) as error:
+                logger.debug("The replay node will try its housekeeping again: %s", error)
+
+    def flush(self) -> None:
+        with self.locked():
+            while self._sealer.behind:
+                self._sealer.step()
+            self.ledger.flush()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -57,8 +91,7 @@ class Core:
             yield
 
     def _check_open(self) -> None:
-        """Claims expire here, whenever someone looks."""
-        if self._closed:
+        if self._closed.is_set():
             raise ConnectionError("the node was closed")
         if self.table.stock is not None and self.table.stock.expire():
             self.changed.notify_all()
@@ -90,6 +123,10 @@ class Core:
             "priority_key": settings.priority_key,
             "length_key": settings.length_key,
             "group_key": settings.group_key or selector.group_key,
+            "group_size": settings.group_size,
+            "version_key": settings.version_key,
+            "most_draws": selector.most_draws if selector.consuming else None,
+            "drop_oldest": settings.drop_oldest,
             "prioritized": selector.prioritized,
             "beta": float(selector.sampler.beta) if selector.prioritized else None,
             "splits": selector.splits,
@@ -110,7 +147,7 @@ class Core:
 
     def stats(self) -> Reply:
         with self.locked():
-            table, state = self.table, self.ledger.state.tolist()
+            table, state = self.table, self.ledger.state[:STEPS].tolist()
             return {
                 "length": table.length,
                 "stored": table.length,
@@ -119,6 +156,7 @@ class Core:
                 "sample_count": state[SAMPLES],
                 "dropped_count": state[DROPPED],
                 "overwritten_count": state[OVERWRITTEN],
+                "lost_count": state[LOST],
                 **({"claimed": 0, "held": 0} if table.stock is None else table.stock.counts()),
             }
 
@@ -159,25 +197,34 @@ class Core:
 
     def renew(self, claim: int, expiry: float | None) -> None:
         with self.locked():
-            self.stock.renew(claim, expiry)
+            self.stock.renew(claim, expiry, rpc.presence())
 
     def settle(self, claim: int, used: bool) -> bool:
         with self.locked():
             self.changed.notify_all()
             return self.stock.settle(claim, used)
 
-    def acknowledge(self, trainer: int, step: int, rewind: bool) -> None:
+    def acknowledge(self, trainer: int, step: int) -> None:
         with self.locked():
             self.stock.acknowledge(trainer, step)
-            if rewind:
-                self.stock.rewind(trainer)
+            self.changed.notify_all()
+
+    def check_rewind(self, trainer: int, step: int) -> None:
+        with self.locked():
+            self.stock.check_rewind(trainer, step)
+
+    def rewind(self, trainer: int, step: int) -> None:
+        with self.locked():
+            self.stock.acknowledge(trainer, step)
+            self.stock.rewind(trainer, step)
             self.changed.notify_all()
 
     def close(self) -> None:
         with self.changed:
-            self._closed = True
+            self._closed.set()
             self.changed.notify_all()
             self.ledger.close()
+        self.keeper.join(5)
 
 
 def copying(size: int, function: Callable[..., T], *arguments: object) -> T:

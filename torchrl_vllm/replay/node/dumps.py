@@ -10,9 +10,9 @@ import numpy as np
 
 from ...errors import ReplayError
 from ..rows.schema import Schema
-from ..storage import contents, directory, format1
-from ..storage.contents import CELL, CLAIM, DRAWS, Contents
-from ..storage.files import MARKS, SERIAL
+from ..storage import contents, directory, recovery
+from ..storage.contents import CELL, CLAIM, DRAWS, STEPS, Contents
+from ..storage.files import SERIAL
 from .core import Core
 from .table import Table
 
@@ -40,7 +40,7 @@ def load(core: Core, source: Path) -> None:
     with directory.reading(source):
         if (meta := directory.read_meta(source)) is None:
             raise ReplayError(f"{source} is not a replay directory: it has no {directory.META}.")
-        saved = (format1 if meta["format"] == 1 else contents).inspect(source, meta)
+        saved = recovery.inspect(source, meta)
         if not len(saved.slots):
             return core.empty(keep_write_count=False)
         table, schema = core.table, Schema.from_json(saved.meta["schema"])
@@ -60,7 +60,10 @@ def load(core: Core, source: Path) -> None:
                 table.space.cancel(place)
             raise
         with core.locked():
-            table.replace(place, saved.words[order, MARKS:], uses)
+            table.replace(
+                place, saved.words[order], uses, core.settings.groups_as(saved.meta.get("options", {}))
+            )
+            core.ledger.state[STEPS:] = saved.state[STEPS:]
             core.changed.notify_all()
 
 

@@ -9,7 +9,10 @@ import numpy as np
 from ..protocol import Query
 from ..rows import spans
 from ..storage.files import WRITTEN
+from .index import Selection
 from .table import Table
+
+_FIRST_LOOK = 256
 
 
 class Queue(NamedTuple):
@@ -23,48 +26,37 @@ class Queue(NamedTuple):
     """How many groups qualify, of which these are the first."""
 
 
-def line_up(table: Table, query: Query, fresh: np.ndarray | None) -> Queue:
-    """On a consuming node this also drops what is stale, and with a stale row its whole group."""
-    stock = table.stock
-    slots = np.arange(table.length) if stock is None else stock.ready()
-    if table.grouped:
-        slots, starts, rows, keep = _groups(table, slots)
-    else:
-        starts, rows, keep = np.arange(len(slots)), np.ones(len(slots), np.int64), np.ones(len(slots), bool)
-    if fresh is not None and len(slots):
-        stale = ~np.logical_and.reduceat(fresh[slots], starts)
-        keep &= ~stale
-        if stock is not None and stale.any():
-            stock.drop(slots[stale.repeat(rows)])
-    if query.shard is not None and stock is None:  # Consuming gives every client different rows by itself.
-        keep &= (table.group_ids[slots] if table.grouped else slots)[starts] % query.shard[1] == query.shard[
-            0
-        ]
-    kept = np.flatnonzero(keep)
-    most = min(len(kept), query.groups or query.rows or (query.max_tokens or 0) + 1)
-    if query.oldest:
-        chosen = kept[table.oldest(slots[starts[kept]], most)]
-    else:
-        seed = table.selector.seed() if query.seed is None else query.seed
-        # One seed gives one order, however many are wanted: a node draws a part of what it has offered.
-        turns = np.random.default_rng(seed).random(len(kept))
-        first = turns.argpartition(most)[:most] if most < len(kept) else np.arange(len(kept))
-        chosen = kept[first[turns[first].argsort()]]
-    rows = rows[chosen]
-    slots, starts = slots[spans.positions(starts[chosen], rows)], spans.starts_of(rows)
-    tokens = np.zeros_like(rows) if query.max_tokens is None else np.add.reduceat(table.tokens(slots), starts)
-    return Queue(slots, rows, tokens, table.files.cells.words[table.cells(slots[starts]), WRITTEN], len(kept))
+def line_up(table: Table, query: Query) -> Queue:
+    """Enough to fill the batch, if there are so many. On a consuming node this also drops what is stale."""
+    catalog = table.catalog
+    if query.min_version is not None:
+        catalog.read_versions()
+    if table.stock is None:
+        selection = catalog.drawable.select(query.min_version, query.shard)
+    else:  # Consuming gives every client different rows by itself.
+        if query.min_version is not None and len(stale := catalog.ready.select().below(query.min_version)):
+            table.stock.drop(stale if catalog.groups is None else catalog.groups.with_mates(stale))
+        selection = catalog.drawable.select()
+    if query.seed is None and not query.oldest:
+        query = query._replace(seed=table.selector.seed())
+    most = query.groups or query.rows or (query.max_tokens or 0) + 1
+    count = min(most, _FIRST_LOOK if query.max_tokens else most)
+    if query.rows and isinstance(size := table.settings.group_size, int):
+        most = min(most, query.rows // size)
+    while True:
+        queue = _first(table, selection, query, min(count, most))
+        if count >= min(most, selection.count) or queue.tokens.sum() > (query.max_tokens or 0):
+            return queue
+        count *= 4
 
 
-def _groups(table: Table, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The slots by group; and each group's start, its rows, and whether it is whole.
-
-    Rows with one key make groups in the order of their arrival, so a prompt may come round again.
-    """
-    slots = slots[np.lexsort((table.serials(table.cells(slots)), table.group_ids[slots]))]
-    ids, sizes = table.group_ids[slots], table.group_sizes[slots]
-    first = np.flatnonzero(np.diff(ids, prepend=-1))
-    rank = np.arange(len(slots)) - first.repeat(np.diff(first, append=len(slots)))
-    starts = np.flatnonzero(rank % sizes == 0)
-    rows = np.diff(starts, append=len(slots))
-    return slots, starts, rows, rows == sizes[starts]
+def _first(table: Table, selection: Selection, query: Query, count: int) -> Queue:
+    groups = table.catalog.groups
+    heads = selection.oldest(count) if query.oldest else selection.shuffled(count, query.seed or 0)
+    slots, rows = (
+        (heads, np.ones_like(heads)) if groups is None else (groups.rows_of(heads), groups.sizes[heads])
+    )
+    tokens = np.zeros_like(rows)
+    if query.max_tokens is not None:
+        tokens = np.add.reduceat(table.tokens(slots), spans.starts_of(rows))
+    return Queue(slots, rows, tokens, table.files.cells.words[table.cells(heads), WRITTEN], selection.count)

@@ -37,13 +37,13 @@ class Reading:
             raise ValueError(
                 f"Groups have {size} rows, so a batch cannot have {query.rows}. Ask for a multiple."
             )
-        return table.stock is not None or table.grouped or query.oldest or query.max_tokens is not None
+        return table.stock is not None or size is not None or query.oldest or query.max_tokens is not None
 
     def _limited(self) -> bool:
         return not self._core.settings.limit.may_sample(*self._core.flow())
 
     def _starve(self) -> None:
-        if self._core.settings.limit.samples_per_insert and time.monotonic() > self._core.starved:
+        if time.monotonic() > self._core.starved:
             self._core.changed.notify_all()
         self._core.starved = time.monotonic() + 1.5
 
@@ -56,12 +56,11 @@ class Reading:
                 return {"waiting": 0, "limited": self._limited()}
             if starving:
                 self._starve()
-            fresh = table.fresh(asked.min_version)
             if not picks:
                 return dict(
-                    zip(("waiting", "mass", "least"), table.selector.weigh(fresh, asked.shard), strict=True)
+                    zip(("waiting", "mass", "least"), table.selector.weigh(table.allowed(asked)), strict=True)
                 )
-            queue = picker.line_up(table, asked, fresh)
+            queue = picker.line_up(table, asked)
             return {
                 "waiting": queue.waiting,
                 "groups": as_text(np.stack([queue.rows, queue.tokens, queue.written])),
@@ -73,7 +72,7 @@ class Reading:
             return None
         drawn: Drawn | None = None
         if table.length and picks:
-            queue = picker.line_up(table, query, table.fresh(query.min_version))
+            queue = picker.line_up(table, query)
             try:
                 count, full = query.fit(queue.rows, queue.tokens)
             except ValueError:
@@ -85,9 +84,7 @@ class Reading:
         elif table.length:
             assert query.rows is not None
             self._check_fits(table.selector.most_rows(query.rows), None, token, limit)
-            drawn = table.selector.draw(
-                query.rows, table.fresh(query.min_version), query.shard, query.patient
-            )
+            drawn = table.selector.draw(query.rows, table.allowed(query), query.shard, query.patient)
         if drawn is None and query.patient:
             self._starve()
         return drawn
@@ -105,7 +102,7 @@ class Reading:
         terms = None if claim is None else ClaimTerms(*claim)
 
         def draw() -> Drawn | None:
-            if terms is not None and (slots := core.stock.claimed(terms.id)) is not None:
+            if terms is not None and (slots := core.stock.renew(terms.id, None, rpc.presence())) is not None:
                 return slots, {}
             if drawn := self._draw(asked, token, limit):
                 self._count(drawn[0], terms, token, limit)
@@ -119,7 +116,9 @@ class Reading:
                 why = "the collectors have not inserted enough" if limited else "too few rows qualify"
                 return {"retry": why, "limited": limited}
             slots, info = drawn
-            ran_out = table.selector.sampler.ran_out if table.stock is None else not len(table.stock.ready())
+            ran_out = (
+                table.selector.sampler.ran_out if table.stock is None else not len(table.catalog.drawable)
+            )
             notes = [[key, value] for key, value in info.items() if isinstance(value, torch.Tensor)]
             reply: Reply = {"info": notes, "ran_out": bool(ran_out)}
             cells = self._hold(slots, token, reply)
@@ -147,8 +146,8 @@ class Reading:
         elif terms is None:
             stock.draw(slots)
         else:
-            stock.claim(slots, terms)
-        if self._core.settings.limit.samples_per_insert:
+            stock.claim(slots, terms, rpc.presence())
+        if stock is not None or self._core.settings.limit.samples_per_insert:
             self._core.changed.notify_all()
 
     def give_back(self, slots: str, serials: str) -> None:

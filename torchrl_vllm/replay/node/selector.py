@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 import math
 import zlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from torchrl.data.replay_buffers.samplers import ConsumingSampler, PromptGroupSa
 from ...errors import ReplayError
 from ..client.interface import UNSHARED
 from ..protocol import indices
+from .index import Selection, Shard
 from .view import CELL, View, keys_named_by
 
 _REJECTION_ROUNDS = 2000
@@ -47,6 +47,8 @@ class Selector:
         view.named = set(keys_named_by(self.sampler, self.writer))
         grouped = isinstance(self.sampler, PromptGroupSampler)
         self.group_key = next(keys_named_by(self.sampler), None) if grouped else None
+        # A sampler that never repeats a row gives every client different ones by itself.
+        self.shards_by_slot = not grouped and not isinstance(self.sampler, SamplerWithoutReplacement)
         self.splits = self.uniform or self.prioritized
         """Whether any share of a batch can be drawn here, and the rest elsewhere."""
 
@@ -84,32 +86,25 @@ class Selector:
     def seed(self) -> int:
         return int(torch.randint(1 << 62, (), generator=self.sampler._rng))
 
-    def allowed(self, fresh: np.ndarray | None, shard: Sequence[int] | None) -> np.ndarray:
-        allowed = np.ones(len(self.view), bool) if fresh is None else fresh.copy()
-        if shard is not None:
-            allowed &= np.arange(len(allowed)) % shard[1] == shard[0]
-        return allowed
-
-    def weigh(self, fresh: np.ndarray | None, shard: Sequence[int] | None) -> tuple[int, float, float]:
+    def weigh(self, allowed: Selection | None) -> tuple[int, float, float]:
         """How many rows qualify, their priorities together, and the least priority of any row."""
         rows, sampler = len(self.view), self.sampler
-        slots = None if fresh is None and shard is None else np.flatnonzero(self.allowed(fresh, shard))
-        count = rows if slots is None else len(slots)
+        count = rows if allowed is None else allowed.count
         if not self.prioritized or not count:
             return count, count, 1.0
-        mass = sampler._sum_tree.query(0, rows) if slots is None else self.priorities(slots).sum()
+        mass = sampler._sum_tree.query(0, rows) if allowed is None else allowed.mass
         return count, float(mass), float(sampler._min_tree.query(0, rows))
 
     def draw(
-        self, count: int, fresh: np.ndarray | None, shard: Sequence[int] | None, wait: bool
+        self, count: int, allowed: Selection | None, shard: Shard, wait: bool
     ) -> tuple[np.ndarray, dict[str, Any]] | None:
-        """A batch of slots and the sampler's notes; None if there is too little. ``fresh`` masks the slots."""
+        """A batch of slots and the sampler's notes; None if there is too little."""
         view, sampler = self.view, self.sampler
         if len(view) < (count if wait else 1):
             return None
-        # A sampler that never repeats a row gives every client different ones by itself.
-        shard = None if isinstance(sampler, SamplerWithoutReplacement) else shard
-        if fresh is None and shard is None:
+        if isinstance(sampler, PromptGroupSampler) and (allowed is not None or shard is not None):
+            return self._draw_groups(count, allowed, shard)
+        if allowed is None:
             if self.uniform:
                 return torch.randint(len(view), (count,), generator=sampler._rng).numpy(), {}
             if wait and not sampler.can_sample(view, count):
@@ -117,27 +112,23 @@ class Selector:
             return self._sample(count)
         if isinstance(sampler, SliceSampler):
             raise ValueError("A slice sampler cannot be combined with min_version or shard.")
-        if isinstance(sampler, PromptGroupSampler):
-            return self._draw_groups(count, fresh, shard)
-        allowed = self.allowed(fresh, shard)
-        candidates = np.flatnonzero(allowed)
-        if len(candidates) < (count if wait else 1):
+        if allowed.count < (count if wait else 1):
             return None
         if self.uniform:
-            return candidates[torch.randint(len(candidates), (count,), generator=sampler._rng).numpy()], {}
+            return allowed.at(torch.randint(allowed.count, (count,), generator=sampler._rng).numpy()), {}
         return self._reject(count, allowed)
 
     def _sample(self, count: int) -> tuple[np.ndarray, dict[str, Any]]:
         index, info = self.sampler.sample(self.view, count)
         return indices(index[0] if isinstance(index, tuple) else index), info
 
-    def _reject(self, count: int, allowed: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+    def _reject(self, count: int, allowed: Selection) -> tuple[np.ndarray, dict[str, Any]]:
         draws, missing = [], count
         for _ in range(_REJECTION_ROUNDS):
             slots, info = self._sample(
                 missing if isinstance(self.sampler, SamplerWithoutReplacement) else count
             )
-            keep = np.flatnonzero(allowed[slots])[:missing]
+            keep = np.flatnonzero(allowed.has(slots))[:missing]
             draws.append((slots[keep], {key: value[keep] for key, value in info.items()}))
             missing -= len(keep)
             if not missing or self.sampler.ran_out:
@@ -146,13 +137,13 @@ class Selector:
         raise ReplayError("The sampler almost never draws a row that min_version and shard allow.")
 
     def _draw_groups(
-        self, count: int, fresh: np.ndarray | None, shard: Sequence[int] | None
+        self, count: int, fresh: Selection | None, shard: Shard
     ) -> tuple[np.ndarray, dict[str, Any]] | None:
         sampler = self.sampler
         sampler._maybe_build_index(self.view)
         groups, cached = sampler._group_index, sampler.cache_groups
         allowed = {
-            key: slots if fresh is None else slots[fresh[slots.numpy()]]
+            key: slots if fresh is None else slots[fresh.has(slots.numpy())]
             for key, slots in groups.items()
             if shard is None or zlib.crc32(repr(key).encode()) % shard[1] == shard[0]
         }

@@ -6,8 +6,9 @@ import collections
 import functools
 import json
 import threading
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -23,13 +24,14 @@ from ..rows.packing import Packed
 from ..rows.schema import Schema
 from .core import Core
 from .reading import Reading
+from .waiting import Change, Waiting
 from .writing import Writing
 
 Methods = dict[str, Callable[..., Any]]
 _REMEMBERED_WRITES = 256
 
 
-def core_methods(core: Core) -> Methods:
+def _core_methods(core: Core) -> Methods:
     writing, reading = Writing(core), Reading(core)
     calls = (
         *(
@@ -41,24 +43,31 @@ def core_methods(core: Core) -> Methods:
             core.generations,
             core.empty,
         ),
-        *(core.renew, core.settle, core.acknowledge),
+        *(core.renew, core.settle, core.acknowledge, core.check_rewind, core.rewind),
         *(writing.reserve, writing.commit, writing.write, writing.patch),
         *(reading.offer, reading.sample, reading.give_back, reading.read),
     )
     return {call.__name__: call for call in calls}
 
 
-class _Service:
+class _Transformed(NamedTuple):
+    """What is to be stored of a write, if anything, and what it does to the parts of groups that wait."""
+
+    packed: list[Any] | None
+    changes: list[Change]
+
+
+class Service:
     """With a transform, rows must pass through this process, each batch under a schema of its own."""
 
     def __init__(self, core: Core, transform: Compose) -> None:
-        self._core, self._transform, self.calls = core, transform, core_methods(core)
+        self._core, self._transform, self.calls = core, transform, _core_methods(core)
         fixed = {key: value for key, value in core.hello().items() if key not in ("schema", "beta")}
         self._stamp = xxhash.xxh3_64_hexdigest(json.dumps(fixed).encode())
-        self._advantages = advantage.Meeting()
+        self._waiting = Waiting(core.ledger, transform)
         self._transforming = threading.Lock()
         # By ticket. A transform may keep state, so a write that is sent again must not pass through it again.
-        self._transformed = collections.OrderedDict[tuple[int, ...], list[Any] | None]()
+        self._transformed = collections.OrderedDict[tuple[int, ...], _Transformed]()
 
     @property
     def _settings(self) -> str:
@@ -94,35 +103,55 @@ class _Service:
         """With ``unfinished``, the rows are parts of groups, and it describes the ``MCAdvantage`` that they await."""
         if schema is None:
             return self.calls["write"](packed, ticket, **arguments)
-        key = tuple(ticket)
+        key, core = tuple(ticket), self._core
         with self._transforming:
-            if key not in self._transformed and not self._core.ledger.already_written(*ticket):
+            if written := core.ledger.already_written(*ticket):
+                with core.locked():
+                    return {"slots": core.table.slots_of(*written).tolist()}
+            done = self._transformed.get(key)
+            if done is None or not all(change.applies for change in done.changes):
                 given = Schema.from_json(schema)
                 data = layouts.assemble(
                     packing.unpack(Packed.from_message(packed).check(given), given), None, {}
                 )
-                self._transformed[key] = rpc.pulsing(self._inward, data, unfinished)
+                done = self._transformed[key] = rpc.pulsing(self._inward, data, unfinished)
                 if len(self._transformed) > _REMEMBERED_WRITES:
                     self._transformed.popitem(last=False)
-            result = self._transformed.get(key)
-        if result is None:
-            with self._core.locked():
-                written = self._core.ledger.already_written(*ticket)
-                return {"slots": self._core.table.slots_of(*written).tolist() if written else []}
-        if result[0] != packed[0] or unfinished:
-            arguments["priority"] = None  # They were for other rows.
-        reply = self.calls["write"](result, ticket, **arguments)
+            if unfinished or not done.packed or done.packed[0] != packed[0]:
+                arguments["priority"] = None  # They were for other rows.
+            if done.changes:
+                with self._waiting.changing(done.changes, ticket):
+                    reply = self._store(done.packed, ticket, {**arguments, "wait": 0})
+        if not done.changes:
+            reply = self._store(done.packed, ticket, arguments)
+        elif "retry" in reply:  # It must not keep other writers from the transform while it waits.
+            time.sleep(min(arguments["wait"], 0.05))
         if "retry" not in reply:
             self._transformed.pop(key, None)
         return reply
 
-    def _inward(self, data: TensorDictBase | None, unfinished: dict[str, Any] | None) -> list[Any] | None:
-        if unfinished is not None:
-            data = self._advantages.complete(unfinished, data)
-        if data is not None and len(self._transform):
-            data = advantage.inverse(self._transform, data)
-        if data is None:
-            return None
+    def _store(self, packed: list[Any] | None, ticket: list[int], arguments: dict[str, Any]) -> Reply:
+        if packed is not None:
+            return self.calls["write"](packed, ticket, **arguments)
+        with self._core.locked():
+            ledger = self._core.ledger
+            ledger.commit(indices([]), indices([]), ledger.counters(), [*ticket, ledger.next_serial, 0])
+        return {"slots": []}
+
+    def empty(self, keep_write_count: bool) -> None:
+        with self._transforming:
+            self._core.empty(keep_write_count)
+            self._waiting.clear()
+
+    def _inward(self, data: TensorDictBase | None, unfinished: dict[str, Any] | None) -> _Transformed:
+        changes: list[Change] = []
+        for options in [unfinished] * bool(unfinished) + [None] * bool(len(self._transform)):
+            if data is not None:
+                data, more = self._waiting.transform(options, data)
+                changes += more
+        return _Transformed(None if data is None else self._pack(data), changes)
+
+    def _pack(self, data: TensorDictBase) -> list[Any]:
         batch, table, ragged = take_apart(data), self._core.table, self._core.settings.ragged
         while (wanted := Schema.fitting(table.schema, batch, ragged)) is not table.schema:
             packing.pack(batch, wanted)  # A write that is refused must not change the schema.
@@ -156,14 +185,11 @@ class _Service:
         rpc.if_undelivered(undo)
         return result
 
+    def local_methods(self) -> Methods:
+        """For the node's own process, which applies the transforms itself unless they hold rows back."""
+        return {**self.calls, "write": self.write, "empty": self.empty}
 
-def remote_methods(core: Core, transform: Compose) -> Methods:
-    service = _Service(core, transform)
-    methods: Methods = {
-        **service.calls,
-        "hello": service.hello,
-        "declare": service.declare,
-        "write": service.write,
-    }
-    methods |= {name: functools.partial(service.fetch, name) for name in ("sample", "read")}
-    return {name: functools.partial(service.checked, method) for name, method in methods.items()}
+    def remote_methods(self) -> Methods:
+        methods: Methods = {**self.local_methods(), "hello": self.hello, "declare": self.declare}
+        methods |= {name: functools.partial(self.fetch, name) for name in ("sample", "read")}
+        return {name: functools.partial(self.checked, method) for name, method in methods.items()}

@@ -7,9 +7,8 @@ import time
 import numpy as np
 import torch
 
-from ..protocol import indices
-from ..rows import grouping
-from ..rows.batch import Column, Path, name_of
+from ..protocol import Query, indices
+from ..rows.batch import name_of
 from ..rows.packing import Packed
 from ..rows.schema import Schema
 from ..storage import contents
@@ -18,10 +17,14 @@ from ..storage.contents import (
     CURSOR,
     DRAWS,
     DROPPED,
+    GROUP,
     LENGTH,
+    LOST,
     NEXT_SERIAL,
     OVERWRITTEN,
+    RANK,
     SAMPLES,
+    SEAL,
     SLOT_WORDS,
     WRITES,
     Contents,
@@ -29,6 +32,10 @@ from ..storage.contents import (
 from ..storage.files import CELL_WORDS, MARKS, PRIORITY, SERIAL, WRITTEN, RowFiles, as_marks
 from ..storage.ledger import Ledger
 from ..storage.space import Reservation, Space
+from .catalog import Catalog
+from .groups import Labels
+from .index import Selection
+from .sealer import Sealer
 from .selector import Selector
 from .settings import Settings
 from .stock import Stock
@@ -36,7 +43,7 @@ from .view import View
 
 
 class Table:
-    """Keeps the ledger, the files, the free space, the stock and the sampler in step.
+    """Keeps the ledger, the files, the free space, the catalog and the sampler in step.
 
     Attributes:
         schema: None until the first write. ``files`` and ``space`` exist from then on.
@@ -46,19 +53,20 @@ class Table:
     files: RowFiles
     space: Space
 
-    def __init__(self, ledger: Ledger, settings: Settings, clean_start: bool) -> None:
+    def __init__(self, ledger: Ledger, settings: Settings, sealer: Sealer, clean_start: bool) -> None:
         self._ledger, self._state, self._cells = ledger, ledger.state, ledger.slots[:, CELL]
-        self._settings, self._clean_start = settings, clean_start
+        self.settings, self._sealer, self._clean_start = settings, sealer, clean_start
         self.capacity = settings.capacity
         self.schema: Schema | None = None
         self.selector = Selector(View(self._cells), settings.selector)
-        self.stock = Stock(ledger, self.selector.most_draws) if self.selector.consuming else None
-        self.grouped = settings.group_key is not None
-        if self.grouped and not self.selector.uniform:
+        self.catalog = Catalog(ledger, settings, self.selector)
+        self.stock = (
+            Stock(ledger, self.catalog, self.selector.most_draws) if self.selector.consuming else None
+        )
+        if settings.group_key is not None and not self.selector.uniform:
             raise TypeError(
                 "group_key= chooses rows by itself, so it does not combine with a sampler or alpha=."
             )
-        self.group_ids, self.group_sizes = np.zeros((2, self.capacity * self.grouped), np.int64)
         if "schema" in ledger.meta:
             self.declare(Schema.from_json(ledger.meta["schema"]))
 
@@ -67,22 +75,35 @@ class Table:
         if self.schema is not None:
             columns = self.files.open_columns(schema)
             self.space.make_room_in(columns)
-            self._ledger.save(schema=schema.to_json())
+            self._ledger.save_schema(schema)
             self.files.widen(schema, columns)
         else:
             files = RowFiles(self._ledger.folder.joinpath, schema, self.capacity, "a")
             if self._ledger.meta.get("schema") is None:
-                self._ledger.save(schema=schema.to_json())
-            self.files = files
+                self._ledger.save_schema(schema)
+            self.files = self.catalog.files = self._sealer.files = files
             self.space = Space(files, self.capacity, self._live, reuse=self._clean_start)
             self.selector.view.attach_files(files)
             self._restore_selector()
-            self._note_groups(np.arange(self.length), self._groups_of(self._live))
+            self._load_catalog(self.settings.groups_as(self._ledger.meta.get("options", {})))
         self.schema = schema
 
     def _restore_selector(self) -> None:
         priorities = self.files.cells.words[self._live, PRIORITY].view(np.float64)
         self.selector.restore(int(self._state[CURSOR]), int(self._state[WRITES]), priorities)
+
+    def _load_catalog(self, grouped_before: bool) -> None:
+        self.catalog.load(grouped_before)
+        self._note(slots := np.arange(self.length))
+        if self.selector.prioritized and len(slots):
+            self.catalog.ready.set_weights(slots, self.selector.priorities(slots))
+
+    def _note(self, slots: np.ndarray) -> None:
+        """These rows are new, or were patched."""
+        self.catalog.note_values(slots)
+        broken = self.catalog.note(slots)
+        if self.stock is not None:
+            self.stock.give_up(broken)
 
     def contents(self) -> Contents:
         slots, files = self._ledger.slots[: self.length].copy(), self.files if self.schema else None
@@ -103,12 +124,6 @@ class Table:
 
     def serials(self, cells: np.ndarray) -> np.ndarray:
         return self.files.cells.words[cells, SERIAL]
-
-    def oldest(self, slots: np.ndarray, count: int) -> np.ndarray:
-        """The positions of so many of these slots, oldest first."""
-        serials = self.serials(self._cells[slots])
-        first = serials.argpartition(count)[:count] if count < len(slots) else np.arange(len(slots))
-        return first[serials[first].argsort()]
 
     def resolve(self, index: object) -> np.ndarray:
         """Slots from a list of indices, or from ``{"slice": [start, stop, step]}``."""
@@ -135,23 +150,18 @@ class Table:
         slots[offsets[present]] = present
         return slots
 
-    def fresh(self, min_version: int | None) -> np.ndarray | None:
-        """For each slot, whether its row is of ``min_version`` or later. A row without a version never ages."""
-        if min_version is None or not self.length:
+    def allowed(self, query: Query) -> Selection | None:
+        """The rows that a sampler may draw, unless that is all of them."""
+        shard = query.shard if self.selector.shards_by_slot else None
+        if query.min_version is None and shard is None:
             return None
-        key = self._settings.version_key
-        column, fresh = self.selector.view.column(key, self._live), np.ones(self.length, bool)
-        if column is not None:
-            fresh[slice(None) if column.has is None else column.has] = ~(
-                column.reduce(np.minimum) < min_version
-            )
-        elif key not in self.files.schema.by_path:
-            raise KeyError(f"min_version needs {key} in the rows. Set the node's version_key.")
-        return fresh
+        if query.min_version is not None:
+            self.catalog.read_versions()
+        return self.catalog.ready.select(query.min_version, shard)
 
     def tokens(self, slots: np.ndarray) -> np.ndarray:
         """As ``Batch.tokens`` counts them."""
-        fields, key = self.files.schema.fields, self._settings.length_key
+        fields, key = self.files.schema.fields, self.settings.length_key
         numbers = [n for n, field in enumerate(fields) if field.ragged and key in (None, field.path)]
         if not numbers:
             raise ValueError(
@@ -160,30 +170,12 @@ class Table:
         steps = np.array([fields[number].nbytes for number in numbers])
         return (self.files.spans(self._cells[slots], numbers)[..., 1] // steps[:, None]).max(0)
 
-    def _groups_of(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        key, size = self._settings.group_key, self._settings.group_size
-        if key is None or not len(cells):
-            return None
-
-        def column(path: Path) -> Column:
-            return grouping.required(self.selector.view.column(path, cells), path)
-
-        sizes = column(size).reduce(np.maximum) if isinstance(size, tuple) else np.full(len(cells), size)
-        if not ((sizes >= 1) & (sizes <= self.capacity)).all():
-            raise ValueError(f"A group's size is from 1 to the capacity, {self.capacity}.")
-        sizes = sizes.astype(np.int64)
-        return grouping.group_ids(column(key)) ^ sizes, sizes
-
-    def _note_groups(self, slots: np.ndarray, groups: tuple[np.ndarray, np.ndarray] | None) -> None:
-        if groups is not None:
-            self.group_ids[slots], self.group_sizes[slots] = groups
-
     # Changing rows
 
     def reserve(self, sizes: np.ndarray, writer: int = 0) -> Reservation:
         if sizes.shape[1] < 1:
             raise ValueError("A write needs at least one row.")
-        self._ledger.make_room(sizes.shape[1])
+        self._ledger.prepare(sizes.shape[1])
         return self.space.reserve(sizes, writer)
 
     def insert(
@@ -193,39 +185,52 @@ class Table:
         counters, rows = self._ledger.counters(), len(place.cells)
         length, serial = counters[LENGTH], counters[NEXT_SERIAL]
         self._describe_cells(place, marks, serial)
-        slots, targets, entries = self._place(place.cells, counters, priority)
+        slots, labels, targets, entries = self._place(place.cells, counters, priority)
         replaced = self._cells[targets[targets < length]]
+        if (groups := self.catalog.groups) is not None and labels is not None:
+            kept = place.cells.searchsorted(entries[:, CELL])
+            homes = np.full(rows, -1)
+            homes[kept] = targets
+            groups.leave(targets)
+            entries[:, GROUP : RANK + 1] = groups.join(homes, labels)[kept]
         self._ledger.commit(targets, entries, counters, [*ticket, serial, rows])
-        if self.stock is not None:
-            self.stock.note(targets)
         if len(targets) < rows:
             replaced = np.concatenate([replaced, np.setdiff1d(place.cells, entries[:, CELL])])
         self._release(replaced)
+        self._note(targets)
         return slots
 
-    def replace(self, place: Reservation, marks: np.ndarray, uses: np.ndarray) -> None:
-        """Publish the rows in a reservation in place of all others. ``uses`` has an entry of ``slots`` for each."""
+    def replace(self, place: Reservation, words: np.ndarray, uses: np.ndarray, grouped: bool) -> None:
+        """Publish the rows in a reservation in place of all others.
+
+        Args:
+            words: What the ``cells`` file of their last home says of each row; ``uses``, what its ``slots`` say.
+            grouped: Whether the groups that they had there are those that this node would make.
+        """
         old, counters = self._live.copy(), [0] * len(self._ledger.counters())
         counters[NEXT_SERIAL] = self._ledger.next_serial
-        self._describe_cells(place, marks, counters[NEXT_SERIAL])
+        self._describe_cells(place, words[:, MARKS:], counters[NEXT_SERIAL])
+        self.files.cells.words[place.cells, WRITTEN] = words[:, WRITTEN]
         self.selector.empty()
-        _, targets, entries = self._place(place.cells, counters, None)
-        if self.stock is not None:
-            entries[:, DRAWS:] = uses[place.cells.searchsorted(entries[:, CELL]), DRAWS:]
-            counters[SAMPLES] = int(entries[:, DRAWS].sum())
+        _, _, targets, entries = self._place(place.cells, counters, None)
+        kept = slice(GROUP if grouped else DRAWS, DRAWS if self.stock is None else None)
+        entries[:, kept] = uses[place.cells.searchsorted(entries[:, CELL]), kept]
+        counters[SAMPLES] = int(entries[:, DRAWS].sum())
         self._ledger.commit(targets, entries, counters)
         if self.stock is not None:
-            self.stock.reload()
+            self.stock.find_claims()
+        self._load_catalog(grouped)
         self._release(np.concatenate([old, np.setdiff1d(place.cells, entries[:, CELL])]))
 
     def _place(
         self, cells: np.ndarray, counters: list[int], priority: torch.Tensor | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each new row's slot, and the slots that change with their entries. Brings ``counters`` up to date."""
+    ) -> tuple[np.ndarray, Labels | None, np.ndarray, np.ndarray]:
+        """Each new row's slot and label, and the slots that change with their entries. Updates ``counters``."""
         try:
-            groups = self._groups_of(cells)
+            self._ledger.prepare(len(cells))
+            labels = self.catalog.labels(cells)
             if self.stock is not None and counters[LENGTH]:
-                slots = self._place_in_stock(self.stock, len(cells), counters)
+                slots = self._place_in_stock(len(cells), counters)
             else:
                 slots, counters[CURSOR] = self.selector.place(cells, counters[CURSOR])
                 counters[OVERWRITTEN] += max(0, len(cells) - self.capacity) * self.selector.consuming
@@ -233,6 +238,8 @@ class Table:
             if len(cells) > self.capacity or slots.min() < 0 or not self.selector.overwrites_oldest:
                 targets, last = np.unique(slots[::-1], return_index=True)  # The last row for a slot wins.
                 targets, chosen = targets[targets >= 0], chosen[::-1][last][targets >= 0]
+            entries = np.zeros((len(targets), SLOT_WORDS), np.int64)
+            entries[:, CELL], entries[:, SEAL] = cells[chosen], self._sealer.seals_for(targets, cells[chosen])
             if self.selector.prioritized:
                 self.prioritize(targets, cells[chosen], None if priority is None else priority[chosen])
         except BaseException:
@@ -240,21 +247,17 @@ class Table:
             self.selector.empty()  # It may have counted rows that the ledger will never have.
             self._restore_selector()
             raise
-        self._note_groups(targets, groups and (groups[0][chosen], groups[1][chosen]))
         counters[LENGTH] = len(self.selector.view)
         counters[WRITES] += len(cells)
         counters[NEXT_SERIAL] += len(cells)
-        entries = np.zeros((len(targets), SLOT_WORDS), np.int64)
-        entries[:, CELL] = cells[chosen]
-        return slots, targets, entries
+        return slots, labels, targets, entries
 
-    def _place_in_stock(self, stock: Stock, rows: int, counters: list[int]) -> np.ndarray:
-        """Spent slots, oldest first; then unused ones; and only then those of the oldest rows that are ready."""
-        spent, unused = stock.vacancies(rows)
-        slots = np.concatenate([spent[self.oldest(spent, rows)], unused])
+    def _place_in_stock(self, rows: int, counters: list[int]) -> np.ndarray:
+        """Spent slots, oldest first; then unused ones; and with ``drop_oldest`` those of the oldest ready rows."""
+        spent, length = self.catalog.spent.select().oldest(rows), counters[LENGTH]
+        slots = np.concatenate([spent, np.arange(length, min(self.capacity, length + rows - len(spent)))])
         if missing := rows - len(slots):
-            ready = stock.ready()
-            slots = np.resize(np.concatenate([slots, ready[self.oldest(ready, missing)]]), rows)
+            slots = np.resize(np.concatenate([slots, self.catalog.ready.select().oldest(missing)]), rows)
             counters[OVERWRITTEN] += missing
         self.selector.view.note(slots)
         counters[CURSOR] = len(self.selector.view) % self.capacity
@@ -265,7 +268,9 @@ class Table:
             self.selector.sampler.update_priority(
                 torch.from_numpy(slots), priority, storage=self.selector.view
             )
-        self.files.cells.words[cells, PRIORITY] = self.selector.priorities(slots).view(np.int64)
+        priorities = self.selector.priorities(slots)
+        self.files.cells.words[cells, PRIORITY] = priorities.view(np.int64)
+        self.catalog.ready.set_weights(slots, priorities)
 
     def patch(self, slots: np.ndarray, numbers: list[int], values: Packed) -> None:
         """Give rows new cells, with new values for the fields with these numbers. Other spans are shared."""
@@ -284,16 +289,18 @@ class Table:
                 has = files.has(old)
                 has[numbers] = True if values.has is None else values.has
                 files.cells.words[place.cells, MARKS:] = as_marks(has, len(has))
-            groups = self._groups_of(place.cells)
+            labels, seals = self.catalog.labels(place.cells), self._sealer.seals_for(slots, place.cells)
+            entries[:, CELL], entries[:, SEAL] = place.cells, seals
+            if labels is not None:
+                self.catalog.regroup(slots, entries, labels, self.catalog.labels(old))
         except BaseException:
             self.selector.view.forget(place.cells)
             self.space.cancel(place)
             raise
-        entries[:, CELL] = place.cells
         self._ledger.commit(slots, entries, self._ledger.counters())
-        self._note_groups(slots, groups)
         self._release(old, in_heap)
         self.selector.rows_changed(slots)
+        self._note(slots)
 
     def empty(self, keep_write_count: bool) -> None:
         old, counters = self._live.copy(), self._ledger.counters()
@@ -304,9 +311,12 @@ class Table:
         ):
             counters[counter] = 0
         self._ledger.commit(old[:0], old[:0], counters)
+        self._state[LOST] *= keep_write_count
         self.selector.empty()
+        self.catalog.clear()
         if self.stock is not None:
-            self.stock.reload()
+            self.stock.find_claims()
+            self.stock.forget_steps()
         if self.schema is not None:
             self._release(old)
 

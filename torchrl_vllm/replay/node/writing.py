@@ -92,14 +92,22 @@ class Writing:
 
     def _gate(self, ticket: list[int], rows: int, wait: float) -> Reply | None:
         """The reply to a write that must not be inserted now: a repeat, or one that has to wait."""
-        core, stock = self._core, self._table.stock
+        core, stock, drop_oldest = self._core, self._table.stock, self._core.settings.drop_oldest
+        if stock is not None and not drop_oldest and rows > self._table.capacity:
+            raise ValueError(
+                f"{rows} rows do not fit a consuming node with a capacity of {self._table.capacity}. Write fewer."
+            )
 
         def obstacle() -> str | None:
             if core.ledger.already_written(*ticket):
                 return None
-            if stock is not None and not stock.has_room(rows):
+            if stock is not None and not drop_oldest and rows > stock.room(False):
+                stock.unblock(rows, time.monotonic() < core.starved)
+            if stock is not None and min(rows, self._table.capacity) > stock.room(drop_oldest):
                 return (
-                    "the rows that it would replace are claimed, or await acknowledge(). Raise the capacity"
+                    "the node is full, with {length} rows that nobody has read, {claimed} that are claimed and {held} "
+                    "that await acknowledge(). Raise the capacity".format(**stock.counts())
+                    + ("" if drop_oldest else ", or make the node with drop_oldest=True")
                 )
             # A trainer that waits for rows lifts the limit, or neither side could ever go on.
             if core.settings.limit.may_insert(*core.flow()) or time.monotonic() < core.starved:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
@@ -39,10 +40,11 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def common_dtype(tensors: Sequence[torch.Tensor]) -> torch.dtype:
-    """Floats where there are some, and wide enough for the integers among them."""
+    """Wide enough for every value: a float where there are some."""
     dtypes = dict.fromkeys(tensor.dtype for tensor in tensors)
-    dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), next(iter(dtypes)))
-    if len(dtypes) == 1 or not dtype.is_floating_point:
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    dtype = functools.reduce(torch.promote_types, floats or dtypes)
+    if len(dtypes) == 1 or not floats:
         return dtype
     return dtype if all(holds(dtype, tensor) for tensor in tensors) else torch.float64
 

@@ -6,7 +6,6 @@ import heapq
 
 import numpy as np
 import torch
-import xxhash
 
 from ...net.frames import memory_of
 from . import spans, texts
@@ -32,8 +31,15 @@ def group_ids(column: Column) -> np.ndarray:
         data, sizes = texts.join([memory_of(bytes_of(item)) for item in values])
     else:
         data, sizes = texts.to_bytes(values)
-    pieces = map(memory_of(data).__getitem__, spans.slices(spans.starts_of(sizes), sizes))
-    return (np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64, len(sizes)) >> 1).astype(np.int64)
+    return (spans.hashes(data.numpy(), sizes) >> 1).astype(np.int64)
+
+
+def continues(had: int, new: int, size: int) -> bool:
+    """Whether a write's ``new`` rows of one key are for the unfinished group of that key, which ``had`` so many.
+
+    If they would overshoot it, they are the next group's, and the unfinished one has lost a row.
+    """
+    return had + new <= size or (had + new) % size == 0
 
 
 def balanced(lengths: np.ndarray, parts: int) -> list[np.ndarray]:

@@ -110,6 +110,10 @@ def pack(batch: Batch, schema: Schema) -> Packed:
     return Packed(batch.rows, parts, np.array(sizes, np.int64).reshape(len(sizes), batch.rows), has)
 
 
+def digest(batch: Batch) -> bytes:
+    return pack(batch, Schema.infer(batch, None)).digest()
+
+
 def _field_bytes(field: Field, column: Column) -> tuple[torch.Tensor, np.ndarray | None]:
     """The values end to end, and unless the field is fixed the size of each."""
     if not field.fixed and not field.ragged:

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterator
 
 import numpy as np
+import xxhash
 
 _TINY_BYTES = 64  # Up to this average, an index for each byte is quicker than a slice for each span.
 
@@ -32,6 +33,12 @@ def slices(starts: np.ndarray, sizes: np.ndarray) -> Iterator[slice]:
 def positions(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Every index in the spans."""
     return np.repeat(starts - starts_of(sizes), sizes) + np.arange(sizes.sum())
+
+
+def hashes(data: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Of each span, where they lie end to end."""
+    pieces = map(data.data.__getitem__, slices(starts_of(sizes), sizes))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64, len(sizes))
 
 
 def gather(source: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:

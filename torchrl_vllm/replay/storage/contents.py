@@ -20,34 +20,42 @@ from .directory import Meta
 from .files import CELL_WORDS, RowFiles, width_of
 from .lease_file import MAX_LEASES
 from .mapped import failing_as
+from .seals import seals_of
 
 # The words of the ``state`` file. A commit replaces all before JOURNALED together.
 LENGTH, CURSOR, WRITES, NEXT_SERIAL, SAMPLES, DROPPED, OVERWRITTEN, JOURNALED = range(8)
-STATE_WORDS = 8
-# The words of the ``slots`` file for each slot. All but the first are a consuming node's.
-CELL, DRAWS, CLAIM, TRAINER, STEP = range(5)
-SLOT_WORDS = 5
+# UNFLUSHED names the boot under which there were changes after the last flush. From STEPS on there are pairs of a
+# trainer and the last of its steps whose rows were consumed.
+UNFLUSHED, LOST, STEPS = 8, 9, 16
+STATE_WORDS = 1024
+# The words of the ``slots`` file for each slot. RANK is a row's place in its GROUP. From DRAWS on, they are a
+# consuming node's.
+CELL, SEAL, GROUP, RANK, DRAWS, CLAIM, TRAINER, STEP = range(8)
+SLOT_WORDS = 8
 WRITERS = 8192
 WRITER_WORDS = 4  # id, sequence number, first serial, rows
 # The number of slots that change, the counters, and a row of ``writers`` after its place.
 JOURNAL_HEAD = 1 + JOURNALED + 1 + WRITER_WORDS
+_FIRST_JOURNAL_WORDS = 1024
 _STEP_BYTES = 16 << 20
 
 
 def ledger_words(capacity: int) -> dict[str, int]:
-    sizes = STATE_WORDS, capacity * SLOT_WORDS, WRITERS * WRITER_WORDS, 1024
+    sizes = STATE_WORDS, capacity * SLOT_WORDS, WRITERS * WRITER_WORDS, _FIRST_JOURNAL_WORDS
     return dict(zip(directory.LEDGER_FILES, sizes, strict=True))
 
 
-def journal_words(rows: int) -> int:
-    return JOURNAL_HEAD + rows * (1 + SLOT_WORDS)
+def journal_words(rows: int, slot_words: int = SLOT_WORDS) -> int:
+    return JOURNAL_HEAD + rows * (1 + slot_words)
 
 
-def replay_journal(journal: np.ndarray, state: np.ndarray, slots: np.ndarray) -> None:
-    rows = int(journal[0])
-    changes = journal[JOURNAL_HEAD : journal_words(rows)]
-    slots[changes[:rows]] = changes[rows:].reshape(rows, SLOT_WORDS)
+def replay_journal(journal: np.ndarray, state: np.ndarray, slots: np.ndarray, writers: np.ndarray) -> None:
+    rows, width, place = int(journal[0]), slots.shape[1], int(journal[1 + JOURNALED])
+    changes = journal[JOURNAL_HEAD : journal_words(rows, width)]
+    slots[changes[:rows]] = changes[rows:].reshape(rows, width)
     state[:JOURNALED] = journal[1 : 1 + JOURNALED]
+    if place >= 0:
+        writers[place] = journal[2 + JOURNALED : JOURNAL_HEAD]
 
 
 class Contents(NamedTuple):
@@ -62,6 +70,15 @@ class Contents(NamedTuple):
     read: Callable[[np.ndarray], Packed]
     """The rows in these slots."""
     writers: np.ndarray | None = None
+    salvaged: bool = False
+    """Whether this is what a power loss has left, which the ledger's files do not say yet."""
+
+    def seals(self, slots: np.ndarray) -> np.ndarray:
+        """As these rows' bytes give them."""
+        seals = np.zeros(len(slots), np.int64)
+        for step, rows in self.in_steps(slots):
+            seals[step] = seals_of(rows, Schema.from_json(self.meta["schema"]), self.words[slots[step]])
+        return seals
 
     def sizes(self, slots: np.ndarray) -> np.ndarray:
         """As ``Packed.sizes``. Reads the rows, unless none has anything in the heap."""
@@ -93,16 +110,30 @@ def no_rows(slots: np.ndarray) -> Packed:
     raise IndexError("The buffer is empty.")
 
 
-def inspect(folder: Path, meta: Meta) -> Contents:
+def read_ledger(
+    folder: Path, meta: Meta, state_words: int = STATE_WORDS, slot_words: int = SLOT_WORDS
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The state, the slots and the writers."""
+    directory.require(folder, "journal", 8 * _FIRST_JOURNAL_WORDS)
+    return (
+        directory.read_words(folder, "state", state_words),
+        directory.read_words(folder, "slots", meta["capacity"] * slot_words).reshape(-1, slot_words),
+        directory.read_words(folder, "writers", WRITERS * WRITER_WORDS).reshape(WRITERS, -1),
+    )
+
+
+def finish_commit(folder: Path, state: np.ndarray, slots: np.ndarray, writers: np.ndarray) -> None:
+    """One that was cut short, if any; and only in these copies."""
+    if state[JOURNALED]:
+        size = journal_words(int(directory.read_words(folder, "journal", 1)[0]), slots.shape[1])
+        replay_journal(directory.read_words(folder, "journal", size), state, slots, writers)
+
+
+def with_rows(
+    folder: Path, meta: Meta, state: np.ndarray, slots: np.ndarray, writers: np.ndarray
+) -> Contents:
     """Raises ReplayError, naming the file, unless every row is there. Writes nothing."""
     with failing_as(f"Cannot read {folder}"):
-        for name, count in ledger_words(meta["capacity"]).items():
-            directory.require(folder, name, 8 * count)
-        state = directory.read_words(folder, "state", STATE_WORDS)
-        slots = directory.read_words(folder, "slots", meta["capacity"] * SLOT_WORDS).reshape(-1, SLOT_WORDS)
-        if state[JOURNALED]:
-            size = journal_words(int(directory.read_words(folder, "journal", 1)[0]))
-            replay_journal(directory.read_words(folder, "journal", size), state, slots)
         cells, files = directory.check_cells(folder, meta, int(state[LENGTH]), slots[:, CELL]), None
         if len(cells):
             schema, used = Schema.from_json(meta["schema"]), int(cells.max()) + 1
@@ -112,24 +143,32 @@ def inspect(folder: Path, meta: Meta) -> Contents:
                 directory.require(folder, f"column-{number}", used * width_of(field))
             files = RowFiles(lambda name: directory.locate(folder, name), schema, len(cells), "r")
             directory.require(folder, "heap", int(files.spans(cells).sum(2).max(initial=0)))
-    return of_files(meta, state, slots[: len(cells)], files)
+    return of_files(meta, state, slots[: len(cells)], files)._replace(writers=writers)
 
 
 def write(contents: Contents, folder: Path) -> None:
     """Fill an empty folder: the rows end to end, and no free space."""
-    meta, rows = contents.meta, len(contents.slots)
-    sizes = {**ledger_words(meta["capacity"]), "leases": MAX_LEASES}
-    words = {name: np.zeros(count, np.int64) for name, count in sizes.items()}
-    words["state"][:JOURNALED] = contents.state[:JOURNALED]
-    slots = words["slots"].reshape(-1, SLOT_WORDS)[:rows]
-    slots[:], slots[:, CELL] = contents.slots, np.arange(rows)
+    if "schema" in contents.meta:
+        _write_rows(contents, Schema.from_json(contents.meta["schema"]), folder)
+    (folder / "leases").write_bytes(bytes(8 * MAX_LEASES))
+    slots = contents.slots.copy()
+    slots[:, CELL] = np.arange(len(slots))
+    write_ledger(contents._replace(slots=slots), folder)
+
+
+def write_ledger(contents: Contents, folder: Path) -> None:
+    """As of a directory that has just been flushed."""
+    words = {name: np.zeros(n, np.int64) for name, n in ledger_words(contents.meta["capacity"]).items()}
+    words["state"][:] = contents.state
+    words["state"][[JOURNALED, UNFLUSHED]] = 0
+    slots = words["slots"].reshape(-1, SLOT_WORDS)[: len(contents.slots)]
+    slots[:], unsealed = contents.slots, np.flatnonzero(contents.slots[:, SEAL] == 0)
+    slots[unsealed, SEAL] = contents.seals(unsealed)
     if contents.writers is not None:
         words["writers"] = contents.writers
     for name, content in words.items():
-        (folder / name).write_bytes(content.tobytes())
-    if "schema" in meta:
-        _write_rows(contents, Schema.from_json(meta["schema"]), folder)
-    disk.replace_bytes(folder / directory.META, json.dumps(meta).encode(), 0o600)
+        (folder / name).write_bytes(content.data)
+    disk.replace_bytes(folder / directory.META, json.dumps(contents.meta).encode(), 0o600)
 
 
 def _write_rows(contents: Contents, schema: Schema, folder: Path) -> None:

@@ -17,8 +17,8 @@ from ...errors import ReplayError
 from ..rows.schema import Schema
 from .mapped import failing_as
 
-FORMAT = 2
-META = "replay.json"
+FORMAT = 3
+META, WAITING = "replay.json", "waiting"
 LEDGER_FILES = ("state", "slots", "writers", "journal")
 # A replacement is built under the first name. It takes effect when it is renamed to the second.
 _DRAFT, _SUCCESSOR = ".torchrl-vllm-draft", ".torchrl-vllm-successor"

@@ -36,6 +36,10 @@ def as_marks(has: np.ndarray | None, fields: int) -> np.ndarray:
     return np.packbits(bits, 1, bitorder="little").view(np.int64)
 
 
+def from_marks(marks: np.ndarray) -> np.ndarray:
+    return np.unpackbits(np.ascontiguousarray(marks).view(np.uint8), 1, bitorder="little").view(bool).T
+
+
 class RowFiles:
     def __init__(self, path_of: Callable[[str], Path], schema: Schema, capacity: int, mode: Mode) -> None:
         self._path_of, self._capacity, self._mode = path_of, capacity, mode
@@ -89,8 +93,7 @@ class RowFiles:
 
     def has(self, cells: np.ndarray) -> np.ndarray:
         """For each field that there can be, which of these rows have it."""
-        marks = np.ascontiguousarray(self.cells.words[cells, MARKS:]).view(np.uint8)
-        return np.unpackbits(marks, 1, bitorder="little").view(bool).T
+        return from_marks(self.cells.words[cells, MARKS:])
 
     def read(self, cells: np.ndarray, numbers: Sequence[int] | None = None) -> Packed:
         """A copy of these rows, or of the fields with these numbers."""

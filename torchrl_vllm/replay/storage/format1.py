@@ -1,4 +1,4 @@
-"""Reads a directory of format 1 as format 2. There, all of a row's values in the heap were one record."""
+"""Reads a directory of format 1 as today's. There, all of a row's values in the heap were one record."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _ledger(folder: Path, capacity: int) -> tuple[np.ndarray, np.ndarray, np.nda
         state[:_COUNTERS] = head[1 : 1 + _COUNTERS]
         if place >= 0:
             writers.reshape(WRITERS, -1)[place] = head[2 + _COUNTERS :]
-    return state, slots, writers
+    return state, slots, writers.reshape(WRITERS, -1)
 
 
 class _Rows:

@@ -13,9 +13,10 @@ import numpy as np
 
 from ... import disk
 from ...errors import ReplayError
-from . import contents, directory, format1
-from .contents import JOURNAL_HEAD, JOURNALED, SLOT_WORDS, WRITER_WORDS, WRITERS
-from .directory import FORMAT, META
+from ..rows.schema import Schema
+from . import contents, directory, recovery
+from .contents import JOURNAL_HEAD, JOURNALED, SLOT_WORDS, UNFLUSHED, WRITER_WORDS, WRITERS, Contents
+from .directory import FORMAT, META, WAITING
 from .mapped import Mapped, failing_as
 
 logger = logging.getLogger("torchrl_vllm")
@@ -25,7 +26,7 @@ class Ledger:
     """Owns the directory. A change goes to the journal first, so a kill leaves it whole or absent."""
 
     def __init__(self, folder: Path, capacity: int) -> None:
-        self.folder = folder
+        self.folder, self._marked = folder, False
         with contextlib.ExitStack() as stack:
             stack.enter_context(directory.owning(folder))
             self._open(capacity)
@@ -38,13 +39,15 @@ class Ledger:
                 raise ReplayError(
                     f"{self.folder} has a capacity of {self.meta['capacity']}, not {capacity}. Use that."
                 )
-            if self.meta["format"] == 1:
-                self._migrate()
-            contents.inspect(self.folder, self.meta)
+            found = recovery.inspect(self.folder, self.meta)
+            if found.salvaged or self.meta["format"] < FORMAT:
+                self._rewrite(found)
         sizes = contents.ledger_words(capacity)
         self._files = {name: Mapped(self.folder / name, 8, "a") for name in sizes}
         for name, words in sizes.items():
             self._files[name].allocate(words)
+        if not self.meta:
+            self._sync(*self._files)
         self.state = self._files["state"].words[:, 0]
         self.slots = self._files["slots"].words[: capacity * SLOT_WORDS].reshape(capacity, -1)
         self._writers = self._files["writers"].words[: WRITERS * WRITER_WORDS].reshape(WRITERS, -1)
@@ -55,12 +58,15 @@ class Ledger:
         self._places = {int(self._writers[place, 0]): place for place in order if self._writers[place, 0]}
         self.save(format=FORMAT, capacity=capacity, id=self.meta.get("id") or secrets.token_hex(8))
 
-    def _migrate(self) -> None:
+    def _rewrite(self, found: Contents) -> None:
         """The old files stay until the new ones are whole and on disk."""
-        logger.info("Converting %s to replay format %d. This needs room for a copy.", self.folder, FORMAT)
-        old = format1.inspect(self.folder, self.meta)
+        with_rows = self.meta["format"] == 1
+        if with_rows:
+            logger.info("Converting %s to replay format %d. This needs room for a copy.", self.folder, FORMAT)
+        else:
+            self._sync(*directory.row_files(self.meta))
         with directory.replacing(self.folder) as draft:
-            contents.write(old, draft)
+            (contents.write if with_rows else contents.write_ledger)(found, draft)
         with failing_as(f"Cannot convert {self.folder}", "Its rows are whole; open it again"):
             directory.finish_replacement(self.folder)
         self.meta = directory.read_meta(self.folder) or {}
@@ -81,8 +87,16 @@ class Ledger:
             raise ReplayError("This write was overtaken by a later one from the same client.")
         return (serial, rows) if sequence == last else None
 
-    def make_room(self, rows: int) -> None:
+    def has_seen(self, writer: int, sequence: int) -> bool:
+        return writer in self._places and bool(self._writers[self._places[writer], 1] >= sequence)
+
+    def prepare(self, rows: int) -> None:
+        """Do what could fail in a commit of so many slots."""
         self._files["journal"].allocate(contents.journal_words(rows))
+        if not self._marked:  # The disk must know before it can get a part of any change.
+            self.state[UNFLUSHED] = recovery.this_boot()
+            self._sync("state")
+            self._marked = True
 
     @property
     def next_serial(self) -> int:
@@ -95,7 +109,7 @@ class Ledger:
         self, slots: np.ndarray, entries: np.ndarray, counters: list[int], receipt: list[int] | None = None
     ) -> None:
         """Give ``slots`` these entries, and set the counters. ``receipt`` is a row of the writers' table."""
-        self.make_room(len(slots))
+        self.prepare(len(slots))
         place = -1
         if receipt is not None:
             place = self._places.pop(receipt[0], len(self._places))
@@ -111,13 +125,24 @@ class Ledger:
 
     def _apply(self) -> None:
         journal = self._files["journal"].words[:, 0]
-        contents.replay_journal(journal, self.state, self.slots)
-        place = int(journal[1 + JOURNALED])
-        if place >= 0:
-            self._writers[place] = journal[2 + JOURNALED : JOURNAL_HEAD]
+        contents.replay_journal(journal, self.state, self.slots, self._writers)
         self.state[JOURNALED] = 0
 
+    def save_schema(self, schema: Schema) -> None:
+        """Its files reach the disk first."""
+        changed = {**self.meta, "schema": schema.to_json()}
+        self._sync(*sorted({*directory.row_files(changed)} - {*directory.row_files(self.meta)}))
+        self.save(schema=changed["schema"])
+
     def flush(self) -> None:
+        """Every row must have its seal."""
+        waiting = [str(path) for path in (*self.folder.glob(f"{WAITING}/*"), *self.folder.glob(WAITING))]
+        self._sync(*directory.row_files(self.meta), *self._files, *waiting, ".")
+        self.state[UNFLUSHED], self._marked = 0, False
+        self._sync("state")
+
+    def _sync(self, *names: str) -> None:
         with failing_as(f"Cannot force {self.folder} to disk", "Its rows may not survive a power loss"):
-            for name in (*directory.row_files(self.meta), *self._files, "."):
-                disk.sync(self.folder / name)
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):  # A waiting part's group has become whole.
+                    disk.sync(self.folder / name)

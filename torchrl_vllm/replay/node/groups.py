@@ -1,0 +1,128 @@
+"""Which rows make a group. That is settled as they are written, so a row that is lost shifts no other.
+
+A group is *begun* until it has all of its rows, and then *whole*. It is *broken* for good once it has lost a row, or
+once another group of its key is written that it cannot take in.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..rows.grouping import continues
+
+
+class Labels(NamedTuple):
+    """For each of some rows, the hash of its group key and the size that its group is to have."""
+
+    keys: np.ndarray
+    sizes: np.ndarray
+
+    def take(self, rows: np.ndarray) -> Labels:
+        return Labels(self.keys[rows], self.sizes[rows])
+
+
+class Groups:
+    """Groups go by numbers that rise. The ledger stores each row's, and its rank there.
+
+    Attributes:
+        members: The slots of each group that is begun or whole, by rank.
+        begun: For each key that has one, its begun group. The one that has waited longest comes first.
+        numbers: For each slot, its group; 0 if that is broken.
+        heads: Whether a slot is the first of a whole group.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.members: dict[int, np.ndarray] = {}
+        self.begun: dict[int, int] = {}
+        self.numbers, self.keys, self.sizes = np.zeros((3, capacity), np.int64)
+        self.heads = np.zeros(capacity, bool)
+        self._last = 0
+        self._changed: list[np.ndarray] = []
+
+    def take_changes(self) -> np.ndarray:
+        """The slots whose groups have become whole or broken since the last call."""
+        changed, self._changed = self._changed, []
+        return np.concatenate(changed) if changed else np.zeros(0, np.int64)
+
+    def rows_of(self, heads: np.ndarray) -> np.ndarray:
+        found = [self.members[number] for number in self.numbers[heads].tolist()]
+        return np.concatenate(found) if found else heads
+
+    def with_mates(self, slots: np.ndarray) -> np.ndarray:
+        """These rows, none of a broken group, and the others of their groups."""
+        return self.rows_of(slots[np.unique(self.numbers[slots], return_index=True)[1]])
+
+    def leave(self, slots: np.ndarray) -> None:
+        """These rows go, and so break their groups."""
+        for number in set(self.numbers[slots].tolist()) - {0}:
+            self._break(number)
+
+    def _break(self, number: int) -> None:
+        slots = self.members.pop(number)
+        if self.begun.get(key := int(self.keys[slots[0]])) == number:
+            del self.begun[key]
+        self.numbers[slots], self.heads[slots[0]] = 0, False
+        self._changed.append(slots)
+
+    def _keep(self, number: int, slots: np.ndarray, key: int, size: int) -> None:
+        self.members[number], self.numbers[slots] = slots, number
+        if len(slots) == size:
+            self.heads[slots[0]] = True
+            self._changed.append(slots[:1])
+        else:
+            self.begun[key] = number
+
+    def join(self, slots: np.ndarray, labels: Labels, writes: np.ndarray | None = None) -> np.ndarray:
+        """The number and the rank of each new row. A slot of -1 is that of a row which found no place.
+
+        Args:
+            writes: Rises from one write to the next, if the rows are of several.
+        """
+        placed = slots >= 0
+        self.keys[slots[placed]], self.sizes[slots[placed]] = labels.take(placed)
+        order = labels.keys.argsort(kind="stable")
+        slots, (keys, sizes), complete = slots[order], labels.take(order), placed.all()
+        begins = np.diff(keys, prepend=-1) != 0
+        if writes is not None:
+            begins |= np.diff(writes[order], prepend=-1) != 0
+        starts = np.flatnonzero(begins)
+        pieces: list[tuple[int, int, int]] = []  # A group's number, the rows that it had, and those it gets.
+        parts = starts, np.append(starts[1:], len(slots)), keys[starts], sizes[starts]
+        for start, stop, key, size in zip(*(part.tolist() for part in parts), strict=True):
+            number = self.begun.pop(key, 0)
+            if number and not continues(len(self.members[number]), stop - start, size):
+                self._break(number)
+                number = 0
+            while start < stop:
+                if not number:
+                    number = self._last = self._last + 1
+                had = self.members.get(number, slots[:0])
+                new = slots[start : min(stop, start + size - len(had))]
+                pieces.append((number, len(had), len(new)))
+                if complete or new.min() >= 0:
+                    self._keep(number, np.concatenate([had, new]) if len(had) else new, key, size)
+                elif len(had):
+                    self._break(number)
+                start, number = start + len(new), 0
+        numbers, had_rows, counts = np.array(pieces, np.int64).reshape(-1, 3).T
+        words = np.empty((len(slots), 2), np.int64)
+        words[order, 0] = numbers.repeat(counts)
+        words[order, 1] = np.arange(len(slots)) + (had_rows + counts - counts.cumsum()).repeat(counts)
+        return words
+
+    def restore(self, labels: Labels, numbers: np.ndarray, ranks: np.ndarray) -> None:
+        """From what the ledger has for the first slots."""
+        self.keys[: len(numbers)], self.sizes[: len(numbers)] = labels
+        slots = np.lexsort((ranks, numbers))
+        starts = np.flatnonzero(np.diff(numbers[slots], prepend=-1))
+        stops = np.append(starts[1:], len(slots))
+        unbroken = ranks[slots[stops - 1]] == stops - starts - 1
+        parts = starts, stops, unbroken, numbers[slots[starts]], *labels.take(slots[starts])
+        for start, stop, good, number, key, size in zip(*(part.tolist() for part in parts), strict=True):
+            if key in self.begun:
+                self._break(self.begun[key])
+            if good:
+                self._keep(number, slots[start:stop], key, size)
+            self._last = number
