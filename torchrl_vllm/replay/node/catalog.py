@@ -74,7 +74,6 @@ class Catalog:
         assert self.groups is not None and before is not None
         if len(moved := np.flatnonzero(labels.keys != before.keys)):
             moved = moved[self.files.cells.words[entries[moved, CELL], SERIAL].argsort()]
-            self.groups.leave(slots[moved])
             labels = _apart_by_use(labels.take(moved), entries[moved])
             entries[moved, GROUP : RANK + 1] = self.groups.join(slots[moved], labels)
 

@@ -54,10 +54,15 @@ class Groups:
         """These rows, none of a broken group, and the others of their groups."""
         return self.rows_of(slots[np.unique(self.numbers[slots], return_index=True)[1]])
 
-    def leave(self, slots: np.ndarray) -> None:
-        """These rows go, and so break their groups."""
+    def leave(self, slots: np.ndarray) -> dict[int, int]:
+        """These rows go, and so break their groups. Returns the key of each that was begun, and its rows."""
+        begun = {}
         for number in set(self.numbers[slots].tolist()) - {0}:
+            members = self.members[number]
+            if not self.heads[members[0]]:
+                begun[int(self.keys[members[0]])] = len(members)
             self._break(number)
+        return begun
 
     def _break(self, number: int) -> None:
         slots = self.members.pop(number)
@@ -75,12 +80,13 @@ class Groups:
             self.begun[key] = number
 
     def join(self, slots: np.ndarray, labels: Labels, writes: np.ndarray | None = None) -> np.ndarray:
-        """The number and the rank of each new row. A slot of -1 is that of a row which found no place.
+        """The number and the rank of each new row. The rows that were in these slots go; -1 is no slot.
 
         Args:
             writes: Rises from one write to the next, if the rows are of several.
         """
         placed = slots >= 0
+        overwritten = self.leave(slots[placed])
         self.keys[slots[placed]], self.sizes[slots[placed]] = labels.take(placed)
         order = labels.keys.argsort(kind="stable")
         slots, (keys, sizes), complete = slots[order], labels.take(order), placed.all()
@@ -95,6 +101,10 @@ class Groups:
             if number and not continues(len(self.members[number]), stop - start, size):
                 self._break(number)
                 number = 0
+            if (gone := overwritten.pop(key, 0)) and continues(gone, stop - start, size):
+                self._last += 1  # The rest of a group that this very write has broken.
+                pieces.append((self._last, gone, min(stop - start, size - gone)))
+                start += pieces[-1][2]
             while start < stop:
                 if not number:
                     number = self._last = self._last + 1

@@ -191,7 +191,6 @@ class Table:
             kept = place.cells.searchsorted(entries[:, CELL])
             homes = np.full(rows, -1)
             homes[kept] = targets
-            groups.leave(targets)
             entries[:, GROUP : RANK + 1] = groups.join(homes, labels)[kept]
         self._ledger.commit(targets, entries, counters, [*ticket, serial, rows])
         if len(targets) < rows:

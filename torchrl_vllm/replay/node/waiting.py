@@ -33,6 +33,7 @@ from ..storage.mapped import failing_as
 
 logger = logging.getLogger("torchrl_vllm")
 _DIGEST_BYTES = 8
+Queues = dict[Hashable, collections.deque[TensorDictBase]]
 
 
 class Change(NamedTuple):
@@ -46,7 +47,29 @@ class Change(NamedTuple):
 
     @property
     def applies(self) -> bool:
-        return _same(self.before, list(self.holder.queues.get(self.prompt, ())))
+        return list(map(id, self.before)) == list(map(id, self.holder.queues.get(self.prompt, ())))
+
+    def apply(self) -> None:
+        self.holder.queues.pop(self.prompt, None)
+        if self.after:
+            self.holder.queues[self.prompt].extend(self.after)
+
+
+class _Draft(Queues):
+    """Stands in for a transform's queues, with copies of those that it touches, unless they are ``given_up``."""
+
+    def __init__(self, queues: Queues, given_up: set[Hashable]) -> None:
+        self._queues, self._given_up = queues, given_up
+        self.before: dict[Hashable, list[TensorDictBase]] = {}
+
+    def __missing__(self, prompt: Hashable) -> collections.deque[TensorDictBase]:
+        queue = self[prompt] = collections.deque[TensorDictBase]()
+        if prompt not in self.before:
+            self.before[prompt] = list(self._queues.get(prompt, ()))
+            queue.extend(
+                trajectory.copy() for trajectory in self.before[prompt] if prompt not in self._given_up
+            )
+        return queue
 
 
 class Waiting:
@@ -100,19 +123,17 @@ class Waiting:
         transform = self._transform(options)
         if (holder := advantage.find(transform)) is None or holder.is_shared:
             return advantage.inverse(transform, rows), []
-        before = {prompt: list(queue) for prompt, queue in holder.queues.items()}
+        queues = holder.queues
+        draft = holder.queues = _Draft(queues, _overshot(holder, rows))
         try:
-            _give_up_overshot(holder, rows)
             result = advantage.inverse(transform, rows)
         finally:
-            changes = [
-                Change(options, holder, prompt, before.get(prompt, []), list(holder.queues.get(prompt, ())))
-                for prompt in before.keys() | holder.queues.keys()
-            ]
-            changes = [change for change in changes if not _same(change.before, change.after)]
-            for change in changes:
-                _set_queue(change, change.before)
-        return result, changes
+            holder.queues = queues
+        changes = [
+            Change(options, holder, prompt, before, list(draft.get(prompt, ())))
+            for prompt, before in draft.before.items()
+        ]
+        return result, [change for change in changes if change.before or change.after]
 
     @contextlib.contextmanager
     def changing(self, changes: list[Change], ticket: list[int]) -> Iterator[None]:
@@ -127,7 +148,7 @@ class Waiting:
         finally:
             committed = self._ledger.has_seen(*ticket)
             for change in changes if committed else ():
-                _set_queue(change, change.after)
+                change.apply()
             for draft in filter(Path.exists, drafts):
                 (_adopt if committed else Path.unlink)(draft)
 
@@ -166,16 +187,6 @@ def _adopt(draft: Path) -> None:
         draft.unlink()
 
 
-def _same(some: list[TensorDictBase], others: list[TensorDictBase]) -> bool:
-    return list(map(id, some)) == list(map(id, others))
-
-
-def _set_queue(change: Change, trajectories: list[TensorDictBase]) -> None:
-    change.holder.queues.pop(change.prompt, None)
-    if trajectories:
-        change.holder.queues[change.prompt].extend(trajectories)
-
-
 def _prompt_of(holder: Transform, step: TensorDictBase) -> Hashable:
     """Under which ``MCAdvantage`` queues it."""
     prompt = step[holder.prompt_key]
@@ -184,14 +195,16 @@ def _prompt_of(holder: Transform, step: TensorDictBase) -> Hashable:
     return prompt.item() if prompt.numel() == 1 else tuple(prompt.reshape(-1).tolist())
 
 
-def _give_up_overshot(holder: Transform, rows: TensorDictBase) -> None:
+def _overshot(holder: Transform, rows: TensorDictBase) -> set[Hashable]:
     """As on a node with a ``group_key``, a group that has lost a trajectory does not get the next group's."""
+    prompts: set[Hashable] = set()
     if not holder.queues or holder.candidate_group_size != holder.grpo_size:
-        return
+        return prompts
     with contextlib.suppress(KeyError, TypeError):  # Another transform has yet to make these keys.
         steps = rows.reshape(-1).unbind(0) if rows.ndim > 1 else rows.unbind(0)
         new = collections.Counter(_prompt_of(holder, step) for step in steps if step[holder.done_key].all())
         for prompt in new.keys() & holder.queues.keys():
             if not grouping.continues(had := len(holder.queues[prompt]), new[prompt], holder.grpo_size):
-                logger.warning("Dropped %d trajectories whose group lacks others: %.80r", had, prompt)
-                del holder.queues[prompt]
+                logger.warning("Dropping %d trajectories whose group lacks others: %.80r", had, prompt)
+                prompts.add(prompt)
+    return prompts

@@ -1,4 +1,4 @@
-"""Directories and dumps that the first release wrote. ``replay_format_1.py`` made them."""
+"""Directories and dumps that earlier releases wrote. ``replay_format_1.py`` and ``replay_format_2.py`` made them."""
 
 import itertools
 import json
@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import replay_format_2
 import torch
 from replay_format_1 import CASES, dense, ragged
 from tensordict import NonTensorStack
@@ -14,8 +15,11 @@ from tensordict import NonTensorStack
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 
 
-def unpack(folder):
-    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
+each_format = pytest.mark.parametrize("format", [1, 2])
+
+
+def unpack(folder, format):
+    with tarfile.open(Path(__file__).with_name(f"format_{format}.tar.xz")) as archive:
         archive.extractall(folder, filter="data")
     return folder
 
@@ -32,10 +36,12 @@ def check(buffer, make, expected):
         assert "history" not in given or list(row["history"].content) == list(given["history"].content)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_it_opens_whole_and_takes_new_rows(tmp_path, name):
+@pytest.mark.parametrize(
+    ("format", "name"), [*((1, name) for name in CASES), *((2, name) for name in replay_format_2.CASES)]
+)
+def test_it_opens_whole_and_takes_new_rows(tmp_path, format, name):
     make, options = CASES[name]
-    folder = unpack(tmp_path) / name
+    folder = unpack(tmp_path, format) / name
     before = json.loads((folder / "replay.json").read_text())
     with ReplayBufferNode(5, scratch_dir=folder, **options) as node:
         check(node, make, [5, 6, 2, 3, 4])
@@ -48,13 +54,14 @@ def test_it_opens_whole_and_takes_new_rows(tmp_path, name):
     with ReplayBufferNode(5, scratch_dir=folder, **options) as node:
         check(node, make, [5, 6, 7, 3, 4])
     after = json.loads((folder / "replay.json").read_text())
-    assert (before["format"], after["format"]) == (1, 3)
+    assert (before["format"], after["format"]) == (format, 3)
     assert all(before[key] == after[key] for key in ("id", "token", "port"))
 
 
 @pytest.mark.parametrize(("name", "make"), [("ragged-dump", ragged), ("prioritized-dump", dense)])
-def test_a_dump_loads_and_stays_as_it_was(tmp_path, name, make):
-    folder = unpack(tmp_path) / name
+@each_format
+def test_a_dump_loads_and_stays_as_it_was(tmp_path, format, name, make):
+    folder = unpack(tmp_path, format) / name
     before = {path: path.read_bytes() for path in folder.iterdir()}
     with ReplayBufferNode(8) as node:
         node.extend(make([0, 1]))
@@ -65,9 +72,10 @@ def test_a_dump_loads_and_stays_as_it_was(tmp_path, name, make):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
-def test_a_migration_that_is_killed_at_any_step_loses_nothing(tmp_path):
+@pytest.mark.parametrize("format", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_a_migration_that_is_killed_at_any_step_loses_nothing(tmp_path, format):
     for number in itertools.count():
-        folder = unpack(tmp_path / str(number)) / "ragged"
+        folder = unpack(tmp_path / str(number), format) / "ragged"
         if not (pid := os.fork()):
             steps = itertools.count()
             for name in ("replace", "rename", "fsync", "rmdir"):
@@ -85,10 +93,31 @@ def test_a_migration_that_is_killed_at_any_step_loses_nothing(tmp_path):
     assert number > 20
 
 
-def test_a_cut_directory_is_not_converted(tmp_path):
-    folder = unpack(tmp_path) / "ragged"
+@each_format
+def test_a_cut_directory_is_not_converted(tmp_path, format):
+    folder = unpack(tmp_path, format) / "ragged"
     os.truncate(folder / "heap", 100)
     before = {path: path.read_bytes() for path in folder.iterdir()}
     with pytest.raises(ReplayError, match="heap"):
         ReplayBufferNode(5, scratch_dir=folder)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("how", ["opened", "loaded"])
+def test_groups_and_held_rows_of_format_2_are_found(tmp_path, how):
+    folder = unpack(tmp_path, 2) / "grouped"
+    with ReplayBufferNode(
+        12, scratch_dir=folder if how == "opened" else None, **replay_format_2.GROUPED
+    ) as node:
+        if how == "loaded":
+            node.loads(f"{folder}-dump")
+        check(node, dense, list(range(10)))
+        assert node.stats()["held"] == 2
+        node.rewind(1)
+        node.extend(dense([10]).set("query", torch.tensor([3])))
+        assert node.sample(groups=9, order="oldest")["id"].tolist() == [2, 3, 5, 6, 7, 8, 9, 10]
+
+
+def test_a_folder_that_shows_consumed_rows_is_read_so_without_the_option(tmp_path):
+    with ReplayBufferNode(5, scratch_dir=unpack(tmp_path, 1) / "consumed") as node:
+        assert sorted(node.sample(5)["id"].tolist()) == [5, 6] and not len(node)
