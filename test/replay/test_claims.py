@@ -135,7 +135,7 @@ def test_a_claim_ends_at_its_expiry():
 def test_writers_wait_for_a_full_node_and_no_row_is_lost(connect):
     buffer = connect(4, **ONCE)
     buffer.extend(rows(0, 1, 2))
-    with pytest.raises(TimeoutError, match="3 rows that nobody has read.*drop_oldest=True"):
+    with pytest.raises(TimeoutError, match=r"3 rows that nobody has read.*drop_oldest=True"):
         buffer.extend(rows(3, 4), timeout=0)
     with pytest.raises(ValueError, match="capacity of 4"):
         buffer.extend(rows(*range(5)))

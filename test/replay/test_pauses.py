@@ -109,12 +109,12 @@ def test_a_trainer_that_was_cut_off_goes_on_unless_another_has_had_its_rows(monk
         with (
             pytest.raises(ReplayError, match="expired") if rival else contextlib.nullcontext(),
             trainer.take(3),
+            monkeypatch.context() as patch,
         ):
-            with monkeypatch.context() as patch:
-                patch.setattr(transport, "call", unreachable)
-                wait_until(lambda: transport.close() or len(node) == 4)
-                if rival:
-                    node.sample(2)
+            patch.setattr(transport, "call", unreachable)
+            wait_until(lambda: transport.close() or len(node) == 4)
+            if rival:
+                node.sample(2)
         assert len(node) == (2 if rival else 1)
 
 

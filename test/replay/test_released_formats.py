@@ -14,7 +14,6 @@ from tensordict import NonTensorStack
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 
-
 each_format = pytest.mark.parametrize("format", [1, 2])
 
 

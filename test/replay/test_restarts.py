@@ -181,7 +181,7 @@ def test_a_kill_around_the_commit_leaves_a_group_waiting_or_stored(tmp_path, mom
             torch.set_num_threads(1)
             node, commit = start(), ledger.Ledger.commit
             node.extend(turns(0))
-            ledger.Ledger.commit = lambda *a: os._exit(moment == "after" and commit(*a) or 0)
+            ledger.Ledger.commit = lambda *a: os._exit((moment == "after" and commit(*a)) or 0)
             node.extend(turns(1))
         finally:
             os._exit(1)

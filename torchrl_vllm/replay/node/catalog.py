@@ -14,6 +14,7 @@ from .index import Index
 from .selector import Selector
 from .settings import Settings
 
+_MOST_UNREAD = 1 << 15
 _MIX = np.array([0x2545F4914F6CDD1D, 0x1B873593CC9E2D51, 0x27D4EB2F165667C5, 0x0BF58476D1CE4E5B])
 
 
@@ -36,7 +37,7 @@ class Catalog:
         self.ready, self.busy, self.spent = Index(capacity), Index(capacity), Index(capacity)
         self.groups = Groups(capacity) if grouped else None
         self.drawable = Index(capacity, keyed=True) if grouped else self.ready
-        self._unread: list[np.ndarray] | None = None  # The slots whose versions are new. None stands for all.
+        self._unread: list[np.ndarray] = []  # The slots whose versions are new.
         self._unread_rows = 0
 
     def load(self, grouped_before: bool) -> None:
@@ -81,7 +82,8 @@ class Catalog:
         """These slots have changed. Returns the ready rows, among them and their mates, whose group is broken."""
         groups = self.groups
         if groups is not None and len(changed := groups.take_changes()):
-            slots = np.union1d(slots, changed)
+            slots = np.sort(np.concatenate([slots, changed]))
+            slots = slots[np.diff(slots, prepend=-1) > 0]  # Many times quicker than np.unique.
         if not len(slots):
             return slots
         serials = self.files.cells.words[self._slots[slots, CELL], SERIAL]
@@ -100,22 +102,23 @@ class Catalog:
         self.drawable.update(slots, serials, groups.heads[slots] & ready)
         return slots[(groups.numbers[slots] == 0) & ready]
 
-    # Versions are read only once somebody asks for them.
+    # Versions are read when somebody asks for them, or when so many are new that the asker would notice.
 
     def note_values(self, slots: np.ndarray) -> None:
         """These rows are new, or were patched."""
-        if self._unread is not None:
-            self._unread.append(slots)
-            self._unread_rows += len(slots)
-            if self._unread_rows > self._settings.capacity:
-                self._unread = None
+        self._unread.append(slots)
+        self._unread_rows += len(slots)
+        length, field = self._ledger.state[LENGTH], self.files.schema.by_path.get(self._settings.version_key)
+        if self._unread_rows > 2 * length:
+            self._unread, self._unread_rows = [np.arange(length)], int(length)
+        if self._unread_rows > _MOST_UNREAD and field is not None and field.dtype is not None:
+            self.read_versions()
 
     def read_versions(self) -> None:
         """Bring them up to date in ``ready`` and ``drawable``. A row without one never ages."""
-        if self._unread == []:
+        if not self._unread:
             return
-        key, length = self._settings.version_key, self._ledger.state[LENGTH]
-        slots = np.arange(length) if self._unread is None else np.concatenate(self._unread)
+        key, slots = self._settings.version_key, np.concatenate(self._unread)
         column, versions = (
             self._selector.view.column(key, self._slots[slots, CELL]),
             np.full(len(slots), np.inf),

@@ -30,14 +30,14 @@ class Groups:
         members: The slots of each group that is begun or whole, by rank.
         begun: For each key that has one, its begun group. The one that has waited longest comes first.
         numbers: For each slot, its group; 0 if that is broken.
-        heads: Whether a slot is the first of a whole group.
+        whole: Whether a slot's group is whole. ``heads`` has only the first slot of each.
     """
 
     def __init__(self, capacity: int) -> None:
         self.members: dict[int, np.ndarray] = {}
         self.begun: dict[int, int] = {}
         self.numbers, self.keys, self.sizes = np.zeros((3, capacity), np.int64)
-        self.heads = np.zeros(capacity, bool)
+        self.whole, self.heads = np.zeros((2, capacity), bool)
         self._last = 0
         self._changed: list[np.ndarray] = []
 
@@ -68,13 +68,13 @@ class Groups:
         slots = self.members.pop(number)
         if self.begun.get(key := int(self.keys[slots[0]])) == number:
             del self.begun[key]
-        self.numbers[slots], self.heads[slots[0]] = 0, False
+        self.numbers[slots], self.whole[slots], self.heads[slots[0]] = 0, False, False
         self._changed.append(slots)
 
     def _keep(self, number: int, slots: np.ndarray, key: int, size: int) -> None:
         self.members[number], self.numbers[slots] = slots, number
         if len(slots) == size:
-            self.heads[slots[0]] = True
+            self.whole[slots], self.heads[slots[0]] = True, True
             self._changed.append(slots[:1])
         else:
             self.begun[key] = number

@@ -35,7 +35,7 @@ def line_up(table: Table, query: Query) -> Queue:
         selection = catalog.drawable.select(query.min_version, query.shard)
     else:  # Consuming gives every client different rows by itself.
         if query.min_version is not None and len(stale := catalog.ready.select().below(query.min_version)):
-            table.stock.drop(stale if catalog.groups is None else catalog.groups.with_mates(stale))
+            table.stock.drop(stale)
         selection = catalog.drawable.select()
     if query.seed is None and not query.oldest:
         query = query._replace(seed=table.selector.seed())

@@ -88,8 +88,11 @@ class Stock:
         self._commit(slots, entries, SAMPLES, times * len(slots))
 
     def drop(self, slots: np.ndarray) -> None:
-        if self._catalog.groups is not None:
-            self._catalog.groups.leave(slots)
+        """These rows, and the others of their groups."""
+        if (groups := self._catalog.groups) is not None:
+            broken = slots[groups.numbers[slots] == 0]
+            slots = np.concatenate([broken, groups.with_mates(slots[groups.numbers[slots] > 0])])
+            groups.leave(slots[~groups.whole[slots]])
         entries = self._ledger.slots[slots]
         entries[:, DRAWS] = self._most_draws
         self._commit(slots, entries, DROPPED, len(slots))
