@@ -34,6 +34,30 @@ class Spies:
             patch = mock.patch.object(model, "load_weights", dropping)
         self.undo.enter_context(patch)
 
+    def load_by_other_means(self, how):
+        """Change a layer of the first block, as a user's own extension might."""
+        block = self.model_runner.get_model().model.layers[0]
+        if how == "one value":
+            block.input_layernorm.weight.data[3] += 2**-6
+        else:
+            layer = block.mlp.down_proj
+            layer.weight.data = (
+                torch.randn(layer.output_size, layer.input_size, dtype=layer.params_dtype) / 50
+            )
+            layer.quant_method.process_weights_after_loading(layer)
+
+    def misreport_sampled_tokens(self):
+        """Until the next ``sabotage``."""
+        sampler = self.model_runner.sampler
+        forward = sampler.forward
+
+        def sharpened(logits, *arguments, **options):
+            return forward(logits * 9, *arguments, **options)
+
+        vars(self).setdefault("undo", contextlib.ExitStack()).enter_context(
+            mock.patch.object(sampler, "forward", sharpened)
+        )
+
     def all_reduce_when_quantizing(self):
         """As the GPU's quantizers do. The CPU's need no collective."""
         from vllm.distributed import get_tp_group

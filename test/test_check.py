@@ -1,8 +1,10 @@
 """``torchrl-vllm check`` passes a sound engine, catches planted faults, and gives the weights back."""
 
+import signal
+
 import faults
 import pytest
-from helpers import gap, load
+from helpers import gap, load, run_python, wait_until
 
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 from torchrl_vllm.check import check
@@ -31,3 +33,30 @@ def test_planted_faults_are_caught(engines, tied, model, fault_folder, fault, ca
         faults.disarm(fault_folder, engine.pid, "always")
     assert "FAILED" in capsys.readouterr().out
     assert gap(engine, model) < 1e-4
+
+
+KILLED = """
+import os, signal, sys
+from torchrl_vllm import vLLMRemoteWeightUpdater
+from torchrl_vllm.cli import main
+
+vLLMRemoteWeightUpdater.verify = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+main(["check", sys.argv[1], "--url", sys.argv[2], "--api-key", "secret"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+@pytest.mark.parametrize("adapter", [False, True])
+def test_a_server_gets_them_back_if_the_check_is_killed(server, http_engine, tied, model, adapter):
+    if adapter:
+        import peft
+
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        )
+    with Updater(http_engine, model, lora="adapter" if adapter else "auto") as updater:
+        version = updater.push_weights().version
+    assert run_python("-c", KILLED, tied, server[0], check=False).returncode == -signal.SIGKILL
+    wait_until(lambda: http_engine.version == version)
+    assert gap(http_engine, model) < 1e-4

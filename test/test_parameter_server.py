@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import signal
+import threading
 
 import pytest
 from helpers import gap, perturb, wait_until
@@ -44,8 +45,8 @@ def test_subscribers_and_pullers(request, engines, model, under_ray):
 def test_no_version_and_no_subscriber_is_lost_silently(engines, model, caplog, cold):
     engine = engines[0]
     with ParameterServer([engine]) as server:
-        good = server.publish(model)
         lacking = {name: tensor for name, tensor in model.state_dict().items() if name != "model.norm.weight"}
+        good = server.publish(model)
         with pytest.raises(WeightsError, match=r"model\.norm\.weight"):
             server.publish(lacking)
         assert server.version == server.pull(engine) == good
@@ -63,3 +64,17 @@ def test_no_version_and_no_subscriber_is_lost_silently(engines, model, caplog, c
         last = server.publish(perturb(model))
     assert f"Version {engine_version + 1} did not reach engine 0" in caplog.text
     assert engine.version == last and gap(engine, model) < 1e-4
+
+
+@pytest.mark.slow
+def test_first_weights_that_lack_a_tensor_are_refused_however_slow_the_check(engines, model):
+    lacking = {name: tensor for name, tensor in model.state_dict().items() if name != "model.norm.weight"}
+    engine = engines[0]
+    with ParameterServer([engine], timeout=10) as server:
+        os.kill(engine.pid, signal.SIGSTOP)
+        threading.Timer(6, os.kill, (engine.pid, signal.SIGCONT)).start()
+        for _ in range(3):
+            with pytest.raises(WeightsError, match=r"model\.norm\.weight"):
+                server.publish(lacking)
+        assert not server.version and server.publish(model) == server.pull(engine)
+    assert gap(engine, model) < 1e-4

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from . import Engine, HTTPEngine, LocalEngine, SyncError, vLLMRemoteWeightUpdater
+from .engines.http import HTTPBackend
 from .errors import ConfigError, loading_model
 from .sync import verify
 from .sync.session import Session
-from .wire.protocol import Commit, KeepStash
+from .wire.protocol import Commit, KeepStash, Server
 
 _NOISE = 0.1  # Of each tensor's own spread: enough to show in any dtype, and little enough to stay tame.
 _ROUNDS = 3
@@ -66,7 +67,10 @@ def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[N
     """The workers keep a host copy of what they hold, which need not be any checkpoint's weights."""
     label, probes = session.label, verify.probes(session)
     before = verify.scores_of(session, probes)
-    session.take_turn(KeepStash())
+    server, backend = None, session.backend
+    if isinstance(backend, HTTPBackend):  # It outlives this process, so its workers must see to it.
+        server = Server(backend.address, backend.api_key, session.timeout, str(label), False, False)
+    session.take_turn(KeepStash(server))
     try:
         yield
     finally:

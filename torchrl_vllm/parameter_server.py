@@ -103,7 +103,8 @@ class ParameterServer:
         """Hand over anything that ``push_weights`` takes, with LoRA merged. Returns its version.
 
         With a sharded model every rank calls this, on its own copy of the server's handle. A subscriber that
-        misses a version is named in a warning, by the next ``publish`` or by ``close``.
+        misses a version is named in a warning, by the next ``publish`` or by ``close``. Only weights with
+        new names or shapes, such as the first, wait until an engine has accepted those.
 
         Raises:
             WeightsError: They are not finite, or none of the server's engines would take them.

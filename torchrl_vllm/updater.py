@@ -33,7 +33,7 @@ from .sync.publisher import Publisher
 from .sync.report import SyncReport, report_from_json, report_to_json
 from .sync.team import Team
 from .sync.versions import Snapshots, Version
-from .trainer import meeting, ranks
+from .trainer import outcomes, ranks
 from .trainer.capture import Capture, SourceCache
 from .trainer.member import Member
 from .trainer.ranks import Weights
@@ -173,15 +173,15 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         with self._using():
             trainer = ranks.ranks_of(weights)
             if not trainer and self._is_bystander():
-                posted = meeting.next_outcome(self._options.timeout)
-                future = background(lambda: report_from_json(posted()))
+                outcome = outcomes.outcome_for(weights, self._options.timeout)
+                future = background(lambda: report_from_json(outcome.result()))
             elif ranks.is_follower(trainer):
                 outcome = self._follow(weights, trainer)
                 future = background(lambda: report_from_json(outcome.result()))
             else:
                 outcome = Future()
                 if not trainer:
-                    meeting.post(outcome, self._options.timeout)
+                    outcomes.post(outcome, weights, self._options.timeout)
                 with self._leading(weights, trainer, outcome) as call:
                     future = _after_telling(outcome, self._sync(call, wait, started))
                 self._outcomes = [*(earlier for earlier in self._outcomes if not earlier.done()), outcome]
@@ -341,19 +341,20 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             self._fleet.remove(engine)
 
     def verify(self, model: nn.Module | None = None, *, tolerance: float | None = None) -> dict[Any, float]:
-        """Compare each engine's log-probabilities with the trainer's, on probe sequences.
+        """Prove that each engine serves this model: by checksums, and by log-probabilities of given and sampled tokens.
 
         Call it after a sync and before the next optimizer step; with a sharded model, on every rank.
 
         Args:
             model: By default, the updater's.
-            tolerance: The mean gap allowed, in nats a token. By default, what the dtypes explain.
+            tolerance: The mean gap allowed, in nats a token. By default, what the dtypes explain. With a
+                larger one, the weights need not be the same.
 
         Returns:
             The mean gap of each engine.
 
         Raises:
-            SyncError: An engine is outside the tolerance, or cannot be reached.
+            SyncError: An engine has other weights, is outside the tolerance, or cannot be reached.
         """
         module = self.model if model is None else model
         if not isinstance(module, nn.Module):
@@ -368,10 +369,22 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             with self._leading(module, trainer, outcome) as call:
                 self._publisher.drain()
                 self._connect()
-                ids = verify.probes(self._fleet.sessions[0])
-                gaps = verify.compare(self._fleet, module, ids, call.all(Probe(ids))[0], tolerance)
+                versions = self._publisher.current, self._unpublished(call)
+                gaps = verify.compare(
+                    self._fleet, module, versions, lambda ids: call.all(Probe(ids))[0], tolerance
+                )
             outcome.set_result({repr(engine): gap for engine, gap in gaps.items()})
             return gaps
+
+    def _unpublished(self, call: Call) -> Version | None:
+        """The model as a push would send it, in the memory that the next push will use. None if that fails."""
+        with contextlib.suppress(WeightsError, NoRoomError):
+            contract, _ = self._agree(call, wait=True)
+            version, unfilled = self._prepare(call, contract)
+            if unfilled:
+                call.copy(contract.part, version.weights)
+            return version
+        return None
 
     def as_scheme(self) -> WeightSyncScheme:
         """This updater for a collector's ``weight_sync_schemes={"policy": ...}``."""

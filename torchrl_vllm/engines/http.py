@@ -23,7 +23,6 @@ from ..net.http import HTTPClient, HTTPStatusError
 from ..net.messages import Json, Message, encode
 from ..net.threads import background
 from ..wire.label import (
-    ADAPTER_PATH,
     ASLEEP,
     BROKEN,
     STALE,
@@ -78,7 +77,9 @@ class HTTPBackend:
         with self._needing(
             "torchrl-vllm installed beside it (and in VLLM_PLUGINS, if set)", restart, 500, 501
         ):
-            sampling = self.call_workers(Describe(), self.timeout)[0].get("sampling")
+            worker = self.call_workers(Describe(), self.timeout)[0]
+        if unfit := worker.get("unfit"):
+            raise EngineError(unfit)
         adapters = "/v1/load_lora_adapter" in self._client.get("/openapi.json", self.timeout)["paths"]
         adapter_problem = None
         if not adapters:
@@ -98,7 +99,7 @@ class HTTPBackend:
             "max_model_len": served["max_model_len"],
             "generated_tokens": self.counters()["generated_tokens"],
             "sizes": sizes,
-            "sampling": sampling,
+            "sampling": worker.get("sampling"),
             "adapter_problem": adapter_problem,
         }
 
@@ -247,8 +248,7 @@ class HTTPBackend:
         )  # The workers' links bound this.
         label = agreed(before, workers.labels())
         if label.adapter and not label.state and (label.version != before.version or before.state):
-            body = {"lora_name": label.adapter_name, "lora_path": ADAPTER_PATH, "load_inplace": True}
-            self._client.post("/v1/load_lora_adapter", timeout, body)
+            self._client.post("/v1/load_lora_adapter", timeout, label.adapter_to_load())
         if before.adapter and not label.state and (before.version != label.version or not label.adapter):
             with self._allowing(404):
                 self._client.post("/v1/unload_lora_adapter", timeout, {"lora_name": before.adapter_name})

@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import Completion, ConfigError, EngineError, EnginePool, vLLMRemoteWeightUpdater
 from ..errors import require
+from ..net.collectives import Collectives
 from ..net.messages import Json
 from ..rollouts.sampling import check_logprobs, derived_seed, report_overridden, without_reshaping
 from ..wire.samples import is_greedy
@@ -18,7 +19,6 @@ from ..wire.samples import is_greedy
 require("trl", "trl")
 
 import trl  # noqa: E402
-from accelerate.utils import broadcast_object_list, gather_object  # noqa: E402
 
 
 class GRPOTrainer(trl.GRPOTrainer):
@@ -73,6 +73,7 @@ class _Generation:
     def __init__(self, trainer: GRPOTrainer, engines: Any) -> None:
         self._trainer, self._engines, self._is_main = trainer, engines, trainer.accelerator.is_main_process
         self._updater: vLLMRemoteWeightUpdater | None = None
+        self._ranks = Collectives(None, trainer.accelerator.device)
         self._sampling = _sampling(trainer.args, trainer.eos_token_ids)
         self._corrects = trainer.args.vllm_importance_sampling_correction
         self._step, self._requests = -1, itertools.count()
@@ -95,10 +96,8 @@ class _Generation:
                 self._pool = stack.enter_context(EnginePool(updater.engines, tokenizer=trainer._tokenizer))
                 if self._corrects:
                     check_logprobs(self._pool.engines, trainer.args.temperature)
-            lengths = [
-                min(engine._info["max_model_len"] for engine in updater.engines) if self._is_main else 0
-            ]
-            model_config = SimpleNamespace(max_model_len=broadcast_object_list(lengths)[0])
+            lengths = [engine._info["max_model_len"] for engine in updater.engines] if self._is_main else [0]
+            model_config = SimpleNamespace(max_model_len=self._ranks.from_first(min(lengths)))
             self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=model_config))
             self._updater, trainer._last_loaded_step = updater, -1
             stack.callback(setattr, self, "_updater", None)
@@ -115,18 +114,17 @@ class _Generation:
         """Each process gives its prompts, repeated for each generation, and gets their completions."""
         if images and any(images):
             raise ConfigError("These engines take text only. Leave the images out, or use TRL's own trainer.")
-        each = gather_object([prompts])
-        answer: list[Any] = [None]
+        each, answer = self._ranks.from_each(prompts), None
         try:
             if self._is_main:
                 found = self._complete([prompt for own in each for prompt in own])
-                answer = [[(c.token_ids, [[value] for value in c.logprobs]) for c in found]]
+                answer = [(c.token_ids, [[value] for value in c.logprobs]) for c in found]
         finally:
-            broadcast_object_list(answer)  # The others are waiting, also if it failed.
-        if answer[0] is None:
+            answer = self._ranks.from_first(answer)  # The others are waiting, also if it failed.
+        if answer is None:
             raise EngineError("Generation failed on the first process, whose log has the cause.")
         first = sum(map(len, each[: self._trainer.accelerator.process_index]))
-        own = answer[0][first : first + len(prompts)]
+        own = answer[first : first + len(prompts)]
         return prompts, [ids for ids, _ in own], [values for _, values in own], None, None
 
     def _complete(self, prompts: list[list[int]]) -> list[Completion]:

@@ -8,6 +8,7 @@ import math
 import struct
 from typing import Any
 
+import numpy as np
 import torch
 
 PREFIX = struct.Struct("<IQ")  # bytes of JSON, bytes of tensors
@@ -82,3 +83,11 @@ def decode(text: bytes | bytearray, body: torch.Tensor) -> Any:
         return json.loads(text.decode(), object_hook=restore if b"\\u0000" in text else None)
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise ValueError(f"Malformed frame: {error}") from None
+
+
+def read(memory: memoryview) -> Any:
+    """The message in the frame with which this memory begins. Its tensors are copies."""
+    text_size, body_size = PREFIX.unpack_from(memory)
+    middle = PREFIX.size + text_size
+    body = torch.from_numpy(np.array(memory[middle : middle + body_size], np.uint8))  # Now it is aligned.
+    return decode(bytes(memory[PREFIX.size : middle]), body)

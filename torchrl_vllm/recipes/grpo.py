@@ -23,7 +23,7 @@ from .config import make_config
 from .keys import Config
 from .leader import Leader
 from .learner import Learner, blank_row
-from .ranks import Ranks, joined
+from .ranks import Ranks, Share, joined
 from .task import Task
 
 METRICS = metrics.NAMES
@@ -38,7 +38,7 @@ def train(
         ranks = stack.enter_context(joined())
         leader = ranks.on_first(lambda: Leader(config, task, stack))
         ranks.check_shared(Path(config.output_dir))
-        if not ranks.from_first(leader and leader.outputs.finished):
+        if not ranks.from_first(bool(leader and leader.outputs.finished)):
             Run(config, leader, ranks, stack).train(report)
         elif leader:
             outputs = leader.outputs
@@ -145,7 +145,7 @@ class Run:
                     leader.schedule.engines_have(step - 1)
                 batch, described = leader.take(step, self._version, self._syncing)
                 line, shares = line | described, self._shares(batch)
-            rows, version = self._ranks.deal(shares)
+            rows, version = self._ranks.deal_rows(shares)
         with self._timed("train"):
             line |= self._learner.step(rows, step, version)
         fresh_gap = line.pop("fresh_gap")
@@ -155,8 +155,8 @@ class Run:
             self._sync(step)
         return {**line, "sync_seconds": self._sync_seconds, "seconds": time.time() - began}
 
-    def _shares(self, rows: list[TensorDictBase]) -> list[tuple[list[TensorDictBase], int]]:
-        """As many rows for each rank, and about as many tokens; and the version whose tokens are fresh."""
+    def _shares(self, rows: list[TensorDictBase]) -> list[Share]:
+        """As many rows for each rank, and about as many tokens."""
         count, version = self._ranks.count, self._version
         if not self._config.sync.enabled:  # The engines stay on the version that they had.
             version = max([0, *(int(row["token_versions"].max()) for row in rows)])
@@ -200,7 +200,7 @@ class Run:
 
     def _checkpoint(self, step: int, held_out_before: float | None) -> None:
         leader = self._leader
-        folder = self._ranks.from_first(leader.outputs.new_checkpoint(step) if leader else Path())
+        folder = Path(self._ranks.from_first(str(leader.outputs.new_checkpoint(step)) if leader else ""))
         with self._timed("checkpoint"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             self._learner.save(folder)

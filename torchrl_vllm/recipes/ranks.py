@@ -10,29 +10,32 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from tensordict import TensorDictBase
 
 from ..errors import ConfigError
+from ..net.collectives import Collectives
+from ..replay.rows import values
 
 T = TypeVar("T")
+Share = tuple[list[TensorDictBase], int]
+"""A rank's rows, and the version whose tokens are fresh."""
 _PATIENCE = timedelta(hours=4)  # For the first rank to start engines, evaluate, or get a batch.
 _VISIBLE_SECONDS = 10.0  # Network file systems take a moment.
 
 
-class Ranks:
+class Ranks(Collectives):
     """They talk over gloo: waiting in NCCL would keep the GPUs busy."""
 
     def __init__(self, device: torch.device) -> None:
+        several = dist.is_initialized() and dist.get_world_size() > 1
+        super().__init__(
+            dist.new_group(backend="gloo", timeout=_PATIENCE) if several else None, torch.device("cpu")
+        )
         self.device = device
-        self.count = dist.get_world_size() if dist.is_initialized() else 1
-        self.is_first = self.count == 1 or dist.get_rank() == 0
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.count > 1 else None
-
-    def from_first(self, value: T) -> T:
-        return self.deal([value] * self.count)
 
     def on_first(self, work: Callable[[], T]) -> T | None:
         """Only the first rank does it, and gets its result. If it refuses the configuration, so do all."""
@@ -45,13 +48,10 @@ class Ranks:
             raise ConfigError(refusal)
         return result
 
-    def deal(self, values: list[T] | None) -> T:
-        """The first rank gives a value for each."""
-        if self.count == 1 and values:
-            return values[0]
-        box: list[Any] = [None]
-        dist.scatter_object_list(box, values if self.is_first else None, 0, self._group)
-        return box[0]
+    def deal_rows(self, shares: list[Share] | None) -> Share:
+        if self.count == 1:
+            return self.deal(shares)
+        return values.decode(self.deal(shares and [values.encode(share) for share in shares]))
 
     def check_shared(self, folder: Path) -> None:
         """Each rank writes its part of a checkpoint there, so each must see the same folder."""
@@ -65,10 +65,7 @@ class Ranks:
             deadline = time.monotonic() + self.from_first(_VISIBLE_SECONDS)
             while not (seen := probe in folder.glob(".*")) and time.monotonic() < deadline:
                 time.sleep(0.2)
-            blind: list[Any] = [None] * self.count
-            dist.all_gather_object(
-                blind, not seen and f"rank {dist.get_rank()} on {socket.gethostname()}", self._group
-            )
+            blind = self.from_each(not seen and f"rank {dist.get_rank()} on {socket.gethostname()}")
         finally:
             if self.is_first:
                 probe.unlink()

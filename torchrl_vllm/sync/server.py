@@ -48,8 +48,6 @@ from .options import Options
 from .team import Rank
 from .versions import Snapshots, Version
 
-_CHECK_SECONDS = 5.0
-
 
 class _Outlet:
     """A fleet that is brought to the latest version on request. It holds on to what it last delivered."""
@@ -77,13 +75,17 @@ class _Outlet:
     def refusals(self, manifest: Manifest) -> list[str | None]:
         """For each engine that answers, why it cannot take such weights; None if it can."""
         with self.lock:
+            self.fleet.connect()
             found: list[str | None] = []
             for session in self.fleet.sessions:
                 try:
                     agreement.check(self.fleet, [session], manifest, None)
-                    found += [None] if session.agreed else []
                 except WeightsError as error:
                     found.append(str(error).removesuffix(". No engine was changed."))
+                else:
+                    found += [None] if session.agreed else []
+                if None in found:
+                    break
             return found
 
 
@@ -113,18 +115,27 @@ class WeightServer(Endpoint):
     def agree(self, request: Agree) -> Agreement:
         """Weights that no engine would take must not replace the latest good ones."""
         manifest = Manifest.from_json(request.manifest)
-        asking = [background(o.refusals, manifest) for o in (self._subscribers, *self._pullers.values())]
-        # A slow engine holds nobody up for long, unless a good version is at stake. A late refusal is a notice.
-        at_stake = self._latest is not None and self._latest.contract.manifest != manifest
-        seconds = self._options.timeout / 2
-        done, late = concurrent.futures.wait(asking, seconds if at_stake else min(_CHECK_SECONDS, seconds))
-        refusals = [refusal for future in done for refusal in future.result()]
         plan = LoadPlan({s.name: Use(s.box, str(s.dtype), (s.name,)) for s in manifest.specs})
-        if refusals and all(refusals) and not late:
-            plan.problems.append(f"has no engine that would take these weights: {refusals[0]}")
+        if problem := self._problem_with(manifest):
+            plan.problems.append(problem)
         else:
             self._manifest = manifest
         return Agreement(dataclasses.asdict(plan))
+
+    def _problem_with(self, manifest: Manifest) -> str | None:
+        """Only new names or shapes wait for an engine's word. Each engine has deadlines of its own."""
+        if self._latest is not None and self._latest.contract.manifest == manifest:
+            return None
+        asking = [background(o.refusals, manifest) for o in (self._subscribers, *self._pullers.values())]
+        refusals: list[str | None] = []
+        for answer in concurrent.futures.as_completed(asking):
+            if None in (refusals := refusals + answer.result()):
+                return None
+        if refusals:
+            return f"has no engine that would take these weights: {refusals[0]}"
+        if silent := next(iter(self._subscribers.fleet.failed.values()), None):
+            return f"has no subscriber that answers, and so cannot check these weights: {str(silent).rstrip('.')}"
+        return None
 
     def commit(self, session: Receiver, order: Commit, before: str) -> None:
         assert order.weights is not None
@@ -248,7 +259,7 @@ def run_server(host: str, options: Options) -> Iterator[str]:
     methods = rpc.by_type(
         {
             Status: lambda _: {"label": server.label},
-            CallWorkers: lambda request: [server.call(encode(request.message))],
+            CallWorkers: lambda request: [rpc.pulsing(server.call, encode(request.message))],
             CommitTurn: commit,
             Bring: server.bring,
             Notices: server.notices,

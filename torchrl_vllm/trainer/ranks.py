@@ -19,7 +19,7 @@ from . import shards
 Weights = nn.Module | dict[str, torch.Tensor]
 
 
-def _tensors(weights: Weights) -> Iterable[torch.Tensor]:
+def tensors_of(weights: Weights) -> Iterable[torch.Tensor]:
     return weights.parameters() if isinstance(weights, nn.Module) else weights.values()
 
 
@@ -27,7 +27,7 @@ def device_of(weights: Weights, needs_gpu: bool) -> torch.device:
     """This rank's GPU, if the transport needs one."""
     if not needs_gpu:
         return torch.device("cpu")
-    own = (tensor.device for tensor in _tensors(weights) if tensor.is_cuda)
+    own = (tensor.device for tensor in tensors_of(weights) if tensor.is_cuda)
     return next(own, torch.device("cuda", torch.cuda.current_device()))
 
 
@@ -42,7 +42,7 @@ def ranks_of(weights: Weights) -> list[int]:
     wrapped = any(shards.is_a(module, "DeepSpeedEngine", "FSDPModule") for module in modules)
     return (
         list(range(dist.get_world_size()))
-        if wrapped or any(map(shards.is_sharded, _tensors(weights)))
+        if wrapped or any(map(shards.is_sharded, tensors_of(weights)))
         else []
     )
 

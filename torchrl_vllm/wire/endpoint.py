@@ -20,6 +20,7 @@ from .protocol import (
     Committed,
     Connect,
     ModelInfo,
+    Restore,
     Turn,
     WorkerHello,
     WorkerState,
@@ -67,6 +68,8 @@ class Endpoint(abc.ABC):
             message = decode(call)
             if isinstance(message, Connect):
                 self._connect(message)
+            elif isinstance(message, Restore):
+                self.handle(message)
             elif (
                 isinstance(message, Turn)
                 and session

@@ -35,6 +35,10 @@ class Label(NamedTuple):
     def adapter_name(self) -> str:
         return f"torchrl-vllm-v{self.version}"
 
+    def adapter_to_load(self) -> dict[str, object]:
+        """For a server's ``/v1/load_lora_adapter``."""
+        return {"lora_name": self.adapter_name, "lora_path": ADAPTER_PATH, "load_inplace": True}
+
 
 def agreed(before: Label, reports: list[str | None]) -> Label:
     """An engine's label, given what each worker says that it holds. Workers that differ serve nothing.

@@ -11,7 +11,7 @@ import torch
 from ..net.messages import Json, Message, Request
 from .layout import Box
 
-VERSION = 3
+VERSION = 4
 """Both ends must have the same. The first release sent no number, and counts as 1."""
 
 Slot = Literal["weights", "adapter"]
@@ -19,6 +19,8 @@ Slot = Literal["weights", "adapter"]
 InFlight = str | float
 """What a commit does with running requests; a number is the seconds to wait before it keeps the rest."""
 Prompt = str | list[int]
+TensorSums = list[tuple[str, int, int, str]]
+"""For each tensor in a snapshot: its name, the first byte and the number of bytes held, and their checksum."""
 
 
 def upgrade_advice(trainer: int, engine: int) -> str:
@@ -54,14 +56,24 @@ class Turn(Message):
     streaming: bool = False
 
 
+class Restore(Message):
+    """From a worker whose trainer has died, with the server paused: load the stash."""
+
+    label: str
+
+
 class WorkerState(NamedTuple):
-    """``label`` is None until a sync first touches the worker, and ``asleep`` None where it is not known."""
+    """``label`` is None until a sync first touches the worker, and ``asleep`` None where it is not known.
+
+    ``unfit`` names a setting under which the engine is known to sample wrongly.
+    """
 
     label: str | None
     error: list[str] | None = None
     protocol: int = 1
     sampling: list[str] | None = None
     asleep: bool | None = None
+    unfit: str | None = None
 
 
 # Through an engine's handle, to its service. The parameter server answers the first three too.
@@ -362,9 +374,7 @@ class Discard(Request[None]):
     id: int
 
 
-class Checksums(Request[list[tuple[str, int, int, str]]]):
-    """For each tensor in a snapshot: its name, the first byte and the number of bytes held, and their checksum."""
-
+class Checksums(Request[TensorSums]):
     id: int
 
 
@@ -475,15 +485,21 @@ class Adopt(Request[bool]):
     """Take a snapshot as loaded, if these are the checksums of the checkpoint that the worker still holds."""
 
     id: int
-    checksums: list[tuple[str, int, int, str]]
+    checksums: TensorSums
+
+
+class Compare(Request[list[str] | None]):
+    """A tensor that the worker's checkpoint has otherwise, if any. None if it cannot tell, or holds other weights."""
+
+    checksums: TensorSums
+
+
+class Audit(Request[list[str]]):
+    """On its turn: what has changed in the model since the last commit."""
 
 
 class Forget(Request[None]):
     """Trust nothing that was loaded or staged."""
-
-
-class KeepStash(Request[None]):
-    """On its turn: copy the model aside."""
 
 
 class Server(Message):
@@ -496,6 +512,12 @@ class Server(Message):
     streaming: bool
     woken: bool
     replicas: int = 1
+
+
+class KeepStash(Request[None]):
+    """On its turn: copy the model aside. With a ``server``, put it back if the trainer dies."""
+
+    server: Server | None = None
 
 
 class Watch(Request[None]):

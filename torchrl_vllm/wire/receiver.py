@@ -26,6 +26,7 @@ from .node import Node
 from .protocol import (
     Abort,
     Agree,
+    Audit,
     Commit,
     Connect,
     Forget,
@@ -127,7 +128,7 @@ class Receiver(Node):
                 settle(answer, self.abort, request)
             case Learn():  # At once: the next request, on whichever thread, builds on it.
                 settle(answer, self._learn, request)
-            case Agree() | Commit() | KeepStash():
+            case Agree() | Audit() | Commit() | KeepStash():
                 self._turns.put((request, answer))
             case _:
                 self._staging.put((request, answer))

@@ -87,7 +87,7 @@ class Shadow:
         if patch is not None:
             self._versions[chunk] = DIRTY
             delta.apply(self.segment.data, self.partition.spans(chunk), patch, parcel.width, parcel.changes)
-        if parcel.checksum and checksum_of_parts(views, like=parcel.checksum) != parcel.checksum:
+        if checksum_of_parts(views, like=parcel.checksum) != parcel.checksum:
             raise ResendError("a chunk does not match its owner's checksum")
         with self._changed:
             self._versions[chunk] = self.id
@@ -116,9 +116,8 @@ class Shadow:
                 yield None
 
     def _pass_on(self, parcel: Parcel, patch: torch.Tensor | None) -> Outgoing:
-        """Under the owner's checksum. Only what came through shared memory has none yet."""
+        """Under the owner's checksum."""
         chunk = parcel.chunk
         if patch is None:
-            checksum = parcel.checksum or checksum_of_parts(self._views(chunk))
-            parcel = Parcel(chunk, self.partition.size(chunk), checksum=checksum)
+            parcel = Parcel(chunk, self.partition.size(chunk), checksum=parcel.checksum)
         return Outgoing(parcel, self.segment, self.partition.spans(chunk), patch)

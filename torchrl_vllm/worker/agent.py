@@ -24,19 +24,24 @@ from ..wire.protocol import (
     Adopt,
     Agree,
     Agreement,
+    Audit,
     Commit,
+    Compare,
     Forget,
     KeepStash,
     ModelInfo,
+    Restore,
     Server,
+    TensorSums,
     Watch,
     WorkerState,
 )
 from ..wire.receiver import Receiver
 from . import adapters, compat
 from .ballot import Ballot
+from .imprint import Imprint
 from .loader import Loader, Stash
-from .rescue import announce, rescue
+from .rescue import announce, rescue, restore
 
 
 def agent_of(worker: compat.Worker) -> Agent:
@@ -60,6 +65,7 @@ class Agent(Endpoint):
         self._loader: Loader | None = None
         self._adapter: adapters.MemoryAdapter | None = None
         self._stash: tuple[Stash, dict[str, torch.Tensor]] | None = None
+        self._lent_server: Server | None = None  # It gets the stash back if the trainer dies.
         self._paused_server: Server | None = None
         self._server: Server | None = None
         self._ballot = Ballot(compat.quantizing_group(worker))
@@ -67,13 +73,17 @@ class Agent(Endpoint):
         self._sleep, self._wake_up = worker.sleep, worker.wake_up
         worker.sleep, worker.wake_up = self._sleep_and_forget, self._wake_up_and_note
         compat.prepare(worker)
+        # Weights that may be asleep must not be read.
+        sleeps = worker.vllm_config.model_config.enable_sleep_mode
+        self._imprint = None if sleeps else Imprint(compat.model_of(worker))
 
     def state(self) -> WorkerState:
-        return super().state()._replace(sampling=compat.sampling_fields(), asleep=self._weights_asleep)
+        fields, unfit = compat.sampling_fields(), compat.samples_wrongly(self._worker)
+        return super().state()._replace(sampling=fields, asleep=self._weights_asleep, unfit=unfit)
 
     def _sleep_and_forget(self, *args: object, **kwargs: object) -> object:
         self.forget()
-        self._weights_asleep = True
+        self._weights_asleep, self._imprint = True, None
         self.label = str(Label.parse(self.label)._replace(state=STALE))
         if self._server is not None:
             spawn(announce, self._server, self.label, name="announce")
@@ -93,7 +103,7 @@ class Agent(Endpoint):
         self.loaded, self.pristine = None, False
 
     def introduce(self) -> tuple[int, str, ModelInfo]:
-        if self._paused_server is not None:
+        if self._paused_server or self._lent_server:
             raise ResendError("it is recovering from its last trainer's death")
         self._loader = self.loaded = None
         return (
@@ -108,12 +118,23 @@ class Agent(Endpoint):
                 self._paused_server = request.server
                 self._server = request.server or self._server
             case Adopt():
-                return self._adopt(request)
+                adopted = self._compare(request.checksums) == []
+                self.loaded = request.id if adopted else self.loaded
+                return adopted
+            case Compare():
+                return None if self._quantization else self._compare(request.checksums)
+            case Audit():
+                return self._imprint.changed() if self._imprint else []
             case Forget():
                 self.forget()
             case KeepStash():
                 adapter = copy.deepcopy(self._adapter.tensors if self._adapter else {})
                 self._stash = Stash(compat.model_of(self._worker)), adapter
+                self._lent_server = None if compat.rank_of(self._worker) else request.server
+            case Restore():
+                adapter = self._restore(str(Label.parse(request.label)._replace(state=BROKEN)))
+                self._finish(request.label, adapter)
+                self.label = request.label
         return None
 
     def agree(self, request: Agree) -> Agreement:
@@ -124,16 +145,11 @@ class Agent(Endpoint):
         problem = adapters.adapter_problem(self._worker, request.adapter) if request.adapter else None
         return Agreement(dataclasses.asdict(loader.plan), problem)
 
-    def _adopt(self, request: Adopt) -> bool:
-        if (
-            not self.pristine
-            or self._loader is None
-            or self._session is None
-            or self._checkpoint_was_rewritten()
-        ):
-            return False
+    def _compare(self, checksums: TensorSums) -> list[str] | None:
+        if not (self.pristine and self._loader and self._session) or self._checkpoint_was_rewritten():
+            return None
         spans, sums = self._session.layouts["weights"].spans, collections.defaultdict(list)
-        for name, first, size, checksum in request.checksums:
+        for name, first, size, checksum in checksums:
             sums[name].append((slice(first, first + size), checksum))
         wanted = {alias: name for name, aliases in self._loader.feeds.items() for alias in aliases}
         for alias, tensor in compat.checkpoint_weights(self._worker):
@@ -142,10 +158,8 @@ class Agent(Endpoint):
                 if len(data) != spans[name].spec.nbytes or not all(
                     matches(data[at], c) for at, c in sums[name]
                 ):
-                    return False
-        if not wanted:
-            self.loaded = request.id
-        return not wanted
+                    return [name]
+        return None if wanted else []
 
     def _checkpoint_was_rewritten(self) -> bool:
         folder = Path(self._worker.vllm_config.model_config.model)
@@ -162,28 +176,48 @@ class Agent(Endpoint):
         """Whatever can fail without touching the model comes first."""
         shadow = session.staged("adapter", order.adapter) if order.adapter else None
         adapter = shadow.segment.views(shadow.layout) if shadow else {}
+        self._notice_foreign_weights(order)
         if order.restore:
-            assert self._stash is not None
-            self._touch(broken)
-            self._stash[0].restore()
-            adapter, self._stash = self._stash[1], None
+            adapter = self._restore(broken)
         elif order.stream is not None:
             self._load_stream(session, order, broken)
         elif not self._ballot.unanimous(order.weights == self.loaded):
             self._load_shadow(session, order, broken)
         self.label = broken
         self.loaded = order.weights
-        fault_points.passing("finish")
-        compat.drop_adapters(self._worker)
-        if Label.parse(order.label).adapter and not (self._adapter and self._adapter.refill(adapter)):
-            self._adapter = adapters.MemoryAdapter(self._worker, ADAPTER_PATH, adapter)
+        self._finish(order.label, adapter)
         if shadow:
             shadow.check()
         self.label = order.label
 
+    def _notice_foreign_weights(self, order: Commit) -> None:
+        """Before any layer is skipped."""
+        if self.loaded is None or self._imprint is None or self._loader is None:
+            return
+        plan = self._loader.plan
+        skips = order.weights == self.loaded or len(plan.with_whole_layers(order.changed)) < len(plan.uses)
+        if skips and self._imprint.changed():
+            self.forget()
+
+    def _restore(self, broken: str) -> dict[str, torch.Tensor]:
+        """Returns the adapter that goes with the stash. If there is none, it has been put back before."""
+        if self._stash is None:
+            return copy.deepcopy(self._adapter.tensors) if self._adapter else {}
+        self._touch(broken)
+        self._stash[0].restore()
+        adapter, self._stash, self._lent_server = self._stash[1], None, None
+        return adapter
+
+    def _finish(self, label: str, adapter: dict[str, torch.Tensor]) -> None:
+        fault_points.passing("finish")
+        self._imprint = self._imprint or Imprint(compat.model_of(self._worker))
+        compat.drop_adapters(self._worker)
+        if Label.parse(label).adapter and not (self._adapter and self._adapter.refill(adapter)):
+            self._adapter = adapters.MemoryAdapter(self._worker, ADAPTER_PATH, adapter)
+
     def _touch(self, broken: str) -> None:
         self.forget()
-        self.label = broken
+        self.label, self._imprint = broken, None
 
     def _load_shadow(self, session: Receiver, order: Commit, broken: str) -> None:
         assert self._loader is not None and order.weights is not None
@@ -205,8 +239,11 @@ class Agent(Endpoint):
         collections.deque(tensors, maxlen=0)  # A broadcast goes on with what only others need.
 
     def trainer_lost(self) -> None:
+        self._paused_server = self._paused_server or self._lent_server
         try:
-            if self._paused_server is not None:
+            if self._lent_server is not None:
+                restore(self._lent_server)
+            elif self._paused_server is not None:
                 rescue(self._paused_server)
         finally:
-            self._paused_server = None
+            self._paused_server = self._lent_server = None

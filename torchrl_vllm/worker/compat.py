@@ -295,6 +295,17 @@ def unsupported(worker: Worker) -> list[str]:
     return problems
 
 
+def samples_wrongly(worker: Worker) -> str | None:
+    """The CPU's rejection sampler divides the logits by memory that it never wrote the temperature to."""
+    speculation = worker.vllm_config.speculative_config
+    if speculation is None or worker.device.type != "cpu":
+        return None
+    return (
+        f"vLLM's CPU build samples from a wrong distribution under speculative decoding ({speculation.method}). "
+        "Start the engine without speculative_config (--speculative-config)."
+    )
+
+
 def prepare(worker: Worker) -> None:
     """Step around four faults of vLLM's CPU build that would end the engine."""
     if worker.device.type != "cpu":

@@ -9,7 +9,7 @@ import time
 from ..net.http import HTTPClient
 from ..net.messages import encode
 from ..wire.label import BROKEN, WORKER_METHOD, Label, agreed
-from ..wire.protocol import Describe, Server
+from ..wire.protocol import Describe, Restore, Server
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -32,6 +32,27 @@ def rescue(server: Server) -> None:
         client.post("/abort_requests" if label.state else "/resume", timeout, {})
     except OSError as error:
         logger.warning("The trainer died during a sync, and the server could not be resumed: %s", error)
+
+
+def restore(server: Server) -> None:
+    """``check`` died with its own weights in the server. Give it those from the stash, under their old label."""
+    client, timeout, before = (
+        HTTPClient(server.url, server.api_key),
+        server.timeout,
+        Label.parse(server.before),
+    )
+    time.sleep(0.5)
+    try:
+        client.post("/pause?mode=abort&clear_cache=true", timeout)
+        body = {"method": WORKER_METHOD, "args": [json.dumps(encode(Restore(server.before)))]}
+        label = agreed(before, [r["label"] for r in client.post("/collective_rpc", timeout, body)["results"]])
+        if label.adapter and not label.state:
+            client.post("/v1/load_lora_adapter", timeout, label.adapter_to_load())
+        client.post("/update_weight_version", timeout, {"new_version": str(label)})
+        if not label.state:
+            client.post("/resume", timeout, {})
+    except OSError as error:
+        logger.warning("torchrl-vllm check died, and the server did not get its own weights back: %s", error)
 
 
 def announce(server: Server, label: str) -> None:

@@ -78,12 +78,14 @@ class EngineService:
         self._in_task = False
         self._owner: int | None = None  # The thread inside the LLM's own generate.
         try:
-            self._call_workers(Describe())
+            unfit = self._call_workers(Describe())[0]["unfit"]
         except (NotImplementedError, RuntimeError) as error:
             raise EngineError(
                 f"vLLM has not loaded our plug-in ({error}). Install torchrl-vllm where it runs, and name "
                 "torchrl_vllm in VLLM_PLUGINS if you set that."
             ) from None
+        if unfit:
+            raise EngineError(unfit)
         self._asleep: set[str] = set()  # vLLM's tags.
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._thread = spawn(self.run, threading.Event(), name="engine") if own_thread else None

@@ -22,7 +22,7 @@ from torchrl.envs import Compose, Transform
 from ...net import frames
 from ...net.messages import Json
 from ..client import advantage
-from ..rows import grouping, layouts, packing, texts
+from ..rows import grouping, layouts, packing
 from ..rows.batch import take_apart
 from ..rows.packing import Packed
 from ..rows.schema import Schema
@@ -92,7 +92,7 @@ class Waiting:
             logger.warning("The part of a group in %s did not reach the disk whole, and is lost.", path)
             self._ledger.state[LOST] += 1
             return path.unlink()
-        stored = texts.read_frame(memoryview(data)[_DIGEST_BYTES:])
+        stored = frames.read(memoryview(data)[_DIGEST_BYTES:])
         if stored["id"] != self._ledger.meta["id"]:  # A dump has taken that buffer's place.
             return path.unlink()
         for schema, packed in stored["trajectories"]:

@@ -99,11 +99,4 @@ def from_bytes(data: torch.Tensor, sizes: np.ndarray) -> list[Any]:
     pieces = map(frames.memory_of(data).__getitem__, spans.slices(starts, sizes))
     if not (data.numpy()[starts[sizes > 0]] == _FRAME[0]).any():
         return list(map(str, pieces, *map(repeat, _CODEC)))
-    return [values.decode(read_frame(p[1:])) if p[:1] == _FRAME else str(p, *_CODEC) for p in pieces]
-
-
-def read_frame(memory: memoryview) -> Any:
-    text_size, _ = frames.PREFIX.unpack_from(memory)
-    middle = frames.PREFIX.size + text_size
-    body = torch.from_numpy(np.array(memory[middle:], np.uint8))  # A copy, which is aligned.
-    return frames.decode(bytes(memory[frames.PREFIX.size : middle]), body)
+    return [values.decode(frames.read(p[1:])) if p[:1] == _FRAME else str(p, *_CODEC) for p in pieces]

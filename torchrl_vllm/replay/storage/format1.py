@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ...net.frames import memory_of
+from ...net import frames
 from ..rows import texts
 from ..rows.batch import bytes_of
 from ..rows.packing import Packed
@@ -92,7 +92,7 @@ class _Rows:
     def read(self, slots: np.ndarray) -> Packed:
         heap, columns = self._heap.array.reshape(-1).data, iter(self._columns)
         spans = self._spans[slots].tolist() if self._schema.in_heap else []
-        by_field = zip(*(texts.read_frame(heap[start : start + size]) for start, size in spans), strict=True)
+        by_field = zip(*(frames.read(heap[start : start + size]) for start, size in spans), strict=True)
         parts, sizes = list[torch.Tensor](), []
         for field in self._schema.fields:
             if field.fixed:
@@ -100,7 +100,7 @@ class _Rows:
                 continue
             items = next(by_field)
             part, each = texts.join(
-                [memory_of(bytes_of(i)) if field.ragged else texts.encoded_bytes(i) for i in items]
+                [frames.memory_of(bytes_of(i)) if field.ragged else texts.encoded_bytes(i) for i in items]
             )
             parts.append(part)
             sizes.append(each)

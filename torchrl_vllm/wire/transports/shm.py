@@ -1,4 +1,4 @@
-"""Copies chunks out of the snapshot of a rank on the same host. Its stamp vouches for them."""
+"""Copies chunks out of the snapshot of a rank on the same host, each with the checksum that it has there."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from ...errors import ResendError, TransportError
+from ..checksum import checksum
 from ..protocol import Parcel, Want
 from ..segment import DIRTY, Segment
 from . import Place, Reader
@@ -24,7 +25,9 @@ class Transport:
             self._reader.tick()
         for chunk in want.chunks:
             offset, size = partition.offset(chunk), partition.size(chunk)
-            payload = segment.data[offset : offset + size].clone() if place is None else None
+            original = segment.data[offset : offset + size]
+            parcel = Parcel(chunk, size, checksum=checksum(original))
+            payload = original.clone() if place is None else None
             for view in place(chunk) if place else ():
                 segment.read_into(view, offset)
                 offset += len(view)
@@ -33,7 +36,7 @@ class Transport:
             if segment.stamp != want.id:
                 raise ResendError("the snapshot was replaced")
             self._reader.tick()
-            yield Parcel(chunk, size), payload
+            yield parcel, payload
 
     def abort(self) -> None:
         self._aborted.set()
