@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import learning
 import psutil
@@ -17,6 +18,7 @@ from helpers import is_gone, load, run_python, torchrun, wait_until
 from warm import COLD
 
 from torchrl_vllm.cli import main
+from torchrl_vllm.replay.protocol import CLAIM_SECONDS
 
 pytestmark = pytest.mark.slow
 
@@ -109,6 +111,36 @@ def test_async_on_ray_outlives_an_engine_a_collector_and_the_node(arguments, tmp
     lines = metrics(tmp_path)
     assert len(lines) == 40 and rise(lines) > 0.3
     assert 0 < max(line["staleness"] for line in lines) <= 2
+
+
+def test_a_run_outlasts_a_pause_that_is_longer_than_a_claim(arguments, tmp_path):
+    """The trainer stops itself inside its third ``take``, and then everything else stops with it."""
+    script = """
+import os, signal, sys
+from torchrl_vllm.cli import main
+from torchrl_vllm.recipes import stored_groups
+
+unpack, calls = stored_groups.unpack, []
+def pausing(batch):
+    calls.append(0)
+    if len(calls) == 3:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return unpack(batch)
+stored_groups.unpack = pausing
+sys.exit(main(sys.argv[1:]))
+"""
+    with started(tmp_path, "-c", script, *arguments[2:], "--steps=6", "--mode=async") as (process, _):
+        trainer = psutil.Process(process.pid)
+        wait_until(lambda: trainer.status() == psutil.STATUS_STOPPED, 400)
+        time.sleep(CLAIM_SECONDS + 2)
+        family = trainer.children(recursive=True)
+        for member in family:
+            member.suspend()
+        time.sleep(3)
+        for member in (*family, trainer):
+            member.resume()
+        assert process.wait(200) == 0, (tmp_path / "log").read_text()[-6000:]
+    assert [line["step"] for line in metrics(tmp_path)] == list(range(1, 7))
 
 
 def test_lora_under_torchrun_with_fsdp2(arguments, tmp_path, untied):

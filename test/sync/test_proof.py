@@ -30,11 +30,11 @@ def with_lora(model):
 def test_one_missed_step_shows_in_bfloat16(narrow, untied):
     engine, model = narrow[1], load(untied)
     with Updater(engine, model) as updater:
-        assert engine.version or updater.verify()  # It holds its checkpoint, unless another test came first.
+        assert not engine.version and updater.verify()  # The first step is missed by its checkpoint.
         for _ in range(2):
             small_step(model)
             assert updater.verify(tolerance=0.2)[engine] < 0.02
-            with pytest.raises(SyncError, match=r"other values in \S+weight|did not get this model"):
+            with pytest.raises(SyncError, match=r"other values in \S+weight"):
                 updater.verify()
             updater.push_weights()
             updater.verify()

@@ -159,12 +159,17 @@ def test_a_chain_of_shadows_follows_deltas_bit_for_bit(seed, stack):
     assert changed == {name for name in old if not old[name].equal(new[name])}
 
 
-def test_snapshots_on_the_same_host_are_read_from_memory(stack):
+def test_snapshots_on_the_same_host_are_read_from_memory_and_checked(stack):
     trainer = Trainer(tensors := random_tensors(0), 0, stack)
     trainer.capture(1, tensors)
-    host = trainer.host()
+    host, flips = trainer.host(), [4]
+
+    def flip(data):
+        data[0] ^= flips.pop() if flips else 0
+
+    fault_points.planted["receive"] = flip
     host.fetch(1, owners=[f"shm://{owner.snapshot(1).segment.address}" for owner in trainer.owners])
-    assert host.has(tensors)
+    assert host.has(tensors) and not flips
     assert (other := trainer.host()).fetch(1, [host]).from_owners == 0 and other.has(tensors)
 
 

@@ -35,7 +35,8 @@ class _Mark(NamedTuple):
     def of(cls, weights: ranks.Weights) -> _Mark:
         collectives = 0
         with contextlib.suppress(RuntimeError):  # Not every backend counts them.
-            collectives = dist.distributed_c10d._get_default_group()._get_sequence_number_for_group()
+            world = dist.distributed_c10d._get_default_group()
+            collectives = world._get_sequence_number_for_group()  # type: ignore[attr-defined]
         tensors = [t.detach() for t in ranks.tensors_of(weights) if t.is_contiguous() and not t.is_meta]
         samples = [t.view(-1)[:: t.numel() // _SAMPLED_VALUES + 1].double() for t in tensors]
         together = (
