@@ -10,12 +10,26 @@ from ..storage.contents import CELL, CLAIM, DRAWS, GROUP, LENGTH, RANK, TRAINER
 from ..storage.files import SERIAL, WRITTEN, RowFiles
 from ..storage.ledger import Ledger
 from .groups import Groups, Labels
-from .index import Index
+from .index import Index, Selection, Shard
 from .selector import Selector
 from .settings import Settings
 
 _MOST_UNREAD = 1 << 15
 _MIX = np.array([0x2545F4914F6CDD1D, 0x1B873593CC9E2D51, 0x27D4EB2F165667C5, 0x0BF58476D1CE4E5B])
+
+
+class _Backlog:
+    """Slots that are yet to be looked at. It never has many more than the node has rows."""
+
+    def __init__(self) -> None:
+        self.parts: list[np.ndarray] = []
+        self.rows = 0
+
+    def add(self, slots: np.ndarray, length: int) -> None:
+        self.parts.append(slots)
+        self.rows += len(slots)
+        if self.rows > 2 * length:
+            self.parts, self.rows = [np.arange(length)], length
 
 
 class Catalog:
@@ -37,8 +51,7 @@ class Catalog:
         self.ready, self.busy, self.spent = Index(capacity), Index(capacity), Index(capacity)
         self.groups = Groups(capacity) if grouped else None
         self.drawable = Index(capacity, keyed=True) if grouped else self.ready
-        self._unread: list[np.ndarray] = []  # The slots whose versions are new.
-        self._unread_rows = 0
+        self._unlisted, self._unread = _Backlog(), _Backlog()
 
     def load(self, grouped_before: bool) -> None:
         """Take in the ledger's rows. Unless they were ``grouped_before`` as they are to be now, that is done anew."""
@@ -82,8 +95,7 @@ class Catalog:
         """These slots have changed. Returns the ready rows, among them and their mates, whose group is broken."""
         groups = self.groups
         if groups is not None and len(changed := groups.take_changes()):
-            slots = np.sort(np.concatenate([slots, changed]))
-            slots = slots[np.diff(slots, prepend=-1) > 0]  # Many times quicker than np.unique.
+            slots = _distinct([slots, changed])
         if not len(slots):
             return slots
         serials = self.files.cells.words[self._slots[slots, CELL], SERIAL]
@@ -102,23 +114,44 @@ class Catalog:
         self.drawable.update(slots, serials, groups.heads[slots] & ready)
         return slots[(groups.numbers[slots] == 0) & ready]
 
-    # Versions are read when somebody asks for them, or when so many are new that the asker would notice.
+    # What only some queries need is done for the first of them, or once there is so much that it would notice.
 
-    def note_values(self, slots: np.ndarray) -> None:
-        """These rows are new, or were patched."""
-        self._unread.append(slots)
-        self._unread_rows += len(slots)
-        length, field = self._ledger.state[LENGTH], self.files.schema.by_path.get(self._settings.version_key)
-        if self._unread_rows > 2 * length:
-            self._unread, self._unread_rows = [np.arange(length)], int(length)
-        if self._unread_rows > _MOST_UNREAD and field is not None and field.dtype is not None:
-            self.read_versions()
+    def note_values(self, slots: np.ndarray, length: int) -> np.ndarray:
+        """These rows are new, or were patched. Returns what :meth:`note` does."""
+        self._unread.add(slots, length)
+        if self._unread.rows > _MOST_UNREAD:
+            field = self.files.schema.by_path.get(self._settings.version_key)
+            if field is not None and field.dtype is not None:
+                self._read_versions()
+        if self.groups is not None or self._selector.consuming:
+            return self.note(slots)
+        self._unlisted.add(slots, length)
+        if self._unlisted.rows > _MOST_UNREAD:
+            self._list()
+        return slots[:0]
 
-    def read_versions(self) -> None:
+    def _list(self) -> None:
+        if self._unlisted.parts:
+            self.note(_distinct(self._unlisted.parts))
+            self._unlisted = _Backlog()
+
+    def select(self, min_version: int | None, shard: Shard) -> Selection:
+        """Of what is drawable, on a node that does not consume its rows."""
+        self._list()
+        if min_version is not None:
+            self._read_versions()
+        return self.drawable.select(min_version, shard)
+
+    def stale(self, min_version: int) -> np.ndarray:
+        """The ready rows of a consuming node that are older."""
+        self._read_versions()
+        return self.ready.select().below(min_version)
+
+    def _read_versions(self) -> None:
         """Bring them up to date in ``ready`` and ``drawable``. A row without one never ages."""
-        if not self._unread:
+        if not self._unread.parts:
             return
-        key, slots = self._settings.version_key, np.concatenate(self._unread)
+        key, slots = self._settings.version_key, np.concatenate(self._unread.parts)
         column, versions = (
             self._selector.view.column(key, self._slots[slots, CELL]),
             np.full(len(slots), np.inf),
@@ -133,7 +166,7 @@ class Catalog:
         self.ready.set_versions(slots, versions)
         if self.groups is not None and not self._selector.consuming:
             self._note_group_versions(self.groups, slots)
-        self._unread, self._unread_rows = [], 0
+        self._unread = _Backlog()
 
     def _note_group_versions(self, groups: Groups, slots: np.ndarray) -> None:
         """A group is as old as its oldest row."""
@@ -142,6 +175,12 @@ class Catalog:
             starts = np.flatnonzero(np.diff(groups.numbers[rows], prepend=0))
             least = np.minimum.reduceat(self.ready.versions.reshape(-1)[rows], starts)
             self.drawable.set_versions(rows[starts], least)
+
+
+def _distinct(parts: list[np.ndarray]) -> np.ndarray:
+    """Many times quicker than ``np.unique``."""
+    slots = np.sort(np.concatenate(parts))
+    return slots[np.diff(slots, prepend=-1) > 0]
 
 
 def _apart_by_use(labels: Labels, entries: np.ndarray) -> Labels:

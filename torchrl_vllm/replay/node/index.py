@@ -43,13 +43,13 @@ class Index:
     def has(self, slots: np.ndarray) -> np.ndarray:
         return self.seniority.reshape(-1)[slots] > 0
 
-    def update(self, slots: np.ndarray, serials: np.ndarray | int, member: np.ndarray | bool) -> None:
+    def update(self, slots: np.ndarray, serials: np.ndarray, member: np.ndarray | bool) -> None:
         """Add or remove these slots, which must differ."""
-        seniority = np.broadcast_to((_FIRST - serials) * member, slots.shape)
-        before, after = np.count_nonzero(self.has(slots)), np.count_nonzero(seniority)
+        after = np.count_nonzero(member) if isinstance(member, np.ndarray) else member * len(slots)
+        before = np.count_nonzero(self.has(slots)) if self._size else 0
         if before or after:
             self._size += int(after - before)
-            self._set(self.seniority, slots, seniority)
+            self._set(self.seniority, slots, (_FIRST - serials) * member)
 
     def set_versions(self, slots: np.ndarray, versions: np.ndarray) -> None:
         if self.versions is None:

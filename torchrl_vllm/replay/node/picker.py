@@ -29,12 +29,10 @@ class Queue(NamedTuple):
 def line_up(table: Table, query: Query) -> Queue:
     """Enough to fill the batch, if there are so many. On a consuming node this also drops what is stale."""
     catalog = table.catalog
-    if query.min_version is not None:
-        catalog.read_versions()
     if table.stock is None:
-        selection = catalog.drawable.select(query.min_version, query.shard)
+        selection = catalog.select(query.min_version, query.shard)
     else:  # Consuming gives every client different rows by itself.
-        if query.min_version is not None and len(stale := catalog.ready.select().below(query.min_version)):
+        if query.min_version is not None and len(stale := catalog.stale(query.min_version)):
             table.stock.drop(stale)
         selection = catalog.drawable.select()
     if query.seed is None and not query.oldest:

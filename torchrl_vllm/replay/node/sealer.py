@@ -39,7 +39,7 @@ class Sealer:
         if self.eager and len(cells) <= _STEP_ROWS and self.files.size_of(cells) <= _AT_ONCE_BYTES:
             return self._of(cells) if len(cells) else 0
         if len(slots):
-            self._next, self._left = self._next if self.behind else int(slots.min()), len(self._ledger.slots)
+            self._next, self._left = self._next if self.behind else int(slots[0]), len(self._ledger.slots)
         return 0
 
     def step(self) -> None:

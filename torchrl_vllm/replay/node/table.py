@@ -100,8 +100,7 @@ class Table:
 
     def _note(self, slots: np.ndarray) -> None:
         """These rows are new, or were patched."""
-        self.catalog.note_values(slots)
-        broken = self.catalog.note(slots)
+        broken = self.catalog.note_values(slots, self.length)
         if self.stock is not None:
             self.stock.give_up(broken)
 
@@ -155,9 +154,7 @@ class Table:
         shard = query.shard if self.selector.shards_by_slot else None
         if query.min_version is None and shard is None:
             return None
-        if query.min_version is not None:
-            self.catalog.read_versions()
-        return self.catalog.ready.select(query.min_version, shard)
+        return self.catalog.select(query.min_version, shard)
 
     def tokens(self, slots: np.ndarray) -> np.ndarray:
         """As ``Batch.tokens`` counts them."""
@@ -238,9 +235,10 @@ class Table:
                 targets, last = np.unique(slots[::-1], return_index=True)  # The last row for a slot wins.
                 targets, chosen = targets[targets >= 0], chosen[::-1][last][targets >= 0]
             entries = np.zeros((len(targets), SLOT_WORDS), np.int64)
-            entries[:, CELL], entries[:, SEAL] = cells[chosen], self._sealer.seals_for(targets, cells[chosen])
+            kept = entries[:, CELL] = cells[chosen]
+            entries[:, SEAL] = self._sealer.seals_for(targets, kept)
             if self.selector.prioritized:
-                self.prioritize(targets, cells[chosen], None if priority is None else priority[chosen])
+                self.prioritize(targets, kept, None if priority is None else priority[chosen])
         except BaseException:
             self._release(cells)
             self.selector.empty()  # It may have counted rows that the ledger will never have.
