@@ -1,5 +1,7 @@
 """Batches as GRPO wants them, and rows that are consumed only when the trainer says so."""
 
+import gc
+
 import pytest
 import torch
 from helpers import wait_until
@@ -152,6 +154,16 @@ def test_prefetched_rows_keep_their_place_until_they_are_handed_out():
             wait_until(lambda: not len(node))
             node.extend(rows(6, 7, 8, 9))
         assert sorted(first + ids(node.sample(8))) == list(range(10))
+
+
+def test_a_client_that_is_dropped_gives_back_what_it_has_prefetched():
+    with ReplayBufferNode(8, **ONCE) as node:
+        node.extend(rows(*range(6)))
+        client = RemoteReplayBuffer(node.serve(), 2, prefetch=2)
+        client.sample()
+        wait_until(lambda: not len(node))
+        del client
+        wait_until(lambda: gc.collect() >= 0 and len(node) == 4)
 
 
 def test_a_rewind_to_before_consumed_rows_is_refused(tmp_path):

@@ -172,3 +172,26 @@ def test_a_write_in_doubt_goes_only_to_the_same_node(cluster, monkeypatch):
             patch.setattr(connection, "timeout", 0.2)
         buffer.extend(rows([0, 1]))
     assert ids(buffer[buffer.extend(rows([0, 1]))]) == [0, 1] and len(buffer) == 2
+
+
+@pytest.mark.parametrize("first", [True, torch.tensor(1, dtype=torch.int32)], ids=str)
+def test_a_key_has_one_dtype_on_all_nodes_also_on_one_that_was_down(cluster, first):
+    nodes, buffer, start = cluster()
+    buffer.extend(rows([0]))
+    nodes[2].close()
+    buffer.extend(rows([1], flag=first))
+    start(2)
+    with RemoteReplayBuffer(buffer.address) as newcomer:
+        for _ in nodes:
+            with pytest.raises(ValueError, match=r"'flag' has dtype torch\.int64"):
+                newcomer.extend(rows([2], flag=2**40 + 5))
+
+
+def test_whole_groups_pass_over_a_node_that_is_down_or_full(cluster):
+    nodes, buffer, start = cluster(group_key="query", group_size=2, **ONCE)
+    nodes[1].close()
+    for first in range(0, 192, 32):
+        if first == 128:
+            start(1)
+        buffer.extend(lazy_stack([rows([i], query=i // 2)[0] for i in range(first, first + 32)]), timeout=0)
+    assert sorted(ids(buffer.sample(192))) == list(range(192))

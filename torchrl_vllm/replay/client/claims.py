@@ -107,6 +107,11 @@ class Claim:
         if not self._owed:
             self.thread.join(GRACE_SECONDS)
 
+    def let_go(self) -> None:
+        """Leave it to the thread to give the rows back. This never blocks."""
+        self._owed |= {id: (node, False) for id, node in self._parts.items()}
+        self._ended.set()
+
     def abandon(self) -> None:
         self._abandoned.set()
         self.thread.join(2 * GRACE_SECONDS * len(self._owed))

@@ -86,6 +86,7 @@ class BufferInterface(TensorDictReplayBuffer):
         self._prefetcher: ThreadPoolExecutor | None = None
         self._recent: collections.deque[tuple[torch.Tensor, np.ndarray]] = collections.deque(maxlen=64)
         self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+        weakref.finalize(self, _let_go, self._claims)
         self._ran_out = False
         self._half_written: dict[bytes, np.ndarray] = {}
         self._collate = options.pop("collate_fn", None)
@@ -510,6 +511,12 @@ class BufferInterface(TensorDictReplayBuffer):
                 return False
             time.sleep(0.01)
         return True
+
+
+def _let_go(claims: weakref.WeakSet[Claim]) -> None:
+    """Of what a buffer that was never closed has prefetched."""
+    for claim in list(claims):
+        claim.let_go()
 
 
 def _positions(index: Any) -> np.ndarray:

@@ -116,7 +116,8 @@ class Spread:
             self._roster.agree(
                 batch, [number for number in pieces if number in stats] or [min(stats)], timeout
             )
-            if len(pieces) > 1:  # No node gets a piece of a batch that is refused.
+            # No node gets a piece of a batch that is refused, nor one that has missed why it would be.
+            if len(pieces) > 1 or not pieces.keys() <= stats.keys():
                 self.nodes[min(stats)].prepare(batch)
         return pieces
 
