@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
 
 _BLOCK = 256
 _BLOCKS_AT_ONCE = 1024
-_KEPT_SELECTIONS = 64
+_KEPT_SHARDS = 256
 _FIRST = np.iinfo(np.int64).max  # The seniority of serial 0.
 Shard = Sequence[int] | None
 
@@ -30,7 +31,8 @@ class Index:
         self.weights: np.ndarray | None = None
         self.changed, self.clock = np.zeros(len(self.seniority), np.int64), 0
         self._size = 0
-        self._selections: dict[tuple[int | None, ...], Selection] = {}
+        # For each shard: all of its slots, and those of the last bound on versions.
+        self._selections: dict[tuple[int, ...], tuple[Selection, Selection | None]] = {}
 
     def __len__(self) -> int:
         return self._size
@@ -63,35 +65,41 @@ class Index:
 
     def select(self, min_version: int | None = None, shard: Shard = None) -> Selection:
         """It holds until the next change."""
-        key = (min_version, *(shard or ()))
-        selection = self._selections.pop(key, None)
-        if selection is None:
-            selection = Selection(self, min_version, shard)
-            if min_version is not None:
-                selection.narrow_down(self.select(None, shard))
-        self._selections[key] = selection
-        if len(self._selections) > _KEPT_SELECTIONS:
+        key = tuple(shard or ())
+        whole, narrow = (
+            self._selections.pop(key) if key in self._selections else (Selection(self, shard), None)
+        )
+        whole.refresh()
+        if min_version is not None:
+            if narrow is None or narrow.min_version != min_version:
+                narrow = whole.narrowed(min_version)
+            narrow.refresh()
+        self._selections[key] = whole, narrow
+        if len(self._selections) > _KEPT_SHARDS:
             del self._selections[next(iter(self._selections))]
-        selection.refresh()
-        return selection
+        return whole if min_version is None or narrow is None else narrow
 
 
 class Selection:
     """The slots of an index that have at least a version, and lie in a shard."""
 
-    def __init__(self, index: Index, min_version: int | None, shard: Shard) -> None:
-        self._index, self._min_version, self._shard = index, min_version, shard
-        self._counts, self._seniority = np.zeros((2, len(index.changed)), np.int64)
+    def __init__(self, index: Index, shard: Shard) -> None:
+        self._index, self._shard = index, shard
+        self.min_version: int | None = None
+        self._counts = np.zeros(len(index.changed), np.int16)
+        self._seniority = np.zeros(len(index.changed), np.int64)
         self._masses, self._lowest, self._highest = np.zeros((3, len(index.changed)))
         self._clock = self.count = 0
 
-    def narrow_down(self, wider: Selection) -> None:
+    def narrowed(self, min_version: int) -> Selection:
         """Only blocks with versions on both sides of the bound have to be looked at."""
-        assert self._min_version is not None
-        fresh = wider._lowest >= self._min_version
-        self._counts, self._seniority = wider._counts * fresh, wider._seniority * fresh
-        self._masses, self._clock = wider._masses * fresh, wider._clock
-        self._summarise(np.flatnonzero(~fresh & (wider._highest >= self._min_version) & (wider._counts > 0)))
+        narrow, fresh = copy.copy(self), self._lowest >= min_version
+        narrow.min_version, narrow._counts = min_version, self._counts * fresh
+        narrow._seniority = self._seniority.copy()  # It means nothing where a block has no count.
+        if self._index.weights is not None:
+            narrow._masses = self._masses * fresh
+        narrow._summarise(np.flatnonzero((self._highest >= min_version) & (narrow._counts < self._counts)))
+        return narrow
 
     def refresh(self) -> None:
         if self._clock < self._index.clock:
@@ -107,19 +115,18 @@ class Selection:
             self._counts[blocks], self._seniority[blocks] = member.sum(1), seniority.max(1)
             if index.weights is not None:
                 self._masses[blocks] = (index.weights[blocks] * member).sum(1)
-            if index.versions is not None and self._min_version is None:
+            if index.versions is not None and self.min_version is None:
                 versions = index.versions[blocks]
                 self._lowest[blocks] = np.where(member, versions, np.inf).min(1)
                 self._highest[blocks] = versions.max(1)
-        self._ends = self._counts.cumsum()
-        self.count = int(self._ends[-1])
+        self.count = int(self._counts.sum())
 
     def _within(self, blocks: np.ndarray) -> np.ndarray:
         """The seniority of each slot of these blocks, or 0 where it is not selected."""
         index = self._index
         seniority = index.seniority[blocks]
-        if self._min_version is not None and index.versions is not None:
-            seniority *= index.versions[blocks] >= self._min_version
+        if self.min_version is not None and index.versions is not None:
+            seniority *= index.versions[blocks] >= self.min_version
         if self._shard is not None:
             rank, ranks = self._shard
             if index.keys is not None:
@@ -136,8 +143,8 @@ class Selection:
         """For an index without keys."""
         index = self._index
         member = index.has(slots)
-        if self._min_version is not None and index.versions is not None:
-            member &= index.versions.reshape(-1)[slots] >= self._min_version
+        if self.min_version is not None and index.versions is not None:
+            member &= index.versions.reshape(-1)[slots] >= self.min_version
         return member if self._shard is None else member & (slots % self._shard[1] == self._shard[0])
 
     def slots(self) -> np.ndarray:
@@ -146,17 +153,18 @@ class Selection:
 
     def below(self, version: int) -> np.ndarray:
         """The slots with a lower version."""
-        assert self._index.versions is not None and self._min_version is None
+        assert self._index.versions is not None and self.min_version is None
         blocks = np.flatnonzero((self._lowest < version) & (self._counts > 0))
         stale = (self._within(blocks) > 0) & (self._index.versions[blocks] < version)
         return _slots(blocks, np.flatnonzero(stale))
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         """As ``slots()[positions]``."""
-        of_each = self._ends.searchsorted(positions, "right")
+        ends = self._counts.cumsum(dtype=np.int64)
+        of_each = ends.searchsorted(positions, "right")
         blocks, which = np.unique(of_each, return_inverse=True)
         places = np.flatnonzero(self._within(blocks) > 0)
-        return _slots(blocks, places[self._counts[blocks].cumsum()[which] - self._ends[of_each] + positions])
+        return _slots(blocks, places[self._counts[blocks].cumsum()[which] - ends[of_each] + positions])
 
     def oldest(self, count: int) -> np.ndarray:
         """Up to so many slots, oldest first."""
