@@ -67,6 +67,7 @@ def test_weights_from_elsewhere_are_noticed_and_replaced_in_layers_that_did_not_
 ):
     (llm, engine), model = narrow, perturb(load(untied))
     model = with_lora(model) if "lora" in options else model
+    last_block = next(name for name, _ in model.named_modules() if name.endswith("layers.1"))
     with Updater(engine, model, **options) as updater:
         updater.push_weights()
         right = engine.score([list(range(30))])
@@ -77,7 +78,11 @@ def test_weights_from_elsewhere_are_noticed_and_replaced_in_layers_that_did_not_
                 with pytest.raises(SyncError, match=r"layers\.0\.\S+ was changed by other means"):
                     updater.verify()
             updater.push_weights()
-            assert engine.score([list(range(30))]) == right and gap(engine, model) < 0.05
+            assert engine.score([list(range(30))]) == right
+        llm.collective_rpc("load_by_other_means", args=(how,))
+        perturb(model.get_submodule(last_block).self_attn.q_proj)
+        updater.push_weights()
+        assert updater.verify() and gap(engine, model) < 0.05
         if "lora" not in options:
             perturb(model.model.norm)
         assert updater.push_weights().bytes_sent < 20_000

@@ -192,11 +192,12 @@ class Agent(Endpoint):
 
     def _notice_foreign_weights(self, order: Commit) -> None:
         """Before any layer is skipped."""
-        if self.loaded is None or self._imprint is None or self._loader is None:
+        skips = order.weights == self.loaded or order.changed is not None
+        if not skips or self.loaded is None or self._imprint is None or self._loader is None:
             return
         plan = self._loader.plan
-        skips = order.weights == self.loaded or len(plan.with_whole_layers(order.changed)) < len(plan.uses)
-        if skips and self._imprint.changed():
+        names = [] if order.weights == self.loaded else plan.with_whole_layers(order.changed)
+        if self._imprint.changed(but={layer for name in names for layer in plan.uses[name].layers}):
             self.forget()
 
     def _restore(self, broken: str) -> dict[str, torch.Tensor]:
