@@ -49,7 +49,7 @@ API = {
     ),
     "ReplayBufferNode": (
         "capacity scratch_dir ragged alpha beta version_key group_key group_size length_key "
-        "samples_per_insert min_size tolerance timeout buffer_kwargs",
+        "samples_per_insert min_size tolerance drop_oldest timeout buffer_kwargs",
         "close dumps extend flush loads on_ray sample serve serve_rpc stats",
     ),
     "SyncReport": ("version seconds stall_seconds bytes_sent failed bytes_relayed phases", ""),

@@ -130,6 +130,27 @@ def test_large_writes_are_sealed_afterwards_and_damage_shows_without_a_reboot(tm
         assert checked_ids(node) == [*range(50, 70), *range(20, 50)]
 
 
+def test_a_flush_seals_every_row_although_the_node_grew_meanwhile(tmp_path, monkeypatch):
+    monkeypatch.setattr(sealer, "_STEP_ROWS", 4)
+    with ReplayBufferNode(60, scratch_dir=tmp_path / "node") as node:
+        behind = node._core._sealer
+        with node._core.locked():
+            behind.eager = False  # So that only this test takes its steps.
+        node.extend(rows(range(20)))
+        behind.step()
+        node[:1] = rows([0])
+        behind.step()
+        with monkeypatch.context() as patch:
+            patch.setattr(behind, "seals_for", lambda _, cells: behind._of(cells))
+            node.extend(rows(range(20, 50)))
+        node.flush()
+        node.extend(rows([50]))
+        shutil.copytree(node.scratch_dir, tmp_path / "copy")
+    monkeypatch.setattr(recovery, "boot_id", lambda: "the next")
+    with ReplayBufferNode(60, scratch_dir=tmp_path / "copy") as node:
+        assert checked_ids(node) == list(range(50))
+
+
 def turns(*rewards, query="q"):
     def turn(reward):
         after = {"reward": torch.tensor([[float(reward)]]), "done": torch.ones(1, dtype=torch.bool)}

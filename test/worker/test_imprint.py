@@ -5,7 +5,6 @@ import torch
 
 from torchrl_vllm.worker.imprint import weighted_sum
 
-
 ON_GPU = [pytest.mark.gpu(1), pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 

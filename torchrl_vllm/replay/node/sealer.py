@@ -25,7 +25,7 @@ class Sealer:
     def __init__(self, ledger: Ledger, eager: bool) -> None:
         self._ledger, self.eager = ledger, eager
         self._next = 0
-        self._left = 0 if ledger.slots[: ledger.state[LENGTH], SEAL].all() else int(ledger.state[LENGTH])
+        self._left = 0 if ledger.slots[: ledger.state[LENGTH], SEAL].all() else len(ledger.slots)
 
     @property
     def behind(self) -> bool:
@@ -54,4 +54,8 @@ class Sealer:
             count = max(1, int(sizes.cumsum().searchsorted(_STEP_BYTES)))
             ledger.slots[slots[:count], SEAL] = self._of(cells[:count])
             stop = int(slots[count]) if count < len(slots) else stop
-        self._next, self._left = stop, min(self._left, length) - (stop - start)
+        # A round is over the whole capacity, since the node may fill up before it ends.
+        self._next, self._left = (
+            stop % max(length, 1),
+            self._left - ((stop if stop < length else len(ledger.slots)) - start),
+        )
