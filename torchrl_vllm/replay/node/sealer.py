@@ -55,7 +55,5 @@ class Sealer:
             ledger.slots[slots[:count], SEAL] = self._of(cells[:count])
             stop = int(slots[count]) if count < len(slots) else stop
         # A round is over the whole capacity, since the node may fill up before it ends.
-        self._next, self._left = (
-            stop % max(length, 1),
-            self._left - ((stop if stop < length else len(ledger.slots)) - start),
-        )
+        self._left -= (stop if stop < length else len(ledger.slots)) - start
+        self._next = stop
