@@ -7,7 +7,7 @@ from helpers import SMALL, gap, load, own_llm, perturb
 from torchrl_vllm import EngineError, LocalEngine, SyncError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 
-pytestmark = [pytest.mark.slow, pytest.mark.newest]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +27,7 @@ def with_lora(model):
     return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
 
 
+@pytest.mark.newest
 def test_one_missed_step_shows_in_bfloat16(narrow, untied):
     engine, model = narrow[1], load(untied)
     with Updater(engine, model) as updater:
@@ -58,6 +59,7 @@ def test_an_engine_that_missed_a_sync_of_the_same_values_is_named(narrow, untied
             updater.verify()
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("how", ["one value", "a packed layer"])
 @pytest.mark.parametrize(
     "options", [{}, {"transport": "tcp", "staging": "none"}, {"lora": "adapter"}], ids=str
