@@ -13,15 +13,17 @@ from tensordict import TensorDict
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 from torchrl_vllm.replay import protocol
+from torchrl_vllm.replay.node import core
 
 FORK = multiprocessing.get_context("fork")
 ONCE = {"consume_after_n_samples": 1}
-CLAIM_SECONDS = 0.6
+CLAIM_SECONDS = 1.0
 
 
 @pytest.fixture(autouse=True)
 def short_claims(monkeypatch):
     monkeypatch.setattr(protocol, "CLAIM_SECONDS", CLAIM_SECONDS)
+    monkeypatch.setattr(core, "_TICK_SECONDS", CLAIM_SECONDS / 100)
 
 
 @contextlib.contextmanager
@@ -68,7 +70,7 @@ def test_a_stopped_trainer_keeps_its_rows():
     with filled_node() as node, forked(train, node.serve()) as (pid, hear, tell):
         hear()
         os.kill(pid, signal.SIGSTOP)
-        time.sleep(3 * CLAIM_SECONDS)
+        time.sleep(2 * CLAIM_SECONDS)
         assert len(node) == 1
         os.kill(pid, signal.SIGCONT)
         tell("go on")
