@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -136,6 +137,20 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def killed_at_step(number, function, *arguments, **options):
+    """Run it in a fork that dies at its ``number``-th change to a folder. False if it ended before that."""
+    if not (pid := os.fork()):
+        steps = itertools.count()
+        for name in ("replace", "rename", "fsync", "rmdir"):
+            real = getattr(os, name)
+            setattr(os, name, lambda *a, f=real: os._exit(1) if next(steps) == number else f(*a))
+        try:
+            function(*arguments, **options)
+        finally:
+            os._exit(0)
+    return bool(os.waitpid(pid, 0)[1])
 
 
 def wait_until(condition, seconds=30):

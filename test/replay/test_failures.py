@@ -15,7 +15,7 @@ import time
 
 import pytest
 import torch
-from helpers import run_python, wait_until
+from helpers import killed_at_step, run_python, wait_until
 from tensordict import TensorDict, lazy_stack
 from torchrl.data import SamplerWithoutReplacement, TensorDictMaxValueWriter
 from torchrl.envs import RewardScaling
@@ -193,16 +193,7 @@ def test_a_dump_that_is_killed_at_any_step_leaves_the_first_or_the_second(tmp_pa
         node.extend(rows(100, 5))
         for number in itertools.count():
             folder = shutil.copytree(whole, tmp_path / str(number))
-            if not (pid := os.fork()):
-                steps = itertools.count()
-                for name in ("replace", "rename", "fsync", "rmdir"):
-                    real = getattr(os, name)
-                    setattr(os, name, lambda *a, f=real: os._exit(1) if next(steps) == number else f(*a))  # noqa: B023
-                try:
-                    node.dumps(folder)
-                finally:
-                    os._exit(0)
-            killed = os.waitpid(pid, 0)[1]
+            killed = killed_at_step(number, node.dumps, folder)
             with make() as reader:
                 reader.loads(folder)
                 outcomes.append(ids(reader))

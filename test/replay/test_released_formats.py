@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import replay_format_2
 import torch
+from helpers import killed_at_step
 from replay_format_1 import CASES, dense, ragged
 from tensordict import NonTensorStack
 
@@ -75,16 +76,7 @@ def test_a_dump_loads_and_stays_as_it_was(tmp_path, format, name, make):
 def test_a_migration_that_is_killed_at_any_step_loses_nothing(tmp_path, format):
     for number in itertools.count():
         folder = unpack(tmp_path / str(number), format) / "ragged"
-        if not (pid := os.fork()):
-            steps = itertools.count()
-            for name in ("replace", "rename", "fsync", "rmdir"):
-                real = getattr(os, name)
-                setattr(os, name, lambda *a, f=real: os._exit(1) if next(steps) == number else f(*a))  # noqa: B023
-            try:
-                ReplayBufferNode(5, scratch_dir=folder)
-            finally:
-                os._exit(0)
-        killed = os.waitpid(pid, 0)[1]
+        killed = killed_at_step(number, ReplayBufferNode, 5, scratch_dir=folder)
         with ReplayBufferNode(5, scratch_dir=folder) as node:
             check(node, ragged, [5, 6, 2, 3, 4])
         if not killed:

@@ -37,9 +37,8 @@ class Feed:
         self.schedule = Schedule[Arrival](
             position, range(done, config.steps), rollout.prompts_per_step, self._max_staleness, is_async
         )
-        buffer.rewind(
-            done, force=True
-        )  # From an earlier checkpoint, the schedule asks for those prompts again.
+        # From an earlier checkpoint, the schedule asks for those prompts again.
+        buffer.rewind(done, force=True)
         while len(buffer):
             for group in self._take(done + 1):
                 self._pass_on(Arrival(group, group.note.ticket.born, True))

@@ -13,8 +13,8 @@ from .. import errors
 from ..errors import EngineError, NoRoomError, ResendError, TransportError
 from ..net.threads import background
 from ..wire.label import Label
-from ..wire.protocol import Adopt, Checksums, Commit, Stream
-from . import staging, team
+from ..wire.protocol import Adopt, Commit, Stream
+from . import staging
 from .broadcast import Collective
 from .fleet import Fleet
 from .options import Options
@@ -115,7 +115,7 @@ class Delivery:
             return
         self._sealed.result()
         weights = self._version.weights
-        sums = [row for rows in team.ask_all(weights.ranks, Checksums(weights.id)) for row in rows]
+        sums = weights.checksums()
 
         def adopt(session: Session) -> None:
             for worker in session.workers:

@@ -12,11 +12,10 @@ from torch import nn
 from ..engines.base import Engine
 from ..engines.destination import Destination
 from ..errors import EngineError, SyncError
-from ..wire.protocol import Audit, Checksums, Compare, TensorSums
-from . import team
+from ..wire.protocol import Audit, Compare
 from .fleet import Fleet
 from .session import Session
-from .versions import Snapshots, Version
+from .versions import Version
 
 # The mean gap in nats that rounding alone can explain, by the narrower dtype of trainer and engine.
 _TOLERANCE = {"torch.float16": 0.02, "torch.bfloat16": 0.12}
@@ -91,10 +90,6 @@ def _gaps(fleet: Fleet, trainer_scores: TrainerScores) -> dict[Session, dict[str
     }
 
 
-def _sums(snapshots: Snapshots) -> TensorSums:
-    return [row for rows in team.ask_all(snapshots.ranks, Checksums(snapshots.id)) for row in rows]
-
-
 def _changed_since(published: Version, now: Version) -> list[str] | None:
     """The tensors that differ, as they are sent. None if the two cannot be compared."""
     if published.contract.part != now.contract.part:
@@ -102,8 +97,8 @@ def _changed_since(published: Version, now: Version) -> list[str] | None:
     changed, compared = [], False
     for old, new in ((published.weights, now.weights), (published.adapter, now.adapter)):
         if old is not None and new is not None and old is not new:
-            before = {(name, first, size): value for name, first, size, value in _sums(old)}
-            both = [row for row in _sums(new) if tuple(row[:3]) in before]
+            before = {(name, first, size): value for name, first, size, value in old.checksums()}
+            both = [row for row in new.checksums() if tuple(row[:3]) in before]
             changed += [name for name, first, size, value in both if before[name, first, size] != value]
             compared = compared or bool(both)
     return changed if compared else None
@@ -113,7 +108,7 @@ def _staleness(fleet: Fleet, published: Version | None, now: Version | None) -> 
     """For each engine, how its bytes differ from the trainer's: "" if they do not, and None if that is unknown."""
     changed = _changed_since(published, now) if published and now else None
     unsynced = published is None and any(session.label.version == 0 for session in fleet.sessions)
-    sums = _sums(now.weights) if unsynced and now and not now.adapter else []
+    sums = now.weights.checksums() if unsynced and now and not now.adapter else []
 
     def find(session: Session) -> str | None:
         if foreign := [name for names in session.take_turn(Audit()) for name in names]:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from ..wire.chunks import Partition
-from ..wire.protocol import Seal, Slot
+from ..wire.protocol import Checksums, Seal, Slot, TensorSums
 from .agreement import Contract
 from .report import PHASES
 from .team import Rank, ask_all
@@ -26,6 +26,9 @@ class Snapshots:
     ranks: list[Rank]
     segments: list[str]
     _sealed: set[tuple[str, str]] | None = None
+
+    def checksums(self) -> TensorSums:
+        return [row for rows in ask_all(self.ranks, Checksums(self.id)) for row in rows]
 
     def seal(self, base: Snapshots | None, ties: Ties) -> list[str] | None:
         """Have every rank vouch for its part. Returns the tensors that differ from ``base``, if that is known."""

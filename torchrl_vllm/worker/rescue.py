@@ -7,23 +7,28 @@ import logging
 import time
 
 from ..net.http import HTTPClient
-from ..net.messages import encode
+from ..net.messages import Message, encode
 from ..wire.label import BROKEN, WORKER_METHOD, Label, agreed
 from ..wire.protocol import Describe, Restore, Server
 
 logger = logging.getLogger("torchrl_vllm")
 
 
+def _label_after(call: Message, client: HTTPClient, server: Server) -> Label:
+    """Make this call to every worker, and say what they then hold."""
+    body = {"method": WORKER_METHOD, "args": [json.dumps(encode(call))]}
+    states = client.post("/collective_rpc", server.timeout, body)["results"]
+    return agreed(Label.parse(server.before), [state["label"] for state in states])
+
+
 def rescue(server: Server) -> None:
     """The trainer died with the server paused. Label it with what it holds, and resume it if that is whole."""
     client = HTTPClient(server.url, server.api_key)
     timeout = server.timeout
-    before = Label.parse(server.before)
     time.sleep(0.5)  # A call that the trainer sent as it died may still be on its way.
     try:
         client.post("/pause?mode=keep", timeout)
-        body = {"method": WORKER_METHOD, "args": [json.dumps(encode(Describe()))]}
-        label = agreed(before, [r["label"] for r in client.post("/collective_rpc", timeout, body)["results"]])
+        label = _label_after(Describe(), client, server)
         if server.replicas > 1 and server.streaming:
             label = label._replace(state=BROKEN)  # Only the first replica answers, and the others may differ.
         client.post("/update_weight_version", timeout, {"new_version": str(label)})
@@ -36,16 +41,11 @@ def rescue(server: Server) -> None:
 
 def restore(server: Server) -> None:
     """``check`` died with its own weights in the server. Give it those from the stash, under their old label."""
-    client, timeout, before = (
-        HTTPClient(server.url, server.api_key),
-        server.timeout,
-        Label.parse(server.before),
-    )
+    client, timeout = HTTPClient(server.url, server.api_key), server.timeout
     time.sleep(0.5)
     try:
         client.post("/pause?mode=abort&clear_cache=true", timeout)
-        body = {"method": WORKER_METHOD, "args": [json.dumps(encode(Restore(server.before)))]}
-        label = agreed(before, [r["label"] for r in client.post("/collective_rpc", timeout, body)["results"]])
+        label = _label_after(Restore(server.before), client, server)
         if label.adapter and not label.state:
             client.post("/v1/load_lora_adapter", timeout, label.adapter_to_load())
         client.post("/update_weight_version", timeout, {"new_version": str(label)})

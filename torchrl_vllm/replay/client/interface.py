@@ -175,9 +175,8 @@ class BufferInterface(TensorDictReplayBuffer):
             wanted = backend.greeting()["prioritized"] and update_priority is not False
             return self._priority_of(batch) if wanted else None
 
-        if (
-            transforms and self._is_node and advantage.find(self._transform)
-        ):  # What it holds back is to be stored.
+        # What the node's own transform holds back is to be stored.
+        if transforms and self._is_node and advantage.find(self._transform):
             return torch.from_numpy(backend.write(take_apart(tensordicts), priority_of, timeout, {}))
         data = advantage.inverse(self._transform, tensordicts) if transforms else tensordicts
         parts = advantage.unfinished(self._transform) if transforms else None

@@ -106,13 +106,11 @@ class Spread:
         stats = self._roster.ask("stats", timeout)
         settings = self.nodes[min(stats)].node
         key = settings["group_key"] or (unfinished and unfinished["prompt_key"])
-        shared = (
-            settings
-            if unfinished is None and not settings["transforms"]
-            else {**settings, "group_size": None}
-        )
-        pieces = routes.route(batch, shared, key, len(self.nodes), stats, next(self._turns))
-        if unfinished is None and not settings["transforms"]:
+        stored_as_given = unfinished is None and not settings["transforms"]
+        if not stored_as_given:  # Then nothing shows which groups are whole.
+            settings = {**settings, "group_size": None}
+        pieces = routes.route(batch, settings, key, len(self.nodes), stats, next(self._turns))
+        if stored_as_given:
             self._roster.agree(
                 batch, [number for number in pieces if number in stats] or [min(stats)], timeout
             )

@@ -245,9 +245,8 @@ _serving: dict[int, ReplayBufferNode] = {}
 
 
 def _close(stack: contextlib.ExitStack, owner: int, keeper: threading.Thread) -> None:
-    if (
-        threading.current_thread() is keeper
-    ):  # The garbage collector has run there, perhaps under the node's lock.
+    # The garbage collector may run on the keeper, while that holds the node's lock.
+    if threading.current_thread() is keeper:
         background(stack.close)
     elif os.getpid() == owner:
         _serving.pop(id(stack), None)

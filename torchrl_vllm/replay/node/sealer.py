@@ -50,8 +50,7 @@ class Sealer:
         stop = min(start + _STEP_ROWS, length)
         if len(slots := start + np.flatnonzero(ledger.slots[start:stop, SEAL] == 0)):
             cells = ledger.slots[slots, CELL]
-            sizes = self.files.spans(cells)[..., 1].sum(0) + self.files.schema.column_bytes
-            count = max(1, int(sizes.cumsum().searchsorted(_STEP_BYTES)))
+            count = max(1, int(self.files.row_bytes(cells).cumsum().searchsorted(_STEP_BYTES)))
             ledger.slots[slots[:count], SEAL] = self._of(cells[:count])
             stop = int(slots[count]) if count < len(slots) else stop
         # A round is over the whole capacity, since the node may fill up before it ends.

@@ -97,10 +97,7 @@ def of_files(meta: Meta, state: np.ndarray, slots: np.ndarray, files: RowFiles |
     cells = slots[:, CELL].copy()
     if files is None:
         return Contents(meta, state, slots, np.zeros((0, CELL_WORDS), np.int64), cells, no_rows)
-    numbers, sizes = (
-        range(len(files.schema.fields)),
-        files.spans(cells)[..., 1].sum(0) + files.schema.column_bytes,
-    )
+    numbers, sizes = range(len(files.schema.fields)), files.row_bytes(cells)
     return Contents(
         meta, state, slots, files.cells.words[cells], sizes, lambda at: files.read(cells[at], numbers)
     )

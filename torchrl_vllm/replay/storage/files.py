@@ -87,6 +87,9 @@ class RowFiles:
         found = [self.columns[number].words.take(cells, 0) for number in numbers]
         return np.array(found, np.int64).reshape(len(numbers), len(cells), 2)
 
+    def row_bytes(self, cells: np.ndarray) -> np.ndarray:
+        return self.spans(cells)[..., 1].sum(0) + self.schema.column_bytes
+
     def size_of(self, cells: np.ndarray) -> int:
         in_heap = int(self.spans(cells)[..., 1].sum()) if self.schema.in_heap else 0
         return len(cells) * self.schema.column_bytes + in_heap
