@@ -151,6 +151,15 @@ def test_a_flush_seals_every_row_although_the_node_grew_meanwhile(tmp_path, monk
         assert checked_ids(node) == list(range(50))
 
 
+def test_a_flush_says_so_if_a_file_is_gone(tmp_path):
+    with ReplayBufferNode(4, scratch_dir=tmp_path / "node") as node:
+        node.extend(rows([0]))
+        (node.scratch_dir / "heap").rename(tmp_path / "heap")
+        with pytest.raises(ReplayError, match="Cannot force"):
+            node.flush()
+        (tmp_path / "heap").rename(node.scratch_dir / "heap")
+
+
 def turns(*rewards, query="q"):
     def turn(reward):
         after = {"reward": torch.tensor([[float(reward)]]), "done": torch.ones(1, dtype=torch.bool)}

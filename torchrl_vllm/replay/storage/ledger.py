@@ -64,7 +64,7 @@ class Ledger:
         if with_rows:
             logger.info("Converting %s to replay format %d. This needs room for a copy.", self.folder, FORMAT)
         else:
-            self._sync(*directory.row_files(self.meta))
+            self._sync(*directory.row_files(self.meta), missing_ok=not len(found.slots))
         with directory.replacing(self.folder) as draft:
             (contents.write if with_rows else contents.write_ledger)(found, draft)
         with failing_as(f"Cannot convert {self.folder}", "Its rows are whole; open it again"):
@@ -136,13 +136,14 @@ class Ledger:
 
     def flush(self) -> None:
         """Every row must have its seal."""
-        waiting = [str(path) for path in (*self.folder.glob(f"{WAITING}/*"), *self.folder.glob(WAITING))]
-        self._sync(*directory.row_files(self.meta), *self._files, *waiting, ".")
+        for path in (*self.folder.glob(f"{WAITING}/*"), *self.folder.glob(WAITING)):
+            self._sync(str(path), missing_ok=True)  # Its group may have become whole a moment ago.
+        self._sync(*directory.row_files(self.meta), *self._files, ".")
         self.state[UNFLUSHED], self._marked = 0, False
         self._sync("state")
 
-    def _sync(self, *names: str) -> None:
+    def _sync(self, *names: str, missing_ok: bool = False) -> None:
         with failing_as(f"Cannot force {self.folder} to disk", "Its rows may not survive a power loss"):
             for name in names:
-                with contextlib.suppress(FileNotFoundError):  # A waiting part's group has become whole.
+                with contextlib.suppress(FileNotFoundError) if missing_ok else contextlib.nullcontext():
                     disk.sync(self.folder / name)
