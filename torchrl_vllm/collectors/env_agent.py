@@ -10,6 +10,7 @@ from tensordict import NonTensorData, TensorDict, TensorDictBase, lazy_stack
 from torch import Tensor
 
 from ..net.threads import background
+from ..rollouts.ask import Ask
 from ..rollouts.episode import Episode
 from .history import messages_of, with_reply
 
@@ -31,8 +32,9 @@ class EnvAgent:
             td, reward = await asyncio.wrap_future(busy), 0.0
             for _ in range(self._max_turns):
                 messages = messages_of(td[0]["history"].prompt)
-                reply = await episode.chat(messages)
-                busy = background(self._step, env, td, reply["content"])
+                [reply] = await episode._turn(Ask(messages))
+                # With its reasoning, which an environment's own parsers and rewards look for in the text.
+                busy = background(self._step, env, td, reply.decoded.completion.text)
                 td, gained, done = await asyncio.wrap_future(busy)
                 reward += gained
                 # Without a tool's result or another message, the model has nothing to answer.

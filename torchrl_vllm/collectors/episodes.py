@@ -236,10 +236,12 @@ class EpisodeCollector(BaseCollector):
             raise self._error
 
     def stats(self) -> dict[str, int]:
-        """Episodes ``running``, finished (``episodes``) and ``failed``; ``groups``, and ``stale`` ones."""
-        return {
-            name: self._runner.counts[name] for name in ("running", "episodes", "failed", "groups", "stale")
-        }
+        """Episodes ``running``, finished (``episodes``) and ``failed``; ``groups``, and ``stale`` ones.
+
+        ``rows`` are those of the finished episodes. There are more of them if an agent rewrites its history.
+        """
+        names = ("running", "episodes", "rows", "failed", "groups", "stale")
+        return {name: self._runner.counts[name] for name in names}
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from torchrl.envs.llm.transforms import IncrementalTokenizer
 from torchrl.modules.llm.policies import ChatHistory
 
 from ..net.messages import Json
+from ..rollouts.chat.encoding import MARK, Encoder
+from .history_text import TextKeeping, encoder_for
 from .masks import shared_length
 
 if TYPE_CHECKING:
@@ -48,31 +51,40 @@ class Turns:
         self._tokenizer, self._template, self._retokenize = tokenizer, template, retokenize
         self._warned = False
 
+    @property
+    def _encoder(self) -> Encoder:
+        return encoder_for(self._tokenizer, self._template["chat_template"])
+
     def _render(self, history: History, prompting: bool) -> str:
+        """With marks in the outside text."""
+        marking = TextKeeping(self._tokenizer, leaves_marks=True)
         return history.apply_chat_template(
-            tokenizer=self._tokenizer, add_generation_prompt=prompting, **self._template
+            tokenizer=marking, add_generation_prompt=prompting, **self._template
         )
 
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
-
     def decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return self._encoder.decode(tokens)
 
     def _extend(self, tokens: list[int], text: str) -> list[int] | None:
         """``tokens`` and more that together spell ``text``, if it begins with them."""
-        if not tokens or not text.startswith(known := self.decode(tokens)):
+        if not tokens or not text.replace(MARK, "").startswith(known := self.decode(tokens)):
             return None
-        # With the last token in front, a tokenizer adds no space of its own.
-        after_last = self._encode(self.decode(tokens[-1:]) + text[len(known) :])
-        return tokens + (
-            after_last[1:] if after_last[:1] == tokens[-1:] else self._encode(text[len(known) :])
-        )
+        place = len(known)
+        for mark in re.finditer(MARK, text):
+            if mark.start() < place:
+                place += len(MARK)
+        return tokens + self._encoder.after(tokens[-1], text[place:])
+
+    def is_forged(self, history: History, tokens: list[int]) -> bool:
+        """Whether these are the history's tokens, but with control tokens where a message only spells them."""
+        if all(self._encoder.marked(message) == message for message in messages_of(history)):
+            return False
+        return self.decode(tokens) == self._render(history, prompting=True).replace(MARK, "")
 
     def prompt(self, history: History, last_turn: list[int]) -> list[int]:
         """``last_turn`` is what the environment carried over, which may be another episode's."""
         text = self._render(history, prompting=True)
-        return self._extend(last_turn, text) or self._encode(text)
+        return self._extend(last_turn, text) or self._encoder.encode(text)
 
     def close(self, prompt: History, tokens: list[int], response: list[int], stopped: bool) -> Closed:
         """The template writes the token that ends a turn, so the message must not have it too."""
@@ -80,7 +92,7 @@ class Turns:
         history = with_reply(prompt, self.decode(response[:-1] if has_end else response))
         sampled, text = tokens + response, self._render(history.full, prompting=False)
         full = self._extend(sampled, text) or sampled
-        if self._retokenize and full != (rendered := self._encode(text)):
+        if self._retokenize and full != (rendered := self._encoder.encode(text)):
             kept = shared_length(sampled, rendered)
             if kept < len(sampled) and not self._warned:
                 self._warned = True

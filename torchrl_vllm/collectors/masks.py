@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
+
+from .history_text import TextKeeping
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -19,8 +21,9 @@ def assistant_mask(
     """
 
     def encode(count: int, prompting: bool) -> list[int]:
-        return tokenizer.apply_chat_template(
-            messages[:count], chat_template=template, add_generation_prompt=prompting, return_dict=False
+        options = {"chat_template": template, "add_generation_prompt": prompting, "return_dict": False}
+        return cast(
+            list[int], TextKeeping(tokenizer).apply_chat_template(messages[:count], tokenize=True, **options)
         )
 
     special = {

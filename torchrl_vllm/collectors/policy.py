@@ -23,6 +23,7 @@ from ..rollouts.pool import EnginePool
 from ..rollouts.sampling import reported_temperature
 from . import masks, padding
 from .history import Closed, Turns, fit, mend_incremental_tokenizer, messages_of
+from .history_text import mend_history
 
 _NO_TOKEN = -1
 # vLLMWrapper reads these itself. It drops most other fields of SamplingParams without a word.
@@ -224,6 +225,7 @@ class vLLMPolicy(vLLMWrapper):
             self.prefer_tokens
             and prompt is not None
             and (full is None or not full[: len(prompt)].equal(prompt))
+            and not self._turns.is_forged(history, prompt.tolist())
         ):
             return prompt.tolist()
         return self._turns.prompt(history, last)
@@ -306,6 +308,7 @@ for _work in ("generate", "logprobs"):
         if (_name := f"_from_vllm_{_work}_{_input}") not in vars(vLLMPolicy):
             setattr(vLLMPolicy, _name, _stamped(_name))
 mend_incremental_tokenizer()
+mend_history()
 
 
 @functools.cache

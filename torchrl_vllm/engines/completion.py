@@ -92,6 +92,14 @@ class Sample:
         for values in (self.token_ids, self.logprobs, self.token_versions, self.top_logprobs):
             del values[length:]
 
+    def so_far(self) -> Completion:
+        """A copy of what has come, as if it broke off here. It has neither text nor prompt."""
+        tokens, logprobs, versions = list(self.token_ids), list(self.logprobs), list(self.token_versions)
+        tables = list(self.top_logprobs) or None
+        return Completion(
+            "", tokens, logprobs, versions[0], versions, "abort", [], None, tables, engine=self.engine
+        )
+
     def completion(self) -> Completion:
         ending, prompt = self.ending, [] if isinstance(self.prompt, str) else list(self.prompt)
         assert ending is not None

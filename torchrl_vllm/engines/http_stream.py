@@ -250,9 +250,30 @@ class HTTPStream:
                 raise EngineError("a sync broke the request off")
             await self.refresh()
         if wants_text and alternatives:
-            attempt.text = (await self._post("/detokenize", {"tokens": attempt.token_ids}))["prompt"]
+            attempt.text = await self._text(attempt, sampling, choice)
         versions = [label.version for label, count in spans for _ in range(count)]
         attempt.deliver(len(versions), versions, **_ending(attempt, sampling, reply, choice))
+
+    async def _text(self, attempt: _Attempt, sampling: Json, choice: Json) -> str:
+        """What text mode gives: without the token or the string that stopped it, and without special tokens."""
+        tokens, stop = attempt.token_ids, choice.get("stop_reason")
+        keeps_stop = sampling.get("include_stop_str_in_output")
+        if choice["finish_reason"] == "stop" and not isinstance(stop, str) and not keeps_stop:
+            tokens = tokens[:-1]
+        if not tokens:
+            return ""
+        options = {
+            k: sampling[k] for k in ("skip_special_tokens", "spaces_between_special_tokens") if k in sampling
+        }
+        body = {
+            "generate_responses": [{"choices": [{"index": 0, "token_ids": tokens}]}],
+            "prompt_token_ids": [attempt.prompt[-8:]],  # They tell whether the text starts with a space.
+            "completion_request": {"prompt": "-", **options},
+        }
+        text = (await self._post("/v1/completions/derender", body))["choices"][0]["text"]
+        if isinstance(stop, str) and (place := text.rfind(stop)) >= 0:
+            return text[: place + len(stop) if keeps_stop else place]
+        return text
 
     async def _send(self, attempt: _Attempt, body: Json, episode: str | None) -> tuple[Json, Json]:
         """The last reply, and its one choice."""

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import json
-import logging
-import secrets
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ..errors import ConfigError
 from ..net.messages import Json
-from ..rollouts.template import Template, tidy_messages
+from ..rollouts.chat.messages import tidy_messages
+from ..rollouts.chat.template import Templates, Wanted
 from .keys import Config
 from .prompts import Row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-logger = logging.getLogger("torchrl_vllm")
 _MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 
 
@@ -89,39 +87,22 @@ class Renderer:
             self._system = (
                 "You are helpful."  # Shorter than most templates' own, and prompts are most of the work.
             )
-        self._checked: set[object] = set()
+        self._templates = Templates(tokenizer)
 
     def tokens(self, prompt: Prompt) -> list[int]:
         messages = prompt.messages
         if self._system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
         options = {**self._config.rollout.chat_template_kwargs, **(prompt.template_options or {})}
-        if self._tokenizer.chat_template is None and "chat_template" not in options:
+        if not self._templates.has_one(options):
             if prompt.tools:
                 raise ValueError("The model has no chat template to show it the tools. Remove that column.")
+            # Such a prompt is the model's input as its author has rendered it.
             return self._tokenizer.encode("\n\n".join(message["content"] for message in messages))
-        tools = prompt.tools or options.get("tools")
-        template = Template(self._tokenizer, tools, options)
-        if (form := (bool(tools), *(message["role"] for message in messages))) not in self._checked:
-            _check_roles(template, messages)
-            if tools and template.render(messages) == Template(self._tokenizer, None, options).render(
-                messages
-            ):
-                raise ValueError(
-                    "The model's chat template leaves out the tools. Remove or rename that column, or give a "
-                    "template that shows them as rollout.chat_template_kwargs.chat_template."
-                )
-            self._checked.add(form)
-        return template.whole(messages)
-
-
-def _check_roles(template: Template, messages: list[Json]) -> None:
-    """Many templates pass over one that they do not know."""
-    marks = [secrets.token_hex(8) for _ in messages]
-    marked = [{**m, "content": m["content"] + mark} for m, mark in zip(messages, marks, strict=True)]
-    text = template.render(marked)
-    for message, mark in zip(messages, marks, strict=True):
-        if mark not in text and message["role"] == "system":
-            logger.warning("The chat template leaves out the system message.")
-        elif mark not in text and message["role"] != "assistant":
-            raise ValueError(f"The chat template leaves out a message of the role {message['role']!r}.")
+        tools, template = prompt.tools or options.get("tools"), self._templates.of(options)
+        if tools and not template.shows_tools:
+            raise ValueError(
+                "The model's chat template leaves out the tools. Remove or rename that column, or give a "
+                "template that shows them as rollout.chat_template_kwargs.chat_template."
+            )
+        return template.whole(messages, Wanted(tools), may_lose_system=True).tokens

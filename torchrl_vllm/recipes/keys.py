@@ -23,6 +23,10 @@ class Rollout:
     temperature: float = _key(1.0, "for sampling; evaluation is greedy")
     stop: list[str] = _key([], "strings that end a completion")
     chat_template_kwargs: dict[str, Any] = _key({}, "for the chat template, such as {enable_thinking: false}")
+    tool_parser: str | None = _key(
+        None,
+        "one of vLLM's parsers for an agent's tool calls; by default they are read in the template's own form",
+    )
     max_prompt_tokens: int | None = _key(
         None, "the longest prompt; by default, whatever leaves room to answer"
     )

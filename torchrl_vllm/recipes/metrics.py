@@ -10,7 +10,7 @@ from ..net.messages import Json
 
 NAMES = (
     *("reward", "reward_std", "no_advantage", "unscored", "failed"),
-    *("completion_length", "truncated", "tokens_per_second"),
+    *("completion_length", "truncated", "rows_per_episode", "tokens_per_second"),
     *("loss", "kl", "entropy", "clip_fraction", "grad_norm", "lr", "logprob_gap"),
     *("held_out_reward", "sync_seconds", "staleness", "reruns", "seconds"),
 )
@@ -38,6 +38,7 @@ def of_rollouts(records: list[Json], seconds: float) -> dict[str, float]:
         "failed": (len(records) - len(ended)) / len(records),
         "completion_length": statistics.fmean(record["tokens"] for record in ended or records),
         "truncated": statistics.fmean(record["finish_reason"] == "length" for record in ended or records),
+        "rows_per_episode": statistics.fmean(record.get("rows", 1) for record in ended or records),
         "tokens_per_second": sum(record["tokens"] for record in records) / seconds,
         **{name: mean_reward(values) for name, values in named.items()},
     }

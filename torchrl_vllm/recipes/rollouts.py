@@ -75,7 +75,9 @@ class Rollouts:
     ) -> None:
         self._config, self._tokenizer, self._rewards, self._agent = config, tokenizer, rewards, agent
         self._renderer = Renderer(config, tokenizer)
-        self.pool = EnginePool(engines, tokenizer=tokenizer, timeout=config.sync.timeout)
+        self.pool = EnginePool(
+            engines, tokenizer=tokenizer, tool_parser=config.rollout.tool_parser, timeout=config.sync.timeout
+        )
         self._collectors: list[EpisodeCollector] = []
         self._closed = False
 
@@ -170,6 +172,7 @@ class Rollouts:
             "completion": self._said(outcome) if self._agent else outcome.completion,
             "rewards": parts,
             "tokens": len(outcome.token_ids),
+            "rows": outcome.rows,
             "finish_reason": outcome.finish_reason,
             "reward": outcome.reward,
             "advantage": outcome.advantage,
@@ -182,8 +185,7 @@ class Rollouts:
     def _said(self, outcome: Outcome) -> str:
         """Each of an agent's conversations, from its first reply on."""
         return "\n".join(
-            self._tokenizer.decode(chain[-1].tokens[len(chain[0].completion.prompt_token_ids) :])
-            for chain in chains(outcome._turns)
+            self._tokenizer.decode(chain[-1].tokens[chain[0].start :]) for chain in chains(outcome._turns)
         )
 
 

@@ -4,37 +4,35 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import math
 import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from ..engines.completion import Completion, Sample
+from ..engines.completion import Completion, Sample, check_finite
+from ..engines.sampling import check_prompts
 from ..errors import EngineError, EpisodeError
 from ..net.messages import Json
+from ..net.threads import background
+from .ask import Ask, openai_ask
+from .conversations import Reply
 from .job import can_resume
+from .planning import Plan, Planner
+from .record import Record
 from .router import Affinity
 from .rows import Turn, make_rows
-from .sampling import EpisodeSampling
-from .template import Template, essence, first_question, tidy_messages
-from .tools import ToolParser, calling, forced_call_schema
+from .sampling import EpisodeSampling, is_forcing, needs_rescoring
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
-    from transformers import PreTrainedTokenizerBase
 
     from .pool import EnginePool
 
-_SWEEP_SECONDS = 1.0
-
-
-class Reply(NamedTuple):
-    message: Json
-    completion: Completion
+# A prompt with more new messages or characters than these is made on a thread, so that other episodes go on.
+_FEW_MESSAGES, _FEW_CHARACTERS = 32, 1 << 14
 
 
 class Episode:
@@ -43,19 +41,16 @@ class Episode:
     A turn whose messages extend an earlier turn's gets that turn's token ids, plus what the chat template adds.
 
     Attributes:
-        api_key: What an OpenAI client needs to speak in this episode.
+        api_key: What a client needs to speak in this episode.
     """
 
-    def __init__(
-        self, pool: EnginePool, parser: ToolParser, rules: EpisodeSampling, template_options: Json
-    ) -> None:
+    def __init__(self, pool: EnginePool, planner: Planner, rules: EpisodeSampling) -> None:
         self.api_key = f"sk-{secrets.token_hex(24)}"
-        self._pool, self._parser, self._rules, self._template_options = pool, parser, rules, template_options
+        self._pool, self._planner, self._rules = pool, planner, rules
+        self._limit: int = pool._info["max_model_len"]
         self._affinity = Affinity(secrets.token_hex(8))
-        self._turns: list[Turn] = []
+        self._record = Record(rules.temperature, pool._notify)
         self._requests: set[Future[list[Completion]]] = set()
-        self._query = ""
-        self._transcript: list[Json] = []
         self._engine_failure: EngineError | None = None  # Until a later turn succeeds.
         self._used = time.monotonic()
         self._ended: str | None = None
@@ -73,10 +68,6 @@ class Episode:
             raise EpisodeError("This episode's pool does not serve. Call pool.serve() first.")
         return self._pool._server.url
 
-    @property
-    def _tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._pool.tokenizer
-
     async def chat(
         self, messages: Sequence[object], tools: Sequence[Json] | None = None, **sampling: Any
     ) -> Json:
@@ -85,50 +76,82 @@ class Episode:
         Args:
             messages: The whole conversation so far.
             tools: In OpenAI's form.
-            **sampling: ``tool_choice``, and fields of ``vllm.SamplingParams``. By default, a reply may fill
-                the context.
+            **sampling: Fields of ``vllm.SamplingParams``, and those of a chat completion that shape the reply,
+                such as ``tool_choice`` or ``reasoning_effort``. By default, a reply may fill the context.
         """
         if sampling.get("n", 1) != 1:
             raise ValueError("chat gives one message. For several, call it several times.")
-        return (await self._turn(messages, tools, sampling))[0].message
+        [reply] = await self._turn(openai_ask(messages, tools, sampling))
+        return reply.as_openai()
 
-    async def _turn(
-        self,
-        given: Sequence[object],
-        offered: Sequence[Json] | None,
-        options: Json,
-        on_tokens: Callable[[Sample], None] | None = None,
-    ) -> list[Reply]:
-        """``on_tokens`` is called only where the reply is sure to be text that begins with those tokens."""
-        self._check_open()
-        messages, tools = tidy_messages(given), _checked_tools(offered)
-        self._transcript = messages
-        choice = options.get("tool_choice") or "auto"
-        sampling = self._sampling(options, tools, choice)
-        parent, prompt = self._prompt(messages, tools)
-        if len(prompt) >= (limit := self._pool._info.get("max_model_len", math.inf)):
-            raise ContextLengthError(
-                f"The messages have {len(prompt)} tokens, and the engine's limit is {limit}."
-            )
-        parses = tools is not None and choice != "none"
-        live = None if parses or not can_resume(sampling) or sampling.get("n", 1) > 1 else on_tokens
-        pool, affinity = self._pool, self._affinity
-        sampled = await self._ask(lambda: pool._submit([prompt], sampling, affinity=affinity, on_tokens=live))
-        rescored = await self._ask(
-            lambda: pool._rescored(sampled, sampling, self._rules.temperature, affinity)
-        )
-        replies = [Reply(self._message(c, tools if parses else None, choice), c) for c in sampled]
-        said = list(map(essence, messages))
+    async def _plan(self, ask: Ask, limit: int) -> Plan:
+        if ask.tokens is not None:
+            [prompt] = check_prompts([ask.tokens])
+            with self._lock:
+                self._check_open()
+                return self._planner.of_tokens(list(map(int, prompt)), self._record.extended_by, limit)
         with self._lock:
             self._check_open()
-            self._query, self._engine_failure = self._query or first_question(messages), None
-            for (message, completion), own in zip(replies, rescored, strict=True):
-                self._transcript = [*messages, *tidy_messages([message])]
-                turn = self._rules.turn(sampling, completion, own, self._query)
-                turn.parent, turn.messages, turn.tools = parent, [*said, essence(self._transcript[-1])], tools
-                turn.stop_token = self._stop_token(completion, sampling)
-                self._turns.append(turn)
-        return replies
+            conversation = self._record.follow(ask.messages, limit)
+        new = conversation.messages(said.index if (said := conversation.last_reply()) else 0)
+        if len(new) <= _FEW_MESSAGES and len(repr((new, ask.tools))) <= _FEW_CHARACTERS:
+            return self._planner.of_messages(ask, conversation, limit)
+        return await asyncio.wrap_future(background(self._planner.of_messages, ask, conversation, limit))
+
+    async def _turn(self, ask: Ask, on_growth: Callable[[Reply], None] | None = None) -> list[Reply]:
+        """``on_growth`` may get the reply while it grows. What it has got is a turn, also if this is cancelled."""
+        asked, self._used = self._pool._checked(ask.sampling), time.monotonic()
+        plan = await self._plan(ask, self._limit)
+        sampling, decoder = self._planner.complete(ask, plan, self._rules.of_turn(asked), self._limit)
+        pool, affinity, temperature = self._pool, self._affinity, self._rules.temperature
+        # A reply that is sent as it grows must be fit for a row at any length.
+        is_final = can_resume(sampling) and not is_forcing(sampling)
+        if not is_final or sampling.get("n", 1) > 1 or needs_rescoring(pool.engines, sampling, temperature):
+            on_growth = None
+        loop, growing, is_over = asyncio.get_running_loop(), None, False
+
+        def grow(so_far: Completion) -> None:
+            nonlocal growing
+            with contextlib.suppress(EpisodeError, EngineError), self._lock:
+                self._check_open()
+                is_wanted = not is_over and not (growing and growing.is_settled)
+                if on_growth and is_wanted and (decoded := decoder.so_far(check_finite(so_far))):
+                    growing = self._record.add(plan, decoded, decoded.completion, growing)
+                    growing.decoder = decoder
+                    on_growth(growing)
+
+        def on_tokens(sample: Sample) -> None:
+            if sample.ending is None and sample.token_ids and not loop.is_closed():
+                loop.call_soon_threadsafe(grow, sample.so_far())
+
+        try:
+            listener = on_tokens if on_growth else None
+            sampled = await self._ask(
+                lambda: pool._submit([plan.prompt], sampling, affinity=affinity, on_tokens=listener)
+            )
+        except (EngineError, ValueError):
+            self._retract([growing] if growing else [])
+            raise
+        finally:
+            is_over = True
+        decoded = list(map(decoder.whole, sampled))
+        sampled = [each.completion for each in decoded]
+        rescored = await self._ask(lambda: pool._rescored(sampled, sampling, temperature, affinity))
+        with self._lock:
+            self._check_open()
+            self._engine_failure = None
+            if growing is not None and growing.is_settled:
+                return [growing]
+            return [
+                self._record.add(plan, each, self._rules.trained(sampling, each.completion, own), growing)
+                for each, own in zip(decoded, rescored, strict=True)
+            ]
+
+    def _retract(self, replies: list[Reply]) -> None:
+        """The agent never got these."""
+        with self._lock:
+            for reply in replies:
+                self._record.remove(reply)
 
     async def _ask(self, submit: Callable[[], Future[list[Completion]]]) -> list[Completion]:
         """A request that ends with this episode."""
@@ -147,47 +170,6 @@ class Episode:
         finally:
             self._used = time.monotonic()
             self._requests.discard(request)
-
-    def _sampling(self, options: Json, tools: list[Json] | None, choice: str | Json) -> Json:
-        asked = self._pool._checked({name: value for name, value in options.items() if name != "tool_choice"})
-        sampling = {**self._rules.of_turn(asked), "detokenize": True}
-        if choice not in ("auto", "none"):
-            sampling["structured_outputs"] = {"json": forced_call_schema(tools or [], choice)}
-        elif tools and choice == "auto":
-            # Some models mark their calls with such tokens.
-            sampling.setdefault("skip_special_tokens", False)
-        return sampling
-
-    def _prompt(self, messages: list[Json], tools: list[Json] | None) -> tuple[Turn | None, list[int]]:
-        """The turn that these messages go on from, and their token ids."""
-        template, said = (
-            Template(self._tokenizer, tools, self._template_options),
-            list(map(essence, messages)),
-        )
-        earlier = [
-            t for t in reversed(self._turns) if t.tools == tools and t.messages == said[: len(t.messages)]
-        ]
-        if parent := max(earlier, key=lambda turn: len(turn.messages), default=None):
-            suffix = template.after_reply(messages, len(parent.messages) - 1, parent.stop_token)
-            if suffix is not None:
-                return parent, parent.tokens + suffix
-        return None, template.whole(messages)
-
-    def _stop_token(self, completion: Completion, sampling: Json) -> int | None:
-        last, tokenizer = completion.token_ids[-1], self._tokenizer
-        is_stop = last in (sampling.get("stop_token_ids") or ()) or not tokenizer.decode(
-            [last], skip_special_tokens=True
-        )
-        return last if completion.finish_reason == "stop" and is_stop else None
-
-    def _message(self, completion: Completion, tools: list[Json] | None, choice: str | Json) -> Json:
-        message = None
-        if tools and choice == "auto":
-            message = self._parser(completion.text, completion.prompt_token_ids, tools)
-        elif tools:
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # It was cut short.
-                message = calling(None, [json.loads(completion.text)])
-        return message or {"role": "assistant", "content": completion.text}
 
     def _check_open(self) -> None:
         if self._ended is not None:
@@ -219,67 +201,8 @@ class Episode:
     def _end(self, how: str) -> list[Turn]:
         with self._lock:
             self._check_open()
-            self._ended, turns, self._turns = how, self._turns, []
+            self._ended, turns = how, self._record.close()
         self._pool._episodes.remove(self)
         for request in list(self._requests):
             request.cancel()
         return turns
-
-
-class ContextLengthError(ValueError):
-    """A conversation has outgrown the engine's context."""
-
-
-def _checked_tools(tools: Sequence[Json] | None) -> list[Json] | None:
-    try:
-        if all(isinstance(tool["function"]["name"], str) for tool in tools or ()):
-            return json.loads(json.dumps(list(tools))) if tools else None
-    except (KeyError, TypeError):
-        pass
-    raise ValueError(
-        'Each tool has the form {"type": "function", "function": {"name": ..., "parameters": ...}}.'
-    )
-
-
-class Episodes:
-    """A pool's open episodes, by their keys."""
-
-    def __init__(self, limit: int, expiry: float) -> None:
-        self._limit, self._expiry = limit, expiry
-        self._open: dict[str, Episode] = {}
-        self._swept = 0.0
-        self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        self._sweep()
-        return len(self._open)
-
-    def add(self, episode: Episode) -> Episode:
-        self._sweep()
-        with self._lock:
-            if len(self._open) >= self._limit:
-                raise EpisodeError(
-                    f"{self._limit} episodes are open. Finish or close some, or raise max_episodes."
-                )
-            self._open[episode.api_key] = episode
-        return episode
-
-    def find(self, key: str) -> Episode | None:
-        self._sweep()
-        return self._open.get(key)
-
-    def remove(self, episode: Episode) -> None:
-        self._open.pop(episode.api_key, None)
-
-    def _sweep(self) -> None:
-        if (now := time.monotonic()) - self._swept < min(_SWEEP_SECONDS, self._expiry / 10):
-            return
-        self._swept = now
-        for episode in list(self._open.values()):
-            if now - episode._used > self._expiry and not episode._requests:
-                with contextlib.suppress(EpisodeError):
-                    episode._end(f"expired after {self._expiry:g} s without a turn (episode_expiry)")
-
-    def close(self) -> None:
-        for episode in list(self._open.values()):
-            episode.close()

@@ -12,7 +12,7 @@ import torch
 
 from ..errors import EngineError
 from ..net.messages import Json
-from .rows import Turn, make_rows
+from .rows import Turn, chains, make_rows
 from .scores import Scores, as_scores
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Outcome:
     Attributes:
         completion: The text of its last reply.
         token_ids: All tokens that the model generated in it.
+        rows: How many it makes: one for each unbroken conversation.
         finish_reason: Of its last reply.
         messages: An agent's last conversation.
         error: Why it failed, if it did.
@@ -47,6 +48,10 @@ class Outcome:
     @property
     def token_ids(self) -> list[int]:
         return [token for turn in self._turns for token in turn.completion.token_ids]
+
+    @property
+    def rows(self) -> int:
+        return len(chains(self._turns))
 
     @property
     def finish_reason(self) -> str | None:

@@ -7,16 +7,19 @@ import contextlib
 import inspect
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from ..engines.completion import Completion
 from ..errors import EpisodeError
 from ..net.messages import Json
 from ..net.threads import background
+from .chat.messages import first_question, tidy_messages
+from .chat.replies import Setting
+from .chat.template import Wanted
+from .decoding import Decoder, hides_reasoning
 from .episode import Episode
 from .groups import Outcome
 from .pool import EnginePool
 from .rows import Turn
-from .template import Template, first_question, tidy_messages
 
+_OPENING_TOKENS = 32  # A template opens reasoning with no more.
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 """What users' code may raise."""
 
@@ -65,7 +68,7 @@ async def play_agent(
             failure = error
         with contextlib.suppress(EpisodeError):  # The agent has ended it, or it has expired.
             outcome._turns = episode._end("has finished")
-    outcome.messages = episode._transcript
+    outcome.messages = episode._record.transcript
     outcome.completion = outcome._turns[-1].completion.text if outcome._turns else ""
     # An agent that swallows its engine's failure returns a reward that the policy has not earned.
     failure = episode._engine_failure or failure
@@ -89,11 +92,16 @@ async def play_prompt(
         if _is_cancelling():
             raise
         return [Outcome(error=error) for _ in range(count)]
-    return [Outcome(_text(pool, turn.completion, options), _turns=[turn]) for turn in turns]
+    return [Outcome(_text(pool, turn, options), _turns=[turn]) for turn in turns]
 
 
-def _text(pool: EnginePool, completion: Completion, options: Json) -> str:
+def _text(pool: EnginePool, turn: Turn, options: Json) -> str:
     """The engine decodes only where it has to look for stop strings."""
+    completion, template_options = turn.completion, options.get("chat_template_kwargs") or {}
+    template = pool._templates.of(template_options) if pool._templates.has_one(template_options) else None
+    if template is not None and hides_reasoning(template):
+        opened = template.reader.ends_in_reasoning(template.encoder.decode(turn.added[-_OPENING_TOKENS:]))
+        return Decoder(template, Setting(opened), turn.added, options).whole(completion).completion.text
     if options.get("stop"):
         return completion.text
     skip = options.get("skip_special_tokens", True)
@@ -110,12 +118,11 @@ async def _complete(pool: EnginePool, prompt: object, count: int, options: Json)
         tokens, query = list(prompt), pool.tokenizer.decode(prompt)
     else:
         messages = tidy_messages(prompt)
-        tokens, query = (
-            Template(pool.tokenizer, None, template_options).whole(messages),
-            first_question(messages),
-        )
+        tokens = pool._templates.of(template_options).whole(messages, Wanted(), may_lose_system=True).tokens
+        query = first_question(messages)
     rules = pool._episode_sampling(options, training=True)
     sampling = {**rules.of_turn({}), "n": count, "detokenize": bool(options.get("stop"))}
     sampled = await asyncio.wrap_future(pool._submit([tokens], sampling))
     rescored = await asyncio.wrap_future(pool._rescored(sampled, sampling, rules.temperature))
-    return [rules.turn(sampling, *pair, query) for pair in zip(sampled, rescored, strict=True)]
+    trained = [rules.trained(sampling, *pair) for pair in zip(sampled, rescored, strict=True)]
+    return [Turn.after(None, tokens, completion, rules.temperature, query) for completion in trained]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import os
 import secrets
 import threading
@@ -24,21 +25,26 @@ from ..net.messages import Json
 from ..net.threads import background
 from ..wire.protocol import Generate, Prompt
 from ..wire.samples import is_greedy
-from .episode import Episode, Episodes
+from .chat.template import Templates
+from .episode import Episode
+from .episodes import Episodes
 from .job import Job
+from .planning import Planner
 from .rescoring import rescored
 from .router import Affinity, Router
 from .sampling import EpisodeSampling, needs_rescoring
-from .tools import ToolParser, tool_parser_for
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from .server import Server
+    from .server.app import Server
+
+logger = logging.getLogger("torchrl_vllm")
 
 _NOTE_SECONDS = 0.1  # The most that is lost of a request when its engine dies.
 _LIVE_SECONDS = 0.02
 _STATS_SECONDS = 5.0
+_MOST_NOTICES = 100
 
 
 class PoolStats(TypedDict):
@@ -62,8 +68,8 @@ class EnginePool:
     Args:
         engines: One engine or several; a ``vllm.LLM`` counts as one.
         tokenizer: A tokenizer or its name, for episodes. By default, the first engine's.
-        tool_parser: The name of one of vLLM's tool-call parsers. By default the tokenizer's
-            ``response_template`` is used, or else JSON between ``<tool_call>`` tags.
+        tool_parser: The name of one of vLLM's tool-call parsers. By default, calls are read in the form in which
+            the chat template writes them.
         timeout: Seconds that a request waits when no engine is in service.
         max_episodes: The most episodes that may be open.
         episode_expiry: Seconds without a turn after which an open episode is dropped.
@@ -101,10 +107,11 @@ class EnginePool:
             "episode_expiry": episode_expiry,
         }
         self._timeout, self._tokenizer, self._parser_name = timeout, tokenizer, tool_parser
-        self._parser: ToolParser | None = None
+        self._chat_templates: Templates | None = None
         self._loading: Future[PreTrainedTokenizerBase] | None = None
         self._episodes = Episodes(max_episodes, episode_expiry)
         self._overridden: set[str] = set()  # The sampling options that the log has named.
+        self._noticed: set[str] = set()
         self._running: tuple[LoopThread, Router] | None = None
         self._server: Server | None = None
         self._closed = False
@@ -267,28 +274,39 @@ class EnginePool:
         """
         if self._closed:
             raise EngineError("This pool was closed.")
-        self._parser = self._parser or tool_parser_for(self.tokenizer, self._parser_name)
-        rules = self._episode_sampling(sampling, training)
-        return self._episodes.add(Episode(self, self._parser, rules, chat_template_kwargs or {}))
+        planner = Planner(self._templates, dict(chat_template_kwargs or {}), self._notify)
+        return self._episodes.add(Episode(self, planner, self._episode_sampling(sampling, training)))
+
+    @property
+    def _templates(self) -> Templates:
+        self._chat_templates = self._chat_templates or Templates(self.tokenizer, self._parser_name)
+        return self._chat_templates
+
+    def _notify(self, line: str, detail: str = "") -> None:
+        """A line is a warning the first time, since each episode of an agent is apt to give it again."""
+        is_new = line not in self._noticed and len(self._noticed) < _MOST_NOTICES
+        if is_new:
+            self._noticed.add(line)
+        logger.log(logging.WARNING if is_new else logging.DEBUG, "%s%s", line, detail)
 
     def _episode_sampling(self, pinned: Json, training: bool) -> EpisodeSampling:
         checked = check_sampling(pinned, self._info.get("sampling"))
         return EpisodeSampling(list(self.engines), checked, training, self._overridden)
 
     def serve(self, host: str = LOOPBACK, port: int = 0, *, max_request_bytes: int = 16 << 20) -> str:
-        """Start the OpenAI-compatible server on a thread, and return its base URL. Each episode has its own key.
+        """Start the server for agents on a thread, and return its base URL. Each episode has its own key.
 
         Args:
             host: The address to listen on. Name a public one for agents on other machines.
             port: By default, a free one.
             max_request_bytes: A larger request is refused.
         """
-        from .server import Server
+        from .server.app import Server
 
         with self._lock:
             self._started()
             if self._server is None:
-                self._server = Server(self._episodes, self._info["model"], host, port, max_request_bytes)
+                self._server = Server(self._episodes, self._info, host, port, max_request_bytes)
             elif host not in (LOOPBACK, self._server.host) or port not in (0, self._server.port):
                 raise ValueError(f"This pool already serves at {self._server.url}.")
             return self._server.url

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 
 from ..engines.completion import Completion
-from ..net.messages import Json
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
@@ -18,28 +17,59 @@ NOT_SAMPLED = -1
 _LARGEST_REWARD = torch.finfo(torch.float32).max
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Turn:
-    """One reply. Its prompt begins with all of its parent's tokens. That to a plain prompt is a whole episode.
+    """One reply. That to a plain prompt is a whole episode. It keeps only what it adds to its parent.
 
     Attributes:
-        completion: With the model's own log-probabilities, at ``temperature``.
+        added: The tokens of its prompt that follow its parent's.
+        start: The length of its whole prompt.
+        completion: With the model's own log-probabilities at ``temperature``, and without the prompt. Its
+            ``routed_experts`` begin at ``experts_start``, where its ancestors' end.
         query: The first user message of its episode.
-        messages: The essence of the conversation, this reply included.
-        stop_token: Its last token, if that is what ended it.
     """
 
+    parent: Turn | None
+    added: list[int]
+    start: int
     completion: Completion
     temperature: float
     query: str
-    parent: Turn | None = None
-    messages: list[object] = field(default_factory=list)
-    tools: list[Json] | None = None
-    stop_token: int | None = None
+    experts_start: int = 0
+
+    @classmethod
+    def after(
+        cls, parent: Turn | None, prompt: list[int], completion: Completion, temperature: float, query: str
+    ) -> Turn:
+        added, known, experts = prompt, 0, completion.routed_experts
+        if parent is not None:
+            earlier = parent.completion.routed_experts
+            added, known = (
+                prompt[parent.length :],
+                parent.experts_start + (0 if earlier is None else len(earlier)),
+            )
+        experts = None if experts is None else experts[known:].clone()
+        completion = dataclasses.replace(completion, prompt_token_ids=[], routed_experts=experts)
+        return cls(parent, added, len(prompt), completion, temperature, query, known)
+
+    @property
+    def length(self) -> int:
+        return self.start + len(self.completion.token_ids)
+
+    def lineage(self) -> list[Turn]:
+        """From the first turn of its conversation to itself."""
+        turns = [self]
+        while (parent := turns[-1].parent) is not None:
+            turns.append(parent)
+        return turns[::-1]
 
     @property
     def tokens(self) -> list[int]:
-        return self.completion.prompt_token_ids + self.completion.token_ids
+        tokens: list[int] = []
+        for turn in self.lineage():
+            tokens += turn.added
+            tokens += turn.completion.token_ids
+        return tokens
 
     @property
     def version(self) -> int:
@@ -59,14 +89,29 @@ def without_forced(own: Completion, sampled: Completion) -> Completion:
     )
 
 
+def shortened(completion: Completion, count: int, finish_reason: str) -> Completion:
+    """As if it had ended after so many tokens."""
+    experts, dropped = completion.routed_experts, len(completion.token_ids) - count
+    return dataclasses.replace(
+        completion,
+        token_ids=completion.token_ids[:count],
+        logprobs=completion.logprobs[:count],
+        token_versions=completion.token_versions[:count],
+        top_logprobs=completion.top_logprobs and completion.top_logprobs[:count],
+        routed_experts=None if experts is None else experts[: len(experts) - dropped],
+        finish_reason=finish_reason,
+    )
+
+
 def chains(turns: list[Turn]) -> list[list[Turn]]:
     """One for each unbroken conversation. Each turn is in just one, so no token is trained on twice."""
     found: list[list[Turn]] = []
+    ending_in: dict[Turn | None, list[Turn]] = {}
     for turn in turns:
-        if chain := next((chain for chain in found if chain[-1] is turn.parent), None):
-            chain.append(turn)
-        else:
-            found.append([turn])
+        if not (chain := ending_in.pop(turn.parent, [])):
+            found.append(chain)
+        chain.append(turn)
+        ending_in[turn] = chain
     return found
 
 
@@ -79,11 +124,9 @@ def _make_row(chain: list[Turn], reward: float) -> TensorDictBase:
 
     tokens = torch.tensor(chain[-1].tokens)
     log_probs, versions = torch.zeros(len(tokens)), torch.full((len(tokens),), NOT_SAMPLED)
-    for completion in (turn.completion for turn in chain):
-        start = len(completion.prompt_token_ids)
-        sampled = slice(start, start + len(completion.token_ids))
-        log_probs[sampled] = torch.tensor(completion.logprobs)
-        versions[sampled] = torch.tensor(completion.token_versions)
+    for turn in chain:
+        log_probs[turn.start : turn.length] = torch.tensor(turn.completion.logprobs)
+        versions[turn.start : turn.length] = torch.tensor(turn.completion.token_versions)
     mask, stored_reward = versions != NOT_SAMPLED, max(-_LARGEST_REWARD, min(reward, _LARGEST_REWARD))
     row = TensorDict(
         tokens={"full": tokens},
@@ -97,10 +140,10 @@ def _make_row(chain: list[Turn], reward: float) -> TensorDictBase:
         query=chain[-1].query,
         next={"reward": torch.tensor([[float(stored_reward)]]), "done": torch.tensor([True])},
     )
-    if (experts := chain[-1].completion.routed_experts) is not None:
-        experts = experts.clone()
-        for turn in reversed(chain[:-1]):  # As they were when each turn was sampled, not under later weights.
-            if (own := turn.completion.routed_experts) is not None:
-                experts[: len(own)] = own
-        row["routed_experts"] = experts
+    # As they were when each turn was sampled, not under later weights.
+    experts = [own for turn in chain[-1].lineage() if (own := turn.completion.routed_experts) is not None]
+    if experts:
+        known = torch.cat(experts)  # An engine names them when a reply ends, so one that broke off has none.
+        unknown = known.new_zeros(len(tokens) - 1 - len(known), *known.shape[1:])
+        row["routed_experts"] = torch.cat([known, unknown])
     return row

@@ -139,6 +139,7 @@ class Runner:
             logger.warning("An episode of prompt %d failed: %r", number, error, exc_info=first)
             self._last_error = error
         self.counts["episodes" if error is None else "failed"] += count
+        self.counts["rows"] += count * outcome.rows if error is None else 0
         self._failures = 0 if outcome._trains else self._failures + count
         if self._failures >= max(_FEWEST_FAILURES, 2 * self._rules.concurrency, count + 1):
             raise self._broken() from error

@@ -16,7 +16,7 @@ from ..engines.base import Engine
 from ..engines.completion import Completion
 from ..errors import ConfigError
 from ..net.messages import Json
-from .rows import Turn, without_forced
+from .rows import without_forced
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -46,6 +46,10 @@ def _is_set(name: str, value: object) -> bool:
     if name in _RESHAPING:
         return value not in (None, _RESHAPING[name]) and (name, value) != ("top_k", -1)
     return value is not None if name == "thinking_token_budget" else bool(value)
+
+
+def is_forcing(sampling: Json) -> bool:
+    return any(_is_set(name, sampling.get(name)) for name in _FORCING)
 
 
 def without_reshaping(options: Json) -> tuple[Json, set[str]]:
@@ -140,8 +144,6 @@ class EpisodeSampling:
             sampling["seed"] = derived_seed(sampling["seed"], next(self._turns))
         return sampling
 
-    def turn(self, sampling: Json, sampled: Completion, rescored: Completion, query: str) -> Turn:
+    def trained(self, sampling: Json, sampled: Completion, rescored: Completion) -> Completion:
         """What a row gets of a reply."""
-        if self.training and any(_is_set(name, sampling.get(name)) for name in _FORCING):
-            rescored = without_forced(rescored, sampled)
-        return Turn(rescored, self.temperature, query)
+        return without_forced(rescored, sampled) if self.training and is_forcing(sampling) else rescored

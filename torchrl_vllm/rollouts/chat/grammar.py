@@ -1,0 +1,148 @@
+"""Holds a reply to a demanded call or JSON answer, in the model's own form. These are xgrammar's structural tags."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from ...net.messages import Json
+from .encoding import Encoder
+from .form import ID, CallForm, Form, Keyed
+from .literals import alternatives
+from .rendering import NAME
+
+_DEEPEST = 6  # Below this, a value with a model's own quotes is plain JSON. Schemas may refer to themselves.
+_ANSWER_TOKENS = 128  # Of the room for a reply, reasoning gets neither these nor a quarter of the rest.
+
+
+def _sequence(*elements: Json) -> Json:
+    return {"type": "sequence", "elements": list(elements) or [_const("")]}
+
+
+def _one_of(elements: list[Json]) -> Json:
+    return elements[0] if len(elements) == 1 else {"type": "or", "elements": elements}
+
+
+def _const(text: str) -> Json:
+    return {"type": "const_string", "value": text}
+
+
+def _optional(content: Json) -> Json:
+    return {"type": "optional", "content": content}
+
+
+def _repeated(item: Json, separator: Json) -> Json:
+    return _sequence(item, {"type": "star", "content": _sequence(separator, item)})
+
+
+def _json(schema: Json, root: Json | None = None) -> Json:
+    """A part of ``root`` takes its definitions along."""
+    definitions = {key: root[key] for key in ("$defs", "definitions") if root and key in root}
+    return {"type": "json_schema", "json_schema": {**definitions, **schema} or True, "max_whitespace_cnt": 1}
+
+
+class Grammar:
+    def __init__(self, form: Form, encoder: Encoder) -> None:
+        self._form, self._encoder = form, encoder
+
+    def of_reply(self, answers: list[Json], opened: bool | None, room: int) -> Json:
+        """``structured_outputs`` for one of these answers, after any reasoning that leaves it room.
+
+        ``opened`` says whether the prompt ends inside reasoning, and is None if it has closed that.
+        """
+        reply, reasoning = _one_of(answers), self._form.reasoning
+        if reasoning is not None and opened is not None:
+            budget = max(0, room - _ANSWER_TOKENS) * 3 // 4
+            budget -= budget % (1 << max(0, budget.bit_length() - 2))  # Few grammars, which engines cache.
+            thought = {"type": "any_text", "max_tokens": budget}
+            closed = _sequence(
+                {"type": "tag", "begin": "", "content": thought, "end": reasoning.close},
+                self._literal(reasoning.joint),
+            )
+            if opened:
+                reply = _sequence(closed, reply)
+            elif budget:
+                reply = _sequence(_optional(_sequence(self._literal(reasoning.open), closed)), reply)
+        return {"structural_tag": json.dumps({"type": "structural_tag", "format": reply})}
+
+    def json_answer(self, schema: Json) -> Json:
+        return _sequence(self._literal(self._form.text_openings[0].strip()), _json(schema))
+
+    def calls(self, functions: list[Json], parallel: bool) -> Json:
+        form = self._form.calls
+        assert form is not None
+        calls = _one_of([self._call(form, form.opening, function) for function in functions])
+        if parallel and form.between is not None:
+            further = _one_of([self._call(form, form.between, function) for function in functions])
+            calls = _sequence(calls, {"type": "star", "content": further})
+        return _sequence(calls, self._literal(form.closing))
+
+    def _call(self, form: CallForm, before: str, function: Json) -> Json:
+        schema = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
+        arguments = _json(schema) if form.keyed is None else self._keyed(form.keyed, schema, schema, 0)
+        head = (before + form.head).replace(NAME, function["name"])
+        return _sequence(self._literal(head), arguments, self._literal(form.foot))
+
+    def _literal(self, text: str) -> Json:
+        """A control token is the token itself, and not any that spell it."""
+        elements: list[Json] = []
+        for piece in filter(None, re.split(f"({self._encoder.pattern.pattern}|{ID})", text)):
+            if piece in self._encoder.control:
+                elements.append({"type": "token", "token": self._encoder.control[piece]})
+            else:
+                elements.append(
+                    {"type": "regex", "pattern": "[a-zA-Z0-9]{9}"} if piece == ID else _const(piece)
+                )
+        return _sequence(*elements)
+
+    def _keyed(self, form: Keyed, schema: Json, root: Json, depth: int) -> Json:
+        """The required arguments, and then any of the others. Both are in the schema's order."""
+        required, optional, separator = [], [], self._literal(form.separator)
+        for key, own in schema.get("properties", {}).items():
+            values = [self._value(form, each, root, depth) for each in alternatives(own, root)]
+            argument = _sequence(self._literal(form.key_open), _const(key), _one_of(values))
+            (required if key in schema.get("required", ()) else optional).append(argument)
+        others = [_optional(_sequence(separator, argument)) for argument in optional]
+        if required:
+            return _sequence(required[0], *(_sequence(separator, each) for each in required[1:]), *others)
+        if not form.separator:
+            return _sequence(*others)
+        starts = [_sequence(argument, *others[index + 1 :]) for index, argument in enumerate(optional)]
+        return _optional(_one_of(starts)) if starts else _sequence()
+
+    def _value(self, form: Keyed, schema: Json, root: Json, depth: int) -> Json:
+        """With what stands between it and its key."""
+        if form.quote or schema.get("type") != "string":
+            value = self._quoted(form, schema, root, depth) if form.quote else _json(schema, root)
+            return _sequence(self._literal(form.value_open), value, self._literal(form.value_close))
+        return self._string(form.string_open, schema, form.string_close)
+
+    def _quoted(self, form: Keyed, schema: Json, root: Json, depth: int) -> Json:
+        """Python's quotes are for whole arguments. A model that has its own uses them at any depth."""
+        kind, is_own = schema.get("type"), len(form.quote) > 1 and depth < _DEEPEST
+        if kind == "string" and (is_own or (not depth and form.quote == "'" and not form.escapes)):
+            return self._string(form.quote, schema, form.quote)
+        if kind == "string" and not depth and form.quote == "'" and form.escapes:
+            if "const" in schema:
+                return _const("'" + repr(schema["const"] + '"')[1:-2] + "'")
+            return {"type": "regex", "pattern": r"'([^'\\\n]|\\['\\nrt])*'"}
+        if is_own and kind == "object" and schema.get("properties"):
+            return _sequence(_const("{"), self._keyed(form, schema, root, depth + 1), _const("}"))
+        if is_own and kind == "array":
+            items = [
+                self._quoted(form, each, root, depth + 1) for each in alternatives(schema.get("items"), root)
+            ]
+            listed = _repeated(_one_of(items), _const(","))
+            return _sequence(
+                _const("["), listed if schema.get("minItems") else _optional(listed), _const("]")
+            )
+        return _json(schema, root)
+
+    def _string(self, opening: str, schema: Json, closing: str) -> Json:
+        if "const" in schema:
+            text = _const(schema["const"])
+        elif "pattern" in schema:
+            text = {"type": "regex", "pattern": schema["pattern"]}
+        else:
+            text = {"type": "any_text", "excludes": [closing.strip()], "max_chars": schema.get("maxLength")}
+        return _sequence(self._literal(opening), text, self._literal(closing))

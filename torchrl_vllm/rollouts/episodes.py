@@ -1,0 +1,56 @@
+"""A pool's open episodes: how many there may be, and when they expire."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+
+from ..errors import EpisodeError
+from .episode import Episode
+
+_SWEEP_SECONDS = 1.0
+
+
+class Episodes:
+    """A pool's open episodes, by their keys."""
+
+    def __init__(self, limit: int, expiry: float) -> None:
+        self._limit, self._expiry = limit, expiry
+        self._open: dict[str, Episode] = {}
+        self._swept = 0.0
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        self._sweep()
+        return len(self._open)
+
+    def add(self, episode: Episode) -> Episode:
+        self._sweep()
+        with self._lock:
+            if len(self._open) >= self._limit:
+                raise EpisodeError(
+                    f"{self._limit} episodes are open. Finish or close some, or raise max_episodes."
+                )
+            self._open[episode.api_key] = episode
+        return episode
+
+    def find(self, key: str) -> Episode | None:
+        self._sweep()
+        return self._open.get(key)
+
+    def remove(self, episode: Episode) -> None:
+        self._open.pop(episode.api_key, None)
+
+    def _sweep(self) -> None:
+        if (now := time.monotonic()) - self._swept < min(_SWEEP_SECONDS, self._expiry / 10):
+            return
+        self._swept = now
+        for episode in list(self._open.values()):
+            if now - episode._used > self._expiry and not episode._requests:
+                with contextlib.suppress(EpisodeError):
+                    episode._end(f"expired after {self._expiry:g} s without a turn (episode_expiry)")
+
+    def close(self) -> None:
+        for episode in list(self._open.values()):
+            episode.close()
