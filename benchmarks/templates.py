@@ -23,6 +23,7 @@ import scripted
 from scripted import ids, saying, tokenizer
 
 from torchrl_vllm import EnginePool, LocalEngine
+from torchrl_vllm.collectors.masks import shared_length
 
 PARAMETERS = {
     "type": "object",
@@ -110,7 +111,7 @@ class Oracle:
         )
         if full is None or not all(message.get(key, "") in full for key in ("content", "thinking")):
             return None
-        shared = os.path.commonprefix([ids(prompt), ids(full)])
+        shared = ids(prompt)[: shared_length(ids(prompt), ids(full))]
         reply, unshared = tokenizer().decode(ids(full)[len(shared) :]), len(shared) < len(ids(prompt))
         if unshared and not OPENED.search(prompt):  # The prompt has closed the reasoning.
             if "thinking" in message:

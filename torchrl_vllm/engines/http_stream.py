@@ -265,7 +265,7 @@ class HTTPStream:
         options = {
             k: sampling[k] for k in ("skip_special_tokens", "spaces_between_special_tokens") if k in sampling
         }
-        body = {
+        body: Json = {
             "generate_responses": [{"choices": [{"index": 0, "token_ids": tokens}]}],
             "prompt_token_ids": [attempt.prompt[-8:]],  # They tell whether the text starts with a space.
             "completion_request": {"prompt": "-", **options},

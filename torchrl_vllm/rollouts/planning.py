@@ -168,7 +168,7 @@ def _constraint(ask: Ask, plan: Plan, template: Template, room: int) -> Json | N
     if may_call and form.calls is None:
         what = "tool_choice" if demands_call else "response_format beside tools"
         raise ValueError(f"{what} cannot be honoured: the chat template does not show how a call is written.")
-    grammar = Grammar(form, template.encoder)
+    grammar = Grammar(form)
     try:
         answers = [grammar.calls(functions, ask.parallel_calls)] if may_call else []
     except (AttributeError, TypeError) as error:

@@ -119,7 +119,7 @@ class Encoder:
         for index in twin.encode_batch_fast([text], add_special_tokens=False)[0].ids:
             if index in renamed:
                 ids.append(renamed[index])
-            elif index != unknown and (piece := twin.id_to_token(index)) in self.control:
+            elif index != unknown and (piece := twin.id_to_token(index) or "") in self.control:
                 # Some vocabularies have their control tokens among the ordinary pieces too.
                 ids += [token.id for character in piece for token in twin.model.tokenize(character)]
             else:
@@ -166,7 +166,7 @@ class Encoder:
             for index, token in self._added.items()
         }
         twin.add_tokens(list(tokens.values()))
-        return twin, {twin.token_to_id(token.content): index for index, token in tokens.items()}
+        return twin, {cast(int, twin.token_to_id(token.content)): index for index, token in tokens.items()}
 
 
 def _check_surrogates(text: str) -> None:

@@ -21,13 +21,13 @@ class Reasoning:
     """``open`` + the reasoning + ``close`` + ``joint``, and then the answer.
 
     Attributes:
-        is_rendered: False if the template only knows these tags, and leaves reasoning out of a conversation.
+        is_always_closed: False if the template writes an answer that has no reasoning without these tags.
     """
 
     open: str
     close: str
     joint: str = ""
-    is_rendered: bool = True
+    is_always_closed: bool = True
 
 
 @dataclass(frozen=True)

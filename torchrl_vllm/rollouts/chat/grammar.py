@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import re
 
 from ...net.messages import Json
-from .encoding import Encoder
 from .form import ID, CallForm, Form, Keyed
 from .literals import alternatives
 from .rendering import NAME
@@ -27,6 +25,13 @@ def _const(text: str) -> Json:
     return {"type": "const_string", "value": text}
 
 
+def _literal(text: str) -> Json:
+    """As text, since xgrammar 0.2.8's cache takes one token for another where a grammar names them by id."""
+    before, has_id, after = text.partition(ID)
+    any_id = {"type": "regex", "pattern": "[a-zA-Z0-9]{9}"}
+    return _sequence(_const(before), any_id, _literal(after)) if has_id else _const(text)
+
+
 def _optional(content: Json) -> Json:
     return {"type": "optional", "content": content}
 
@@ -42,8 +47,8 @@ def _json(schema: Json, root: Json | None = None) -> Json:
 
 
 class Grammar:
-    def __init__(self, form: Form, encoder: Encoder) -> None:
-        self._form, self._encoder = form, encoder
+    def __init__(self, form: Form) -> None:
+        self._form = form
 
     def of_reply(self, answers: list[Json], opened: bool | None, room: int) -> Json:
         """``structured_outputs`` for one of these answers, after any reasoning that leaves it room.
@@ -57,16 +62,16 @@ class Grammar:
             thought = {"type": "any_text", "max_tokens": budget}
             closed = _sequence(
                 {"type": "tag", "begin": "", "content": thought, "end": reasoning.close},
-                self._literal(reasoning.joint),
+                _literal(reasoning.joint),
             )
             if opened:
-                reply = _sequence(closed, reply)
+                reply = _sequence(closed if reasoning.is_always_closed else _optional(closed), reply)
             elif budget:
-                reply = _sequence(_optional(_sequence(self._literal(reasoning.open), closed)), reply)
+                reply = _sequence(_optional(_sequence(_literal(reasoning.open), closed)), reply)
         return {"structural_tag": json.dumps({"type": "structural_tag", "format": reply})}
 
     def json_answer(self, schema: Json) -> Json:
-        return _sequence(self._literal(self._form.text_openings[0].strip()), _json(schema))
+        return _sequence(_literal(self._form.text_openings[0].strip()), _json(schema))
 
     def calls(self, functions: list[Json], parallel: bool) -> Json:
         form = self._form.calls
@@ -75,32 +80,22 @@ class Grammar:
         if parallel and form.between is not None:
             further = _one_of([self._call(form, form.between, function) for function in functions])
             calls = _sequence(calls, {"type": "star", "content": further})
-        return _sequence(calls, self._literal(form.closing))
+        return _sequence(calls, _literal(form.closing))
 
     def _call(self, form: CallForm, before: str, function: Json) -> Json:
         schema = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
         arguments = _json(schema) if form.keyed is None else self._keyed(form.keyed, schema, schema, 0)
         head = (before + form.head).replace(NAME, function["name"])
-        return _sequence(self._literal(head), arguments, self._literal(form.foot))
-
-    def _literal(self, text: str) -> Json:
-        """A control token is the token itself, and not any that spell it."""
-        elements: list[Json] = []
-        for piece in filter(None, re.split(f"({self._encoder.pattern.pattern}|{ID})", text)):
-            if piece in self._encoder.control:
-                elements.append({"type": "token", "token": self._encoder.control[piece]})
-            else:
-                elements.append(
-                    {"type": "regex", "pattern": "[a-zA-Z0-9]{9}"} if piece == ID else _const(piece)
-                )
-        return _sequence(*elements)
+        return _sequence(_literal(head), arguments, _literal(form.foot))
 
     def _keyed(self, form: Keyed, schema: Json, root: Json, depth: int) -> Json:
         """The required arguments, and then any of the others. Both are in the schema's order."""
-        required, optional, separator = [], [], self._literal(form.separator)
+        required: list[Json] = []
+        optional: list[Json] = []
+        separator = _literal(form.separator)
         for key, own in schema.get("properties", {}).items():
             values = [self._value(form, each, root, depth) for each in alternatives(own, root)]
-            argument = _sequence(self._literal(form.key_open), _const(key), _one_of(values))
+            argument = _sequence(_literal(form.key_open), _const(key), _one_of(values))
             (required if key in schema.get("required", ()) else optional).append(argument)
         others = [_optional(_sequence(separator, argument)) for argument in optional]
         if required:
@@ -114,7 +109,7 @@ class Grammar:
         """With what stands between it and its key."""
         if form.quote or schema.get("type") != "string":
             value = self._quoted(form, schema, root, depth) if form.quote else _json(schema, root)
-            return _sequence(self._literal(form.value_open), value, self._literal(form.value_close))
+            return _sequence(_literal(form.value_open), value, _literal(form.value_close))
         return self._string(form.string_open, schema, form.string_close)
 
     def _quoted(self, form: Keyed, schema: Json, root: Json, depth: int) -> Json:
@@ -145,4 +140,4 @@ class Grammar:
             text = {"type": "regex", "pattern": schema["pattern"]}
         else:
             text = {"type": "any_text", "excludes": [closing.strip()], "max_chars": schema.get("maxLength")}
-        return _sequence(self._literal(opening), text, self._literal(closing))
+        return _sequence(_literal(opening), text, _literal(closing))

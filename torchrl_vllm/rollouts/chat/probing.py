@@ -53,10 +53,14 @@ class Probe:
         text_opening = self._answer_of(last).partition(TEXT)[0]
         calls = self._find_calls()
         reasoning, openings = self._reasoning, [text_opening]
-        if reasoning is not None and reasoning.is_rendered:
+        if reasoning is not None and THOUGHT in thinking:
             rest = thinking.partition(THOUGHT)[2].partition(reasoning.close)[2]
             answer = text_opening + TEXT if TEXT in rest else (calls.opening + calls.head if calls else rest)
             reasoning = dataclasses.replace(reasoning, joint=rest[: max(0, rest.find(answer))])
+        if reasoning is not None:
+            reasoning = dataclasses.replace(
+                reasoning, is_always_closed=reasoning.close in last.partition(TEXT)[0]
+            )
         beside_call, found, _ = self._answer_of(self._calls([{KEY: VALUE}], TEXT)).partition(TEXT)
         if found and VALUE not in beside_call and not (reasoning and beside_call == reasoning.open):
             openings.append(beside_call)
@@ -92,7 +96,7 @@ class Probe:
             return header, Reasoning(before[len(header) :], close[0])
         for closing, opening in _KNOWN_REASONING.items():
             if closing in self._vocabulary or opening in self._vocabulary:
-                return header, Reasoning(opening, closing, is_rendered=False)
+                return header, Reasoning(opening, closing)
         return header, None
 
     def _answer_of(self, reply: str) -> str:

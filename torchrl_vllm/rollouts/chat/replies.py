@@ -83,8 +83,8 @@ class Reader:
         """``specials`` are the tokens to leave out. ``end`` is the one that stopped it; None if it was cut short."""
         raw, opened, reasoning = self._from_start(raw, setting), setting.opened, self._reasoning
         if opened and reasoning and end is not None and reasoning.close not in raw:
-            # This is how a template that renders no reasoning writes an answer.
-            opened = reasoning.is_rendered and not setting.is_constrained
+            # This is how some templates write an answer without reasoning.
+            opened = reasoning.is_always_closed and not setting.is_constrained
         if setting.tools and self._calls:
             with contextlib.suppress(ValueError, RecursionError):
                 return self._scan(raw, opened, specials, setting.tools, end is not None)
@@ -104,7 +104,7 @@ class Reader:
         raw = raw[: min([len(raw), *(place for stop in stops if (place := raw.find(stop)) >= 0)])]
         raw = raw[: len(raw) - max((_overlap(raw, marker) for marker in (*self._markers, *stops)), default=0)]
         raw, opened, reasoning = self._from_start(raw, setting), setting.opened, self._reasoning
-        if opened and reasoning and not reasoning.is_rendered and reasoning.close not in raw:
+        if opened and reasoning and not reasoning.is_always_closed and reasoning.close not in raw:
             return Reading()  # It may yet turn out to be the answer.
         if not setting.tools:
             reading = self._scan(raw, opened, specials)
@@ -127,7 +127,8 @@ class Reader:
         has_ended: bool = True,
         unframed: bool = True,
     ) -> Reading:
-        reading, texts, thoughts, place = Reading(), [], [], 0
+        reading, thoughts, place = Reading(), [], 0
+        texts = [""] if opened else []
         calls = self._calls if tools else None
         while True:
             if opened and self._reasoning:

@@ -61,7 +61,8 @@ class Message(NamedEvents):
 
     def _wishes(self, effort: str | None) -> Wishes:
         """A budget is only a target in this protocol, and a high effort is its default."""
-        thinking, hints = self._get("thinking", dict) or {}, {}
+        thinking = self._get("thinking", dict) or {}
+        hints: Json = {}
         if budget := self._get("budget_tokens", int, thinking):
             hints["thinking_budget"] = budget
         switch = {"enabled": True, "disabled": False}.get(str(thinking.get("type")))
@@ -161,7 +162,8 @@ def _text_of(content: str | list[Json], joint: str = "\n") -> str:
 def _add(role: str, content: str | list[Json], messages: list[Json]) -> None:
     """Each tool's result is a message of its own, and the assistant's messages that follow each other are one."""
     texts, thought, calls, count = [], "", [], len(messages)
-    for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+    blocks: list[Json] = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    for block in blocks:
         kind = block["type"]
         if kind == "tool_result":
             result = _text_of(block.get("content") or "")

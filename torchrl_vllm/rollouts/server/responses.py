@@ -95,9 +95,9 @@ class Response(NamedEvents):
             try:
                 kind = item.get("type") or ("message" if "role" in item else "item_reference")
                 if kind == "item_reference":
-                    if not isinstance(item := self._session.stored.get(item["id"]), dict):
+                    if not isinstance(stored := self._session.stored.get(item["id"]), dict):
                         raise ValueError(f"Item {index} of input refers to no item of this episode.")
-                    kind = item["type"]
+                    item, kind = stored, stored["type"]
                 if kind == "message":
                     messages.append({"role": item["role"], "content": _text_of(item["content"])})
                 elif kind == "function_call_output":
@@ -175,7 +175,7 @@ class Response(NamedEvents):
 
     def _item(self, kind: str, text: str, reply: Reply | None = None) -> Json:
         item = {"id": f"{_KINDS[kind][0]}_{self.name}", "type": kind, "status": "completed"}
-        own = {"role": "assistant"} if kind == "message" else {"summary": []}
+        own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
         return {**item, **own, "content": [self._part(kind, text, reply)]}
 
     def _call(self, index: int, call: Call) -> Json:
