@@ -34,7 +34,7 @@ def tokenizer():
     core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     found = {tag for path in FOLDER.glob("*.jinja") for tag in re.findall(SPECIAL, path.read_text())}
-    core.add_special_tokens(sorted(found | {"<s>", "</s>"}))
+    core.add_special_tokens(sorted(found | {"<s>", "</s>", "<|endoftext|>"}))
     core.add_tokens([f"<{slash}{name}>" for name in ORDINARY for slash in ("", "/")])
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
 

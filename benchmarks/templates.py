@@ -63,6 +63,10 @@ ENDS = {
     "<\uff5cend\u2581of\u2581sentence\uff5c>": (),
     "<|end|>": ("gptoss",),
 }
+NEVER_CLOSED = (
+    "deepseek_r1",
+    "deepseekv3_v3",
+)  # These write neither the end of a single call nor of its turn.
 OPENED = re.compile(r"(<think>|<\|channel>thought)\s*$")
 EMPTY_REASONING = re.compile(r"\s*(<think>)?\s*</think>\s*|<\|channel>thought\n<channel\|>")
 
@@ -131,10 +135,8 @@ class Oracle:
         rest = self.render(bare, tools).rpartition(
             calls[-1]["function"]["arguments"]["zip"] if calls else TEXT
         )[2]
-        if self.name.startswith(("deepseek_r1", "deepseekv3_v3")) and calls and len(calls) == 1:
-            return re.sub(
-                r"(?s)^.*?call\u2581end\uff5c>", "", rest, count=1
-            )  # They never close a single call.
+        if self.name.startswith(NEVER_CLOSED) and calls and len(calls) == 1:
+            return re.sub(r"(?s)^.*?call\u2581end\uff5c>", "", rest, count=1)
         return re.split("|".join(map(re.escape, ENDS)), rest, maxsplit=1)[1]
 
     def parse(self, script, tools):
@@ -150,7 +152,7 @@ class Oracle:
 
 
 def with_text_arguments(messages, no_text=""):
-    messages = copy.deepcopy(messages)
+    messages = json.loads(json.dumps(messages))
     for message in (m for m in messages if "tool_calls" in m):
         message["content"] = message["content"] or no_text
         for function in (call["function"] for call in message["tool_calls"]):
@@ -198,7 +200,8 @@ class Trial:
         if not self.name.startswith("gptoss"):  # It renders such a text as reasoning.
             await self.exchange("text and call", plain, reply_with(TEXT, calls=[SECOND]))
         await self.exchange("reasoning and call", thinking, reply_with(thought=THOUGHT, calls=[SECOND]))
-        await self.exchange("demanded call", plain, reply_with(calls=[SECOND]), tool_choice="required")
+        if not self.name.startswith(NEVER_CLOSED):
+            await self.exchange("demanded call", plain, reply_with(calls=[SECOND]), tool_choice="required")
         await self.cut_and_drafted_calls(plain, thinking)
         await self.random_demanded_call(plain)
 
@@ -276,7 +279,7 @@ class Trial:
     async def random_demanded_call(self, oracle):
         """Nothing but the grammar guides the model here."""
         with self.episode(oracle, seed=0) as episode:
-            options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 420}
+            options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 700}
             [arguments] = gist(await episode.chat([QUESTION], STRICT, **options))[3] or [{}]
         expect(
             (arguments.get("unit") in ("C", "7"), arguments.get("n") in (1, 2)), (True, True), f"{arguments}"

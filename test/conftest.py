@@ -55,6 +55,8 @@ def pytest_collection_modifyitems(items):
         shares = {"engines", "server", "ray_cluster", "lora_engines"} & set(item.fixturenames)
         if shares or path.parts[0] in ("sync", "engines") or path.name == "test_trainers.py":
             item.add_marker(pytest.mark.xdist_group("engines"))
+        elif "scripted_engine" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("scripted"))
         else:
             item.add_marker(pytest.mark.xdist_group(path.stem))
 

@@ -40,7 +40,14 @@ def test_groups_come_when_whole_and_a_failure_costs_one_episode(pool, caplog):
     assert [group["prompt_index"].tolist() for group in groups] == [[2] * 4, [0] * 4, [1] * 2]
     assert sorted(groups[2]["advantage"].view(-1).tolist()) == pytest.approx([-0.707, 0.707], abs=1e-3)
     assert "a tool broke" in caplog.text and "episode_timeout" in caplog.text
-    assert collector.stats() == {"running": 0, "episodes": 10, "failed": 2, "groups": 3, "stale": 0}
+    assert collector.stats() == {
+        "running": 0,
+        "episodes": 10,
+        "rows": 10,
+        "failed": 2,
+        "groups": 3,
+        "stale": 0,
+    }
     assert pool.stats()["episodes"] == 0
 
 

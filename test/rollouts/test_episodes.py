@@ -34,7 +34,11 @@ def chat(episode, messages, **options):
 def test_a_conversation_is_one_row_under_any_template(pool, name):
     episode = pool.episode(chat_template_kwargs={"chat_template": TEMPLATES[name]})
     messages = [user("a")]
-    assert chat(episode, messages, **saying("<think>hm</think>yes"))["content"] == "<think>hm</think>yes"
+    reply = chat(episode, messages, **saying("<think>hm</think>yes"))
+    knows_tags = name == "drops reasoning"
+    assert (reply.get("reasoning_content"), reply["content"]) == (
+        ("hm", "yes") if knows_tags else (None, "<think>hm</think>yes")
+    )
     messages.append(user("b"))
     chat(episode, messages, **saying("no"))
     [row] = episode.finish(0.5).unbind(0)

@@ -7,7 +7,7 @@ import re
 
 import openai
 import pytest
-from helpers import logprobs, row_gap, tokenizer
+from helpers import CHAT_TEMPLATE, logprobs, row_gap, tokenizer
 
 from torchrl_vllm import ConfigError, EngineError, EnginePool, EpisodeCollector, vLLMPolicy
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
@@ -104,14 +104,16 @@ def test_an_openai_clients_format_and_demanded_call(processed, model):
             said = client.chat.completions.create(messages=HELLO, response_format=form, **common)
             tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
             called = client.chat.completions.create(
-                messages=HELLO, tools=tools, tool_choice="required", **common
+                messages=HELLO, tools=tools, tool_choice="required", parallel_tool_calls=False, **common
             )
         [call] = called.choices[0].message.tool_calls
         return json.loads(said.choices[0].message.content)["x"] + json.loads(call.function.arguments)["x"]
 
     with Updater(processed, model) as updater:
         models = {updater.push_weights().version: model}
-    rows = collect(processed, agent, 0.7, group_size=1, max_tokens=100).rows().unbind(0)
+    calls = "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    template = {"chat_template": CHAT_TEMPLATE.replace("<|im_end|>", f"{calls}<|im_end|>")}
+    rows = collect(processed, agent, 0.7, 1, max_tokens=100, chat_template_kwargs=template).rows().unbind(0)
     assert len(rows) == 2 and all(row_gap(row, models, 0.7) < 1e-4 for row in rows)
     assert all(set("12") & set(tokenizer().decode(row[TOKENS][row[MASK]])) for row in rows)
 

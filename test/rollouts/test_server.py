@@ -1,22 +1,17 @@
 """The OpenAI-compatible server, held to the real client."""
 
+import itertools
 import json
 
 import openai
 import pytest
+import scripted
+from chat_parts import CALL, TOOLS, episode_of, post, texts, thinking
 from helpers import row_gap, saying, tokenizer, wait_until
 
 from torchrl_vllm import EnginePool, EpisodeError
 
 HELLO = [{"role": "user", "content": "hi"}]
-SCHEMA = {
-    "type": "object",
-    "properties": {"x": {"enum": [1, 2]}},
-    "required": ["x"],
-    "additionalProperties": False,
-}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
-CALL = 'Well.<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
 
 
 def client_of(episode, **options):
@@ -51,45 +46,47 @@ def test_a_conversation_whole_and_streamed_is_one_row(pool, updater, model):
     parts = [chunk.choices[0].delta.content or "" for chunk in chunks[:-1]]
     assert sum(map(bool, parts)) > 1 and chunks[-1].usage.total_tokens == len(row["tokens", "full"])
     text = tokenizer().decode(row["tokens", "full"][-120:], skip_special_tokens=True)
-    assert "".join(parts).rstrip("\ufffd") == text.rstrip("\ufffd")  # vLLM holds back half a character.
+    assert "".join(parts) == text
     assert row_gap(row, {updater.last_report.version: model}) < 1e-3
 
 
 @pytest.mark.parametrize("parser, stream", [(None, False), (None, True), ("hermes", False)])
-def test_tool_calls(engines, updater, parser, stream):
-    with EnginePool(engines[0], tokenizer=tokenizer(), tool_parser=parser) as pool:
+def test_tool_calls(scripted_engine, parser, stream):
+    with EnginePool(scripted_engine, tokenizer=scripted.tokenizer(), tool_parser=parser) as pool:
         pool.serve()
-        episode = pool.episode()
+        episode = episode_of(pool, script=scripted.saying(reply := thinking("Hm.", f"Well.\n{CALL}")))
         with client_of(episode) as client:
-            request = {"model": "any", "messages": HELLO, "tools": TOOLS, "extra_body": saying(CALL)}
+            request = {"model": "any", "messages": HELLO, "tools": TOOLS}
             if stream:
                 with client.chat.completions.stream(**request) as events:
                     [choice] = events.get_final_completion().choices
             else:
                 [choice] = client.chat.completions.create(**request).choices
-            [call] = choice.message.tool_calls
-            assert (choice.finish_reason, choice.message.content, call.function.name) == (
+            message, [call] = choice.message, choice.message.tool_calls
+            assert (choice.finish_reason, message.reasoning_content, message.content) == (
                 "tool_calls",
+                "Hm.",
                 "Well.",
-                "f",
             )
-            assert json.loads(call.function.arguments) == {"x": 1}
-            messages = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "42"}]
+            assert (call.function.name, json.loads(call.function.arguments)) == ("f", {"x": 1})
+            messages = [*HELLO, message, {"role": "tool", "tool_call_id": call.id, "content": "42"}]
             client.chat.completions.create(model="any", messages=messages, tools=TOOLS, max_tokens=1)
-        [row] = episode.finish(1).unbind(0)
-    assert f"{CALL}<|im_end|>\n<|im_start|>tool\n42" in tokenizer().decode(row["tokens", "full"])
+        [(row, _)] = texts(episode)
+    assert f"{reply}\n<|im_start|>user\n<tool_response>\n42" in row
 
 
-def test_a_demanded_call_and_a_botched_one(pool):
-    pool.serve()
-    spaces = dict.fromkeys(tokenizer().encode(" \n\t\r"), -100)
-    with client_of(pool.episode()) as client:
-        request = {"model": "any", "messages": HELLO, "tools": TOOLS}
-        demanded = client.chat.completions.create(**request, tool_choice="required", logit_bias=spaces)
-        assert json.loads(demanded.choices[0].message.tool_calls[0].function.arguments)["x"] in (1, 2)
-        text = "<tool_call>{oops</tool_call>"
-        message = client.chat.completions.create(**request, extra_body=saying(text)).choices[0].message
-        assert (message.content, message.tool_calls) == (text, None)
+@pytest.mark.parametrize("stop", [None, "lo"])
+def test_a_text_is_the_same_on_any_engine_and_with_log_probabilities(engines, http_engine, stop):
+    """Its last token is the one that ends a turn, or completes the stop string."""
+    said = {**saying("hello"), "stop": stop, "max_tokens": 9}
+    for engine, keeps, top in itertools.product((engines[0], http_engine), (False, True), (0, 2)):
+        wanted = "hello" if keeps or not stop else "hel"
+        [sample] = engine.generate([[5]], **said, include_stop_str_in_output=keeps, logprobs=top)
+        with EnginePool(engine, tokenizer=tokenizer()) as pool:
+            pool.serve()
+            fields = {**said, "include_stop_str_in_output": keeps, "logprobs": True, "top_logprobs": top}
+            answer = post(pool.episode(), "/v1/chat/completions", messages=HELLO, **fields).json()
+        assert (sample.text, answer["choices"][0]["message"]["content"]) == (wanted, wanted)
 
 
 def test_errors_have_openais_shape_and_cost_no_turn(pool):
@@ -119,15 +116,17 @@ def test_errors_have_openais_shape_and_cost_no_turn(pool):
     assert len(episode.finish(0)) == 2 and refusal()[0] == 401
 
 
-def test_a_client_that_leaves_frees_its_slot(pool, engines):
+def test_a_client_that_leaves_frees_its_slot_and_keeps_its_turn(pool, engines, updater, model):
     pool.serve()
     episode, before = pool.episode(ignore_eos=True), engines[0].stats()["generated_tokens"]
     with (
         client_of(episode) as client,
         client.chat.completions.create(model="m", messages=HELLO, stream=True) as stream,
     ):
-        next(stream)
+        seen = next(stream).choices[0].delta.content
     wait_until(lambda: not engines[0].stats()["running"])
     assert engines[0].stats()["generated_tokens"] - before < 200
-    with pytest.raises(EpisodeError, match="without a turn"):
-        episode.finish(0)
+    [row] = episode.finish(0).unbind(0)
+    sampled = row["tokens", "full"][row["masks", "all_assistant_mask"]]
+    assert tokenizer().decode(sampled, skip_special_tokens=True).startswith(seen)
+    assert row["finish_reason"] == "abort" and row_gap(row, {updater.last_report.version: model}) < 1e-3

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import ConfigError
-from ..rollouts.template import tidy_messages
+from ..rollouts.chat.messages import tidy_messages
 from ..textfiles import nearest, read_text
 from . import data_sets
 

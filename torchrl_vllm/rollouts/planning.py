@@ -100,7 +100,7 @@ class Planner:
             else:
                 sampling["structured_outputs"] = grammar
         tools = None if ask.tool_choice == "none" else plan.tools
-        setting = Setting(bool(plan.opened), ask.continuing, tools, is_constrained)
+        setting = Setting(plan.opened, ask.continuing, tools, is_constrained)
         decoder = Decoder(plan.template, setting, plan.prompt, sampling, single_call=not ask.parallel_calls)
         if tools:  # A stop string may have the special tokens that mark a call.
             sampling.setdefault("skip_special_tokens", False)

@@ -10,6 +10,7 @@ from .literals import alternatives
 from .rendering import NAME
 
 _DEEPEST = 6  # Below this, a value with a model's own quotes is plain JSON. Schemas may refer to themselves.
+_LINE_BREAKS = {"type": "regex", "pattern": r"\n{0,2}"}  # Many models begin an answer with them.
 _ANSWER_TOKENS = 128  # Of the room for a reply, reasoning gets neither these nor a quarter of the rest.
 
 
@@ -55,14 +56,14 @@ class Grammar:
 
         ``opened`` says whether the prompt ends inside reasoning, and is None if it has closed that.
         """
-        reply, reasoning = _one_of(answers), self._form.reasoning
+        reply, reasoning = _sequence(_LINE_BREAKS, _one_of(answers)), self._form.reasoning
         if reasoning is not None and opened is not None:
             budget = max(0, room - _ANSWER_TOKENS) * 3 // 4
             budget -= budget % (1 << max(0, budget.bit_length() - 2))  # Few grammars, which engines cache.
             thought = {"type": "any_text", "max_tokens": budget}
             closed = _sequence(
                 {"type": "tag", "begin": "", "content": thought, "end": reasoning.close},
-                _literal(reasoning.joint),
+                _literal(reasoning.joint.strip()),
             )
             if opened:
                 reply = _sequence(closed if reasoning.is_always_closed else _optional(closed), reply)
@@ -71,7 +72,7 @@ class Grammar:
         return {"structural_tag": json.dumps({"type": "structural_tag", "format": reply})}
 
     def json_answer(self, schema: Json) -> Json:
-        return _sequence(_literal(self._form.text_openings[0].strip()), _json(schema))
+        return _sequence(_literal(self._form.text_openings[0]), _json(schema))
 
     def calls(self, functions: list[Json], parallel: bool) -> Json:
         form = self._form.calls

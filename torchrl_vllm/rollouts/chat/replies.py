@@ -38,13 +38,13 @@ class Setting:
     """How a reply came to be.
 
     Attributes:
-        opened: Whether the prompt ends inside reasoning.
+        opened: Whether the prompt ends inside reasoning; None if it has closed that.
         continues: Whether it goes on with a message that was begun.
         tools: None if the reply is not to be searched for calls.
         is_constrained: Whether a caller's own grammar may have kept the model from closing its reasoning.
     """
 
-    opened: bool = False
+    opened: bool | None = False
     continues: bool = False
     tools: list[Json] | None = None
     is_constrained: bool = False
@@ -81,15 +81,17 @@ class Reader:
 
     def read(self, raw: str, setting: Setting, specials: Collection[str], end: str | None) -> Reading:
         """``specials`` are the tokens to leave out. ``end`` is the one that stopped it; None if it was cut short."""
-        raw, opened, reasoning = self._from_start(raw, setting), setting.opened, self._reasoning
+        opened, reasoning = bool(setting.opened), self._reasoning
         if opened and reasoning and end is not None and reasoning.close not in raw:
             # This is how some templates write an answer without reasoning.
             opened = reasoning.is_always_closed and not setting.is_constrained
         if setting.tools and self._calls:
             with contextlib.suppress(ValueError, RecursionError):
-                return self._scan(raw, opened, specials, setting.tools, end is not None)
+                return self._trimmed(
+                    self._scan(raw, opened, specials, setting.tools, end is not None), setting
+                )
             specials = ()  # A call that the model botched is just text, which the reward can judge.
-        reading = self._scan(raw, opened, specials)
+        reading = self._trimmed(self._scan(raw, opened, specials), setting)
         if setting.tools and self._parser and end is not None:
             with contextlib.suppress(Exception):  # For a botched call, a parser may raise anything.
                 text, calls = self._parser(
@@ -102,21 +104,25 @@ class Reader:
     def read_so_far(self, raw: str, setting: Setting, specials: Collection[str], stops: list[str]) -> Reading:
         """As much of a growing reply as the whole is sure to begin with. Beside tools, that is its reasoning."""
         raw = raw[: min([len(raw), *(place for stop in stops if (place := raw.find(stop)) >= 0)])]
-        raw = raw[: len(raw) - max((_overlap(raw, marker) for marker in (*self._markers, *stops)), default=0)]
-        raw, opened, reasoning = self._from_start(raw, setting), setting.opened, self._reasoning
+        while held := max(_overlap(raw, marker) for marker in (*self._markers, *stops)):
+            raw = raw[:-held]  # What is left may again end in the start of a marker.
+        opened, reasoning = bool(setting.opened), self._reasoning
         if opened and reasoning and not reasoning.is_always_closed and reasoning.close not in raw:
             return Reading()  # It may yet turn out to be the answer.
         if not setting.tools:
-            reading = self._scan(raw, opened, specials)
+            reading = self._trimmed(self._scan(raw, opened, specials), setting)
             return Reading(reading.text.rstrip(), reading.reasoning, is_reasoning=reading.is_reasoning)
         if reasoning and (opened or self._open.match(raw.lstrip())):
             thought = self._scan(raw.partition(reasoning.close)[0], opened, specials).reasoning
             return Reading(reasoning=thought, is_reasoning=True)
         return Reading()
 
-    def _from_start(self, raw: str, setting: Setting) -> str:
-        """Some templates put a space before a reply. One with calls keeps its length, since they have places."""
-        return raw if setting.continues or setting.tools else raw.removeprefix(self._leading_space)
+    def _trimmed(self, reading: Reading, setting: Setting) -> Reading:
+        """Without the whitespace that the template puts before a text."""
+        if not setting.continues:
+            text = reading.text
+            reading.text = text.lstrip() if setting.opened is None else text.removeprefix(self._leading_space)
+        return reading
 
     def _scan(
         self,

@@ -1,0 +1,123 @@
+"""Our own time for a turn, and an episode's memory, as it grows from 40 turns to 400.
+
+    python benchmarks/long_episodes.py [--routes chat,completions,responses,messages,tokens] [--template qwen3]
+
+The time is this process's CPU time, less the client's. The engine is another process. Each figure is the median of
+the ten turns up to that one. Memory is what Python has allocated, in a second run.
+"""
+
+import argparse
+import asyncio
+import gc
+import http.client
+import json
+import statistics
+import tempfile
+import time
+import tracemalloc
+from urllib.parse import urlsplit
+
+import scripted
+
+from torchrl_vllm import EnginePool, LocalEngine
+
+TURNS = (40, 400)
+PATHS = {
+    "completions": "/v1/chat/completions",
+    "responses": "/v1/responses",
+    "messages": "/v1/messages",
+    "tokens": "/inference/v1/generate",
+}
+
+
+class Agent:
+    """``history`` is what it sends, and ``own`` the time that it has spent itself."""
+
+    def __init__(self, episode, route):
+        self.episode, self.route, self.history, self.own = episode, route, [], 0.0
+        self.connection = http.client.HTTPConnection(urlsplit(episode.base_url).netloc, timeout=60)
+
+    async def turn(self, number):
+        question = {"role": "user", "content": f"Go {number}"}
+        self.history += list(range(60, 85)) if self.route == "tokens" else [question]
+        if self.route == "chat":
+            return self.history.append(await self.episode.chat(self.history))
+        began, key = (
+            time.thread_time(),
+            {"responses": "input", "tokens": "token_ids"}.get(self.route, "messages"),
+        )
+        headers = {"authorization": f"Bearer {self.episode.api_key}"}
+        self.connection.request("POST", PATHS[self.route], json.dumps({key: self.history}), headers)
+        match self.route, json.load(self.connection.getresponse()):
+            case "completions", {"choices": [{"message": message}]}:
+                self.history.append(message)
+            case "responses", {"output": items}:
+                self.history += items
+            case "messages", {"content": content}:
+                self.history.append({"role": "assistant", "content": content})
+            case _, answer:
+                self.history += answer["choices"][0]["token_ids"]
+        self.own += time.thread_time() - began
+
+
+async def play(pool, route, template, measure, turns=TURNS[-1]):
+    """What ``measure(agent)`` gives before the first turn, and after each."""
+    options = {"chat_template_kwargs": {"chat_template": scripted.source(template)}, "max_tokens": 4}
+    with pool.episode(**options, allowed_token_ids=scripted.ids("abcdefgh")) as episode:
+        agent = Agent(episode, route)
+        readings = [measure(agent, 0)]
+        for number in range(1, turns + 1):
+            await agent.turn(number)
+            readings.append(measure(agent, number))
+        agent.connection.close()
+        assert len(episode.finish(0)) == 1
+    return readings
+
+
+def milliseconds(pool, route, template):
+    clock = asyncio.run(play(pool, route, template, lambda agent, _: time.process_time() - agent.own))
+    return [
+        1000 * statistics.median(clock[n] - clock[n - 1] for n in range(turn - 9, turn + 1)) for turn in TURNS
+    ]
+
+
+def kibibytes(pool, route, template, turns=TURNS):
+    def allocated(_, number):
+        if number in (0, *turns):
+            gc.collect()
+        return tracemalloc.get_traced_memory()[0] / 1024
+
+    asyncio.run(play(pool, route, template, lambda *_: 0, 2))  # What is learned once is no episode's.
+    tracemalloc.start()
+    try:
+        readings = asyncio.run(play(pool, route, template, allocated, turns[-1]))
+    finally:
+        tracemalloc.stop()
+    return [readings[turn] - readings[0] for turn in turns]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--routes", default=",".join(["chat", *PATHS]))
+    parser.add_argument("--template", default="qwen3")
+    arguments = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        LocalEngine(scripted.save_model(folder), dtype="float32", max_model_len=scripted.CONTEXT) as engine,
+        EnginePool(engine, tokenizer=scripted.tokenizer()) as pool,
+    ):
+        pool.serve()
+        print(
+            "| Route | ms at turn 40 | at 400 | Ratio | KiB at 40 | at 400 | Ratio |\n|---|---|---|---|---|---|---|"
+        )
+        for route in arguments.routes.split(","):
+            cells = [route]
+            for early, late in (
+                measure(pool, route, arguments.template) for measure in (milliseconds, kibibytes)
+            ):
+                cells += [f"{early:.1f}", f"{late:.1f}", f"{late / early:.1f}x"]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
