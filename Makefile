@@ -16,10 +16,10 @@ demo: install
 PYTEST = $(BIN)/pytest -q $(if $(filter cpu,$(HARDWARE)),-n 2 --dist loadgroup)
 
 # With SLOW=1 the slow tests join in, and share the others' engines.
-test: install
+test: install $(if $(SLOW),.venv/clients/installed)
 	$(PYTEST) -m "not browser$(if $(SLOW),, and not slow)" $(ARGS)
 
-test-slow: install
+test-slow: install .venv/clients/installed
 	$(PYTEST) -m "slow and not browser" $(ARGS)
 
 # A GPU install has the newest vLLM already.
@@ -67,5 +67,12 @@ $(BIN)/uv:
 	$(BIN)/python requirements/newest.py .venv/vllm-$(NEWEST_VLLM) $@.draft
 	mv $@.draft $@
 
+# Other people's clients, which test/test_clients.py runs.
+.venv/clients/installed: requirements/clients.lock | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(subst $(BIN)/python,$(@D)/bin/python,$(UV)) --compile-bytecode --no-deps -r $<
+	touch $@
+
 lock: | $(BIN)/uv
 	$(BIN)/python requirements/lock.py
+	$(BIN)/uv pip compile -q --system-certs --no-header --no-annotate requirements/clients.in -o requirements/clients.lock

@@ -3,11 +3,12 @@
     python benchmarks/long_episodes.py [--routes chat,completions,responses,messages,tokens] [--template qwen3]
 
 The time is this process's CPU time, less the client's. The engine is another process. Each figure is the median of
-the ten turns up to that one. Memory is what Python has allocated, in a second run.
+the ten turns up to that one. Memory is what Python frees when an episode of that length is dropped.
 """
 
 import argparse
 import asyncio
+import contextlib
 import gc
 import http.client
 import json
@@ -60,40 +61,44 @@ class Agent:
         self.own += time.thread_time() - began
 
 
-async def play(pool, route, template, measure, turns=TURNS[-1]):
-    """What ``measure(agent)`` gives before the first turn, and after each."""
+async def play(pool, route, template, turns):
+    """An agent whose episode is still open, and our time before its first turn and after each."""
     options = {"chat_template_kwargs": {"chat_template": scripted.source(template)}, "max_tokens": 4}
-    with pool.episode(**options, allowed_token_ids=scripted.ids("abcdefgh")) as episode:
-        agent = Agent(episode, route)
-        readings = [measure(agent, 0)]
-        for number in range(1, turns + 1):
+    agent = Agent(pool.episode(**options, allowed_token_ids=scripted.ids("abcdefgh")), route)
+    clock = [time.process_time()]
+    with contextlib.closing(agent.connection):
+        for number in range(turns):
             await agent.turn(number)
-            readings.append(measure(agent, number))
-        agent.connection.close()
-        assert len(episode.finish(0)) == 1
-    return readings
+            clock.append(time.process_time() - agent.own)
+    return agent, clock
 
 
 def milliseconds(pool, route, template):
-    clock = asyncio.run(play(pool, route, template, lambda agent, _: time.process_time() - agent.own))
+    agent, clock = asyncio.run(play(pool, route, template, TURNS[-1]))
+    assert len(agent.episode.finish(0)) == 1
     return [
         1000 * statistics.median(clock[n] - clock[n - 1] for n in range(turn - 9, turn + 1)) for turn in TURNS
     ]
 
 
 def kibibytes(pool, route, template, turns=TURNS):
-    def allocated(_, number):
-        if number in (0, *turns):
-            gc.collect()
+    def allocated():
+        time.sleep(0.2)  # The last request's buffers are on their way out.
+        gc.collect()
         return tracemalloc.get_traced_memory()[0] / 1024
 
-    asyncio.run(play(pool, route, template, lambda *_: 0, 2))  # What is learned once is no episode's.
-    tracemalloc.start()
-    try:
-        readings = asyncio.run(play(pool, route, template, allocated, turns[-1]))
-    finally:
-        tracemalloc.stop()
-    return [readings[turn] - readings[0] for turn in turns]
+    def held(count):
+        tracemalloc.start()
+        try:
+            agent, _ = asyncio.run(play(pool, route, template, count))
+            before = allocated()
+            agent.episode.close()
+            del agent.episode
+            return before - allocated()
+        finally:
+            tracemalloc.stop()
+
+    return list(map(held, turns))
 
 
 def main():

@@ -1,18 +1,21 @@
 """
-Training an agent that speaks OpenAI
-====================================
+Training an agent of the OpenAI Agents SDK
+==========================================
 
-An agent written against the ``openai`` client is trained by changing its ``base_url``. This one holds a
-conversation of two turns with SmolLM2-135M-Instruct, and wants the second answer as a bare word.
+An agent is trained by changing its ``base_url``. This one is written with the Agents SDK, and has a tool. It runs on
+SmolLM2-135M-Instruct, which learns to pass on what the tool says, and then to stop.
 """
 
 # %%
 # The agent
 # ---------
-# It knows nothing of training. The reward is for a last reply that ends by itself, within a few tokens.
+# It knows nothing of training. The SDK uploads traces unless that is turned off. A model this small seldom calls a
+# tool by itself, so the first turn demands a call, which the server holds to the model's own form for calls.
 
 import itertools
+from typing import Literal
 
+import agents
 import matplotlib.pyplot as plt
 import openai
 import torch
@@ -20,16 +23,41 @@ from transformers import AutoModelForCausalLM
 
 from torchrl_vllm import EpisodeCollector, LocalEngine, vLLMRemoteWeightUpdater
 
+agents.set_tracing_disabled(True)
+COLOURS = {"door": "green", "roof": "red", "boat": "blue", "car": "black"}
 
-def agent(episode, thing):
-    with openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
-        messages = [{"role": "system", "content": "Be brief."}]
-        for question in (f"Name a {thing}.", "Its colour? One word."):
-            messages.append({"role": "user", "content": question})
-            choice = client.chat.completions.create(model="any", messages=messages, max_tokens=5).choices[0]
-            messages.append({"role": "assistant", "content": choice.message.content})
-    return float(choice.finish_reason == "stop")
 
+@agents.function_tool
+def colour_of(thing: Literal["door", "roof", "boat", "car"]) -> str:
+    return COLOURS[thing]
+
+
+async def agent(episode, thing):
+    async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
+        settings = agents.ModelSettings(tool_choice="required", parallel_tool_calls=False)
+        model = agents.OpenAIResponsesModel("any", client)
+        helper = agents.Agent(
+            "Helper", instructions="Be brief.", tools=[colour_of], model=model, model_settings=settings
+        )
+        answer = (await agents.Runner.run(helper, f"What colour is the {thing}?")).final_output
+    return float(COLOURS[thing] in answer.lower()) * min(1, 20 / len(answer or "?"))
+
+
+# %%
+# The chat template
+# -----------------
+# Most models' own templates have tools, and need nothing here. This model's has none, so its tools would be refused.
+# Calls are read in whatever form the template writes them.
+
+TEMPLATE = """
+{%- for message in messages %}<|im_start|>{{ "user" if message.role == "tool" else message.role }}
+{{ message.content }}
+{%- if loop.first and tools %} Tools: {{ tools | map(attribute="function.name") | join(", ") }}{% endif %}
+{%- for call in message.tool_calls or [] %}<call>{{ call.function.name }}{{ call.function.arguments | tojson }}</call>
+{%- endfor %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
 
 # %%
 # The trainer
@@ -60,13 +88,24 @@ def learn(group):
 # The loop
 # --------
 # The next group's episodes are already running while the trainer steps. A sync does not interrupt them: each token
-# keeps the version and the log-probability under which it was sampled.
+# keeps the version and the log-probability under which it was sampled. The SDK raises for a reply that reaches
+# ``max_tokens``. With ``failure_reward``, the model learns from those episodes too.
 
 rewards = []
 with LocalEngine(name, seed=0) as engine, vLLMRemoteWeightUpdater(engine, model, in_flight="keep") as updater:
-    things = itertools.cycle(["fruit", "bird", "flower", "gem"])
-    collector = EpisodeCollector(engine, agent, things, group_size=12, concurrency=12, weight_updater=updater)
-    for group in itertools.islice(collector, 16):
+    things = itertools.cycle(COLOURS)
+    sampling = {"max_tokens": 32, "chat_template_kwargs": {"chat_template": TEMPLATE}}
+    collector = EpisodeCollector(
+        engine,
+        agent,
+        things,
+        group_size=12,
+        concurrency=12,
+        sampling=sampling,
+        failure_reward=0.0,
+        weight_updater=updater,
+    )
+    for group in itertools.islice(collector, 12):
         rewards.append(float(group["next", "reward"].mean()))
         if group["advantage"].any():
             learn(group)

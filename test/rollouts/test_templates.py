@@ -200,6 +200,16 @@ def test_a_response_template_reads_calls_of_an_unknown_form(scripted_engine):
     assert f"RUN f {{~x~: 1}};{END}\n<|im_start|>tool\n4710{END}" in row
 
 
+def test_a_template_of_ones_own_that_lists_its_tools_after_the_question(scripted_pool):
+    listed = "{% if loop.first and tools %} Tools: {{ tools | tojson }}{% endif %}"
+    calls = "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}{{ c.function.arguments | tojson }}</call>{% endfor %}"
+    episode = episode_of(
+        scripted_pool, CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + listed + calls)
+    )
+    got = chat(episode, [user("a")], TOOLS, **saying(f'Well.<call>f{{"x": 1}}</call>{END}'))
+    assert templates.gist(got) == ("Well.", "", ["f"], [{"x": 1}])
+
+
 def test_a_template_that_wants_ids_of_nine_characters(scripted_pool):
     template = (
         "{% for m in messages %}{% for c in m.tool_calls or [] %}"

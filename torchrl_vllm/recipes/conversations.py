@@ -97,8 +97,11 @@ class Renderer:
         if not self._templates.has_one(options):
             if prompt.tools:
                 raise ValueError("The model has no chat template to show it the tools. Remove that column.")
-            # Such a prompt is the model's input as its author has rendered it.
-            return self._tokenizer.encode("\n\n".join(message["content"] for message in messages))
+            # Without a template, a text is the model's input as its author has rendered it. Messages are not.
+            text = "\n\n".join(message["content"] for message in messages)
+            return self._tokenizer.encode(
+                text, split_special_tokens=isinstance(prompt.row.get("prompt"), list)
+            )
         tools, template = prompt.tools or options.get("tools"), self._templates.of(options)
         if tools and not template.shows_tools:
             raise ValueError(

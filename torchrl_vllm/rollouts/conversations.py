@@ -34,6 +34,7 @@ class Reply:
         begun: The text of its message that was there before it.
         decoder: Only while it is unfinished: still streaming, or broken off.
         is_settled: Whether the agent has gone on from it, so that it can no longer grow or be cut.
+        prompt: All of it, only while this is the newest reply: the next turn is apt to need that.
     """
 
     turn: Turn
@@ -43,7 +44,13 @@ class Reply:
     begun: str = ""
     decoder: Decoder | TokenDecoder | None = None
     is_settled: bool = False
+    prompt: list[int] | None = None
     name: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+
+    @property
+    def tokens(self) -> list[int]:
+        prompt = self.prompt
+        return self.turn.tokens if prompt is None else prompt + self.turn.completion.token_ids
 
     @property
     def message(self) -> Json:

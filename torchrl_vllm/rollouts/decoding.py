@@ -48,39 +48,38 @@ class Decoder:
         self._raw_so_far, self._count_so_far, self._sent = "", 0, ("", "")
 
     def whole(self, completion: Completion) -> Decoded:
-        tokens, form = completion.token_ids, self._template.form
-        raw, last = self._raw(tokens), self._template.encoder.decode(tokens[-1:])
-        end, stopped, stop_string = None, False, None
+        tokens = completion.token_ids
+        raw, end, stop_string = self._raw(tokens), None, None
         if completion.finish_reason == "stop":
-            end, (stop_string, place) = "", self._stop_in(raw, tokens)
-            # A call's own closing stays a part of it, also where the agent has asked to stop at that.
-            closes_call = self._setting.tools and form.calls and (stop_string or last) in form.calls.closing
-            if stop_string is not None and not closes_call:
-                raw = raw[: place + len(stop_string) if self._keeps_stop else place]
-            elif not closes_call:
-                end, stopped = last, True
-                raw = raw if self._keeps_stop else self._raw(tokens[:-1])
-        reading = self._template.reader.read(raw, self._setting, self._specials(tokens), end)
-        unwritten = reading.spans[-1].unwritten[1] if reading.spans else ""
+            raw, end, stop_string = self._without_stop(raw, tokens)
+        reading = self._read(raw, tokens, end)
+        ending = Sampled(tokens[-1], bool(end), reading.spans[-1].unwritten[1] if reading.spans else "")
         if self._single_call and len(reading.calls) > 1:
             del reading.calls[1:]
-            if reading.spans:
-                first = reading.spans[0]
-                count = bisect.bisect_left(
-                    range(len(tokens)), first.first_end, key=lambda n: len(self._raw(tokens[:n]))
-                )
+            if reading.spans:  # The tokens after the first call are as if they had never been sampled.
+                first, lengths = reading.spans[0], range(len(tokens))
+                count = bisect.bisect_left(lengths, first.first_end, key=lambda n: len(self._raw(tokens[:n])))
                 completion, raw = shortened(completion, count, "stop"), raw[: first.first_end]
-                reading.text = self._template.reader.read(raw, self._setting, self._specials(tokens), "").text
-                stopped, unwritten, stop_string = False, first.unwritten[0], None
+                reading.text = self._read(raw, tokens, "").text
+                ending = Sampled(tokens[count - 1], False, first.unwritten[0])
         reading.calls = [call._replace(id=call.id or self._template.new_call_id()) for call in reading.calls]
-        ending = Sampled(completion.token_ids[-1], stopped, unwritten)
-        return Decoded(
-            self._with_text(completion, raw, reading),
-            reading,
-            ending,
-            stop_string,
-            self._reasoning_tokens(completion.token_ids, reading),
-        )
+        thought = self._reasoning_tokens(completion.token_ids, reading)
+        return Decoded(self._with_text(completion, raw, reading), reading, ending, stop_string, thought)
+
+    def _read(self, raw: str, tokens: list[int], end: str | None) -> Reading:
+        return self._template.reader.read(raw, self._setting, self._specials(tokens), end)
+
+    def _without_stop(self, raw: str, tokens: list[int]) -> tuple[str, str, str | None]:
+        """Also the text of the token that stopped it, or else the string that did."""
+        string, place = self._stop_in(raw, tokens)
+        # An id that the tokenizer lacks has no text.
+        last = self._template.encoder.decode(tokens[-1:]) or "\0"
+        with_stop, calls = raw if string is None else raw[: place + len(string)], self._template.form.calls
+        if calls and (string or last) in calls.closing and self._read(with_stop, tokens, "").calls:
+            return with_stop, "", string  # The agent has asked to stop at what closes a call.
+        if string is not None:
+            return with_stop if self._keeps_stop else raw[:place], "", string
+        return raw if self._keeps_stop else self._raw(tokens[:-1]), last, None
 
     def _reasoning_tokens(self, tokens: list[int], reading: Reading) -> int:
         if (reasoning := self._template.form.reasoning) is None or not reading.reasoning:

@@ -13,7 +13,6 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
 from ..engines.completion import Completion, Sample, check_finite
-from ..engines.sampling import check_prompts
 from ..errors import EngineError, EpisodeError
 from ..net.messages import Json
 from ..net.threads import background
@@ -81,15 +80,13 @@ class Episode:
         """
         if sampling.get("n", 1) != 1:
             raise ValueError("chat gives one message. For several, call it several times.")
-        [reply] = await self._turn(openai_ask(messages, tools, sampling))
-        return reply.as_openai()
+        return (await self._turn(openai_ask(messages, tools, sampling)))[0].as_openai()
 
     async def _plan(self, ask: Ask, limit: int) -> Plan:
         if ask.tokens is not None:
-            [prompt] = check_prompts([ask.tokens])
             with self._lock:
                 self._check_open()
-                return self._planner.of_tokens(list(map(int, prompt)), self._record.extended_by, limit)
+                return self._planner.of_tokens(ask.tokens, self._record.extended_by, limit)
         with self._lock:
             self._check_open()
             conversation = self._record.follow(ask.messages, limit)

@@ -56,8 +56,11 @@ class Planner:
     ) -> Plan:
         if len(prompt) >= limit:
             raise ContextLengthError(len(prompt), limit)
-        if (parent := extended_by(prompt)) is None and max(prompt, default=0) >= 1 << 31:
-            raise ValueError(f"{max(prompt)} is no token id.")
+        known = parent.tokens if (parent := extended_by(prompt)) else []
+        for token in (new := prompt[len(known) :]):
+            if type(token) is not int or not 0 <= token < 1 << 31:
+                raise ValueError(f"token_ids has {token!r:.40}, which is no token id.")
+        prompt = known + new
         query = "" if parent else self.encoder.decode(prompt)
         return Plan(prompt, parent, "its token ids do not extend those of the last turn", query)
 
@@ -70,7 +73,7 @@ class Planner:
         wanted = Wanted(tools, ask.prompting, ask.continuing, skips, limit)
         parent, prompt, split = self._extend(conversation, template, wanted)
         if parent is not None and prompt is not None:
-            tokens = parent.turn.tokens + prompt.tokens
+            tokens = parent.tokens + prompt.tokens
         else:
             parent, prompt = None, template.whole(conversation.messages(), wanted)
             tokens = prompt.tokens

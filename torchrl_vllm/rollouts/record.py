@@ -45,7 +45,7 @@ class Record:
             turn = reply.turn
             if (
                 prompt[turn.start : turn.length] == turn.completion.token_ids
-                and prompt[: turn.length] == turn.tokens
+                and prompt[: turn.length] == reply.tokens
             ):
                 reply.is_settled = True
                 return reply
@@ -64,7 +64,9 @@ class Record:
         if self._replies and (parent is None or parent in self._extended) and not plan.is_recorded:
             self._explain(plan)
         frame = None if plan.template is None else (plan.tools, plan.template)
-        reply = Reply(turn, decoded, plan.context, frame, plan.begun)
+        if newest := next(reversed(self._replies), None):
+            newest.prompt = None
+        reply = Reply(turn, decoded, plan.context, frame, plan.begun, prompt=plan.prompt)
         self._replies[reply], plan.is_recorded = None, True
         if parent is not None:
             self._extended.add(parent)

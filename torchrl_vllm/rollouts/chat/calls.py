@@ -13,7 +13,7 @@ from .messages import Call, check_depth
 
 # A template in the harmony format puts the recipient before the channel. Its models do it either way.
 _HARMONY = "to=functions."
-_HARMONY_OPENING = r"(?:<\|channel\|>\w+\s*)?to=functions\."
+_HARMONY_OPENING = r"(?:<\|channel\|>\w+\s*+)?to=functions\."
 _HARMONY_HEAD = rf"(?P<name>{ANY_NAME})(?:\s|<\|channel\|>|<\|constrain\|>|\b\w+\b)*<\|message\|>"
 
 
@@ -53,13 +53,13 @@ class CallReader:
         opening, head, ahead = loosely(form.opening), loosely(form.head, capturing=True), loosely(form.head)
         if form.object_keys is not None:
             keys = "|".join(map(re.escape, ("type", *form.object_keys[:2])))
-            head, ahead = "", r"\{" if self.is_marked else rf'\{{\s*"(?:{keys})"'
+            head, ahead = "", r"\{" if self.is_marked else rf'\{{\s*+"(?:{keys})"'
         elif form.opening.endswith(_HARMONY):
             opening, head, ahead = _HARMONY_OPENING, _HARMONY_HEAD, ""
-        self.start = re.compile(rf"{opening}\s*(?={ahead})" if opening else f"(?={ahead})")
-        self._head, self._closing = re.compile(head), re.compile(rf"\s*{loosely(form.closing)}")
+        self.start = re.compile(rf"{opening}\s*+(?={ahead})" if opening else f"(?={ahead})")
+        self._head, self._closing = re.compile(head), re.compile(rf"\s*+{loosely(form.closing)}")
         self._between = re.compile(
-            "(?!)" if form.between is None else rf"\s*{loosely(form.between)}\s*(?={ahead})"
+            "(?!)" if form.between is None else rf"\s*+{loosely(form.between)}\s*+(?={ahead})"
         )
         self._each_closing = common_start(form.closing, form.between or form.closing).rstrip()
         if form.keyed is not None:
@@ -68,7 +68,7 @@ class CallReader:
     def read(self, text: str, place: int, tools: list[Json], has_ended: bool) -> Found:
         """From the end of a match of ``start``. Raises ValueError for a call that is botched or cut short."""
         call, place = self._read_one(text, place, tools)
-        calls, each_closed = [call], re.compile(rf"\s*{loosely(self._each_closing)}").match(text, place)
+        calls, each_closed = [call], re.compile(rf"\s*+{loosely(self._each_closing)}").match(text, place)
         first_end = each_closed.end() if each_closed and self._each_closing else place
         first_lacks = self._form.closing[len(self._each_closing) :]
         while following := self._between.match(text, place):
@@ -112,20 +112,18 @@ class _KeyedReader:
 
     def __init__(self, form: Keyed, ending: str) -> None:
         self._form, key = form, r"[^<>\n]+?" if form.key_open.strip() else r"[\w$.-]+"
-        start = rf"\s*(?:{loosely(form.separator)})?\s*{loosely(form.key_open)}\s*"
+        start = rf"\s*+(?:{loosely(form.separator)})?\s*+{loosely(form.key_open)}\s*+"
         opens = f"{loosely(form.string_open)}|{loosely(form.value_open)}"
-        self._key = re.compile(rf"{start}(?P<key>{key})\s*(?={opens})")
+        self._key = re.compile(rf"{start}(?P<key>{key})\s*+(?={opens})")
         # Whitespace beside a string is the string's own, but for that which the template puts there.
         inner_start = form.string_open[len(form.string_open.rstrip()) :]
         inner_end = form.string_close[: len(form.string_close) - len(form.string_close.lstrip())]
         self._string_open = re.compile(f"{loosely(form.string_open)}(?:{inner_start})?")
         # A string may hold its own closing sign. It ends at the one after which the call goes on.
-        goes_on = (
-            rf"\s*{loosely(form.separator)}\s*{loosely(form.key_open)}\s*{key}\s*(?:{opens})|{ending}|\s*\Z"
-        )
+        goes_on = rf"\s*+{loosely(form.separator)}\s*+{loosely(form.key_open)}\s*+{key}\s*+(?:{opens})|{ending}|\s*+\Z"
         self._string_close = re.compile(f"(?:{inner_end})?{loosely(form.string_close)}(?={goes_on})")
         self._value_open = re.compile(loosely(form.value_open))
-        self._value_close = re.compile(rf"\s*{loosely(form.value_close)}" if form.value_close else "")
+        self._value_close = re.compile(rf"\s*+{loosely(form.value_close)}" if form.value_close else "")
 
     def read(self, text: str, place: int, parameters: Json) -> tuple[Json, int]:
         form, arguments = self._form, {}

@@ -72,6 +72,7 @@ class CallForm:
     keyed: Keyed | None = None
     object_keys: tuple[str, str, str | None] | None = None
     after_value: str = ""
+    sorts_keys: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,4 +114,4 @@ def loosely(literal: str, capturing: bool = False) -> str:
     if capturing:
         holes = {NAME: f"(?P<name>{ANY_NAME})", ID: f"(?P<id>{ANY_NAME})"}
     pieces = [piece for piece in _PIECE.findall(literal) if not piece.isspace()]
-    return r"\s*".join(holes.get(piece) or re.escape(piece) for piece in pieces)
+    return r"\s*+".join(holes.get(piece) or re.escape(piece) for piece in pieces)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 
 from ...net.messages import Json
 from .form import ID, CallForm, Form, Keyed
-from .literals import alternatives
+from .literals import MOST_ALTERNATIVES, alternatives
 from .rendering import NAME
 
 _DEEPEST = 6  # Below this, a value with a model's own quotes is plain JSON. Schemas may refer to themselves.
@@ -43,13 +44,14 @@ def _repeated(item: Json, separator: Json) -> Json:
 
 def _json(schema: Json, root: Json | None = None) -> Json:
     """A part of ``root`` takes its definitions along."""
-    definitions = {key: root[key] for key in ("$defs", "definitions") if root and key in root}
+    refers = root is not None and "$ref" in json.dumps(schema)
+    definitions = {key: root[key] for key in ("$defs", "definitions") if refers and root and key in root}
     return {"type": "json_schema", "json_schema": {**definitions, **schema} or True, "max_whitespace_cnt": 1}
 
 
 class Grammar:
     def __init__(self, form: Form) -> None:
-        self._form = form
+        self._form, self._written = form, 0
 
     def of_reply(self, answers: list[Json], opened: bool | None, room: int) -> Json:
         """``structured_outputs`` for one of these answers, after any reasoning that leaves it room.
@@ -85,26 +87,51 @@ class Grammar:
 
     def _call(self, form: CallForm, before: str, function: Json) -> Json:
         schema = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
-        arguments = _json(schema) if form.keyed is None else self._keyed(form.keyed, schema, schema, 0)
+        arguments = (
+            _json(self._in_order(schema))
+            if form.keyed is None
+            else self._keyed(form.keyed, schema, schema, 0)
+        )
         head = (before + form.head).replace(NAME, function["name"])
         return _sequence(_literal(head), arguments, _literal(form.foot))
 
+    def _alternatives(self, schema: object, root: Json) -> Iterator[Json]:
+        for each in alternatives(schema, root):
+            self._count(1)
+            yield each
+
+    def _count(self, values: int) -> None:
+        self._written += values
+        if self._written > MOST_ALTERNATIVES:
+            raise ValueError("The parameters of the tools are too intricate for a tool_choice to bind them.")
+
     def _keyed(self, form: Keyed, schema: Json, root: Json, depth: int) -> Json:
-        """The required arguments, and then any of the others. Both are in the schema's order."""
-        required: list[Json] = []
-        optional: list[Json] = []
-        separator = _literal(form.separator)
-        for key, own in schema.get("properties", {}).items():
-            values = [self._value(form, each, root, depth) for each in alternatives(own, root)]
-            argument = _sequence(_literal(form.key_open), _const(key), _one_of(values))
-            (required if key in schema.get("required", ()) else optional).append(argument)
-        others = [_optional(_sequence(separator, argument)) for argument in optional]
-        if required:
-            return _sequence(required[0], *(_sequence(separator, each) for each in required[1:]), *others)
+        """In the schema's order."""
+        separator, required, arguments = _literal(form.separator), schema.get("required", ()), {}
+        for key, own in self._in_order(schema)["properties"].items():
+            values = [self._value(form, each, root, depth) for each in self._alternatives(own, root)]
+            arguments[key] = _sequence(_literal(form.key_open), _const(key), _one_of(values))
+        later = [
+            _sequence(separator, each) if key in required else _optional(_sequence(separator, each))
+            for key, each in arguments.items()
+        ]
         if not form.separator:
-            return _sequence(*others)
-        starts = [_sequence(argument, *others[index + 1 :]) for index, argument in enumerate(optional)]
+            return _sequence(*later)
+        starts = []  # Whichever comes first has no separator before it.
+        for index, (key, argument) in enumerate(arguments.items()):
+            self._count(len(later) - index)
+            starts.append(_sequence(argument, *later[index + 1 :]))
+            if key in required:
+                return _one_of(starts)
         return _optional(_one_of(starts)) if starts else _sequence()
+
+    def _in_order(self, schema: Json) -> Json:
+        if self._form.calls is None or not self._form.calls.sorts_keys:
+            return schema
+        return {
+            **schema,
+            "properties": dict(sorted(schema["properties"].items(), key=lambda item: item[0].lower())),
+        }
 
     def _value(self, form: Keyed, schema: Json, root: Json, depth: int) -> Json:
         """With what stands between it and its key."""
@@ -126,7 +153,8 @@ class Grammar:
             return _sequence(_const("{"), self._keyed(form, schema, root, depth + 1), _const("}"))
         if is_own and kind == "array":
             items = [
-                self._quoted(form, each, root, depth + 1) for each in alternatives(schema.get("items"), root)
+                self._quoted(form, each, root, depth + 1)
+                for each in self._alternatives(schema.get("items"), root)
             ]
             listed = _repeated(_one_of(items), _const(","))
             return _sequence(

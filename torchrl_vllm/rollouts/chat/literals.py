@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 import json
 import re
 import warnings
+from collections.abc import Iterator
 
 from ...net.messages import Json
 
+MOST_ALTERNATIVES = 10_000
+"""A small schema that refers to itself can stand for any number."""
 _JSON = json.JSONDecoder(strict=False)  # Models break lines inside strings.
 _SPACE = re.compile(r"\s*")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
@@ -72,28 +76,39 @@ def _past(sign: str, text: str, place: int) -> int:
     return place + 1
 
 
-def alternatives(schema: object, root: Json, depth: int = 8) -> list[Json]:
+def alternatives(schema: object, root: Json, depth: int = 8) -> Iterator[Json]:
     """The schemas of one type each that a schema allows, with references into ``root`` followed."""
     if not isinstance(schema, dict) or not depth:
-        return [{}]
-    if isinstance(reference := schema.get("$ref"), str):
+        yield {}
+    elif isinstance(reference := schema.get("$ref"), str):
         target: object = root
         for key in reference.split("/")[1:]:
             target = target.get(key) if isinstance(target, dict) else None
-        return alternatives(target, root, depth - 1)
-    if isinstance(choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"), list):
-        return [each for choice in choices for each in alternatives(choice, root, depth - 1)]
-    if isinstance(listed := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-        return [{"const": item, "type": min(_TYPES.get(type(item), {"string"}))} for item in listed]
-    types = schema.get("type")
-    each = [{**schema, "type": name} for name in types] if isinstance(types, list) else [schema]
-    return [*each, {"type": "null"}] if schema.get("nullable") else each
+        yield from alternatives(target, root, depth - 1)
+    elif (
+        isinstance(choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"), list)
+        and choices
+    ):
+        for choice in choices:
+            yield from alternatives(choice, root, depth - 1)
+    elif (
+        isinstance(listed := [schema["const"]] if "const" in schema else schema.get("enum"), list) and listed
+    ):
+        yield from ({"const": item, "type": min(_TYPES.get(type(item), {"string"}))} for item in listed)
+    else:
+        types = schema.get("type")
+        yield from (
+            [{**schema, "type": name} for name in types] if isinstance(types, list) and types else [schema]
+        )
+        if schema.get("nullable"):
+            yield {"type": "null"}
 
 
 def typed(text: str, key: str, parameters: Json) -> object:
     """Where a template writes strings like other values, the tool's schema tells ``"3"`` from ``3``."""
     properties = parameters.get("properties")
-    schemas = alternatives(properties.get(key) if isinstance(properties, dict) else None, parameters)
+    own = properties.get(key) if isinstance(properties, dict) else None
+    schemas = list(itertools.islice(alternatives(own, parameters), MOST_ALTERNATIVES))
     types = {str(schema.get("type", "any")) for schema in schemas}
     if types != {"string"} and not any(schema.get("const") == text for schema in schemas):
         with contextlib.suppress(ValueError):

@@ -46,12 +46,14 @@ class Probe:
         thinking = self._reply(assistant(TEXT, THOUGHT))
         if THOUGHT not in thinking:  # Some show it only beside calls.
             thinking = self._calls([{KEY: VALUE}], thought=THOUGHT)
-        prompt = self._after_question(self._rendering.attempt([QUESTION], prompting=True))
+        prompt = self._reply(prompting=True)
         header = common_start(prompt, last, earlier or last, thinking if THOUGHT in thinking else last)
         self._header, self._reasoning = self._find_reasoning(header, thinking)
         self._text_closing = last.rpartition(TEXT)[2]
         text_opening = self._answer_of(last).partition(TEXT)[0]
-        calls = self._find_calls()
+        calls, turn_end = self._find_calls(), self._turn_end(earlier)
+        if calls is not None and turn_end and turn_end in calls.opening:
+            calls = None  # Some of the prompt was taken for the reply.
         reasoning, openings = self._reasoning, [text_opening]
         if reasoning is not None and THOUGHT in thinking:
             rest = thinking.partition(THOUGHT)[2].partition(reasoning.close)[2]
@@ -64,18 +66,26 @@ class Probe:
         beside_call, found, _ = self._answer_of(self._calls([{KEY: VALUE}], TEXT)).partition(TEXT)
         if found and VALUE not in beside_call and not (reasoning and beside_call == reasoning.open):
             openings.append(beside_call)
-        return Form(tuple(openings), self._text_closing, self._turn_end(earlier), reasoning, calls)
+        return Form(tuple(openings), self._text_closing, turn_end, reasoning, calls)
 
     def answer(self, arguments: list[Json], tools: list[Json]) -> str:
         """A reply with calls as the model would write it, with its ids. For use after :meth:`learn`."""
         calls = [Call(NAME, each, self._style.new_id()) for each in arguments]
         return self._without_end(self._answer_of(self._reply(assistant("", calls=calls), tools=tools)))
 
-    def _after_question(self, text: str) -> str:
-        return text.rpartition(USER)[2]
+    def _reply(self, *messages: Json, tools: list[Json] | None = None, prompting: bool = False) -> str:
+        """What follows the question, less the tools if the template puts them there."""
 
-    def _reply(self, *messages: Json, tools: list[Json] | None = None) -> str:
-        return self._after_question(self._rendering.attempt([QUESTION, *messages], tools))
+        def after_question(messages: list[Json], tools: list[Json] | None, prompting: bool = False) -> str:
+            return self._rendering.attempt([QUESTION, *messages], tools, prompting).rpartition(USER)[2]
+
+        reply = after_question(list(messages), tools, prompting)
+        if tools is None:
+            return reply
+        with_tools, without = after_question([], tools), after_question([], None)
+        shared = common_end(with_tools, without)
+        with_tools, without = with_tools.removesuffix(shared), without.removesuffix(shared)
+        return without + reply[len(with_tools) :] if reply and reply.startswith(with_tools) else reply
 
     def _calls(self, arguments: list[Json], text: str = "", thought: str = "") -> str:
         calls = [Call(NAME, each, self._style.new_id()) for each in arguments]
@@ -135,7 +145,11 @@ class Probe:
                 second = two.rindex(form.head, 0, two.index(KEY_2))
                 between, ending = two[end:second], two[two.index(VALUE_2) + len(VALUE_2) + len(value) :]
             closing = max(self._without_end(ending), _ending_each(ending, between), key=len)
-            return dataclasses.replace(form, between=between, closing=closing, after_value=value + closing)
+            reversed_keys = self._calls([{KEY_2: VALUE_2, KEY: VALUE}])
+            sorts = reversed_keys.index(VALUE) < reversed_keys.index(VALUE_2)
+            return dataclasses.replace(
+                form, between=between, closing=closing, after_value=value + closing, sorts_keys=sorts
+            )
         return None
 
     def _as_keyed(self, one: str) -> tuple[CallForm, int]:

@@ -67,7 +67,7 @@ class Reader:
             if reasoning.joint.strip():  # Such a reply is a series of messages.
                 joint = reasoning.close + reasoning.joint
                 self._joint = re.compile(loosely(joint))
-        self._opening = re.compile(rf"(?:\s*(?:{_either(openings)})\s*)+")
+        self._opening = re.compile(rf"(?:\s*+(?:{_either(openings)})\s*+)+")
         self._closings = closings
         self._trims_end = form.text_closing[:1].isspace() and bool(closings)
         self._markers = [*openings, *closings, joint, reasoning.open.strip() if reasoning else ""]
@@ -104,8 +104,11 @@ class Reader:
     def read_so_far(self, raw: str, setting: Setting, specials: Collection[str], stops: list[str]) -> Reading:
         """As much of a growing reply as the whole is sure to begin with. Beside tools, that is its reasoning."""
         raw = raw[: min([len(raw), *(place for stop in stops if (place := raw.find(stop)) >= 0)])]
-        while held := max(_overlap(raw, marker) for marker in (*self._markers, *stops)):
-            raw = raw[:-held]  # What is left may again end in the start of a marker.
+        for markers in (
+            [*self._markers, *stops],
+            self._markers,
+        ):  # The first cut may be inside a whole marker.
+            raw = raw[: len(raw) - max(_overlap(raw, marker) for marker in markers)]
         opened, reasoning = bool(setting.opened), self._reasoning
         if opened and reasoning and not reasoning.is_always_closed and reasoning.close not in raw:
             return Reading()  # It may yet turn out to be the answer.

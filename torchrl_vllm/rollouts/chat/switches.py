@@ -19,6 +19,7 @@ _SWITCHES = (
     ("reasoning_effort", "high", "none"),
 )
 SWITCH_NAMES = {name for name, _, _ in _SWITCHES}
+_LONGEST = 1 << 16
 _LEVELS = ("low", "high", "none")
 
 
@@ -70,6 +71,8 @@ def choose_template(
 
 def _checked(variables: Json) -> Json:
     check_depth(variables, "chat_template_kwargs")
+    if len(repr(variables)) > _LONGEST:
+        raise ValueError(f"A request's chat_template_kwargs may have {_LONGEST} characters.")
     for name in variables:
         if name in _not_variables() or name.endswith("_token"):
             raise ValueError(f"A request's chat_template_kwargs may not set {name}. Only an episode's may.")

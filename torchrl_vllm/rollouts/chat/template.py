@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -31,6 +32,7 @@ MOST_RENDERED = 4096
 """Messages. Some templates look at every pair of them."""
 _REPLY = f"reply{secrets.token_hex(8)}"
 _REMEMBERED = 256
+_SLACK = 32
 _ENDING = 200  # Characters.
 # A parser has to read these back from the template's own rendering.
 _TRIAL: list[Json] = [
@@ -122,7 +124,10 @@ class Template:
         trials = [(probe.answer([each], _TRIAL_TOOLS), [each]) for each in _TRIAL] if form.calls else []
         if form.calls and form.calls.between is not None:
             trials.append((probe.answer(_TRIAL, _TRIAL_TOOLS), _TRIAL))
-        if not (trials and all(_reads_back(Reader(form), *trial) for trial in trials)):
+        is_readable = False
+        with contextlib.suppress(re.error):
+            is_readable = bool(trials) and all(_reads_back(Reader(form), *trial) for trial in trials)
+        if not is_readable:
             form = dataclasses.replace(form, calls=None)
         if form.calls and self._parser is None:
             return form, Reader(form)
@@ -236,8 +241,11 @@ class Template:
         if len(messages) > MOST_RENDERED:
             raise ValueError(f"A request may bring {MOST_RENDERED} messages that the episode has not seen.")
         if wanted.limit < math.inf:
-            shown = [message["content"] for message in messages if message["role"] != "assistant"]
-            self.encoder.check_length("".join(shown), wanted.limit)
+            outside = [message for message in messages if message["role"] != "assistant"]
+            self.encoder.check_length("".join(message["content"] for message in outside), wanted.limit)
+            # Marking the other fields is work too. A template shows only some, and in its own way.
+            others = json.dumps([wanted.tools, [{**message, "content": ""} for message in outside]])
+            self.encoder.check_length(others, _SLACK * wanted.limit)
         if wanted.continuing:
             return self.rendering.render(messages, wanted.tools, prompting=False, continue_final_message=True)
         text = self.rendering.render(messages, wanted.tools, wanted.prompting)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ...net.messages import Json
@@ -12,7 +13,7 @@ from ..conversations import Reply
 from .protocol import SAMPLING, Failure, NamedEvents, Session
 
 # Anthropic's coding client puts this first in the system prompt, with a value that changes in each request.
-_BILLING = "x-anthropic-billing-header"
+_BILLING = re.compile(r"^x-anthropic-billing-header.*\n?", re.MULTILINE)
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 _SAMPLING = tuple(name for name in SAMPLING if name not in ("n", "stop"))
@@ -73,11 +74,9 @@ class Message(NamedEvents):
     def _messages(self) -> list[Json]:
         messages: list[Json] = []
         try:
-            lines = _text_of(self._fields.get("system") or "").splitlines(keepends=True)
-            if system := "".join(line for line in lines if not line.startswith(_BILLING)):
+            if system := _BILLING.sub("", _text_of(self._fields.get("system") or "")):
                 messages.append({"role": "system", "content": system})
-            for message in self._get("messages", list) or ():
-                _add(message["role"], message["content"], messages)
+            messages += self._session.translate(Message, self._get("messages", list) or [], _add)
         except (KeyError, TypeError, AttributeError):
             raise ValueError(
                 "One of messages, or system, lacks a field or has one of another type."
@@ -85,7 +84,7 @@ class Message(NamedEvents):
         return messages
 
     def whole(self, replies: list[Reply]) -> Json:
-        [reply] = replies
+        reply = replies[0]
         reading = reply.decoded.reading
         content = [self._block("thinking", reading.reasoning)] if reading.reasoning else []
         content += [self._block("text", reading.text)] if reading.text else []
@@ -107,7 +106,7 @@ class Message(NamedEvents):
         return {"type": kind, kind: text, **({"signature": self.name} if kind == "thinking" else {})}
 
     def events(self, replies: list[Reply], is_last: bool) -> Iterator[Json]:
-        [reply] = replies
+        reply = replies[0]
         if not self._blocks:
             yield {"type": "message_start", "message": self._start(reply)}
         for kind, new in zip(("thinking", "text"), self._news(reply), strict=True):
@@ -159,14 +158,19 @@ def _text_of(content: str | list[Json], joint: str = "\n") -> str:
     return joint.join(block["text"] for block in content)
 
 
-def _add(role: str, content: str | list[Json], messages: list[Json]) -> None:
+def _add(message: Json, messages: list[Json]) -> None:
     """Each tool's result is a message of its own, and the assistant's messages that follow each other are one."""
+    role, content = message["role"], message["content"]
     texts, thought, calls, count = [], "", [], len(messages)
     blocks: list[Json] = [{"type": "text", "text": content}] if isinstance(content, str) else content
     for block in blocks:
         kind = block["type"]
         if kind == "tool_result":
             result = _text_of(block.get("content") or "")
+            if (
+                block.get("is_error") and "error" not in result[:20].lower()
+            ):  # No template has a place for it.
+                result = f"Error: {result}"
             messages.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": result})
         elif kind == "tool_use":
             calls.append(Call(block["name"], block["input"], block["id"]))
@@ -196,6 +200,7 @@ def _tool(tool: object) -> Json:
         "name": tool.get("name"),
         "description": tool.get("description"),
         "parameters": tool.get("input_schema"),
+        "strict": tool.get("strict") or None,
     }
     return {
         "type": "function",

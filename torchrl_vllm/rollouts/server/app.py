@@ -140,7 +140,7 @@ class Server:
         name = self._info["model"]
         model = {"id": name, "object": "model", "created": 0, "owned_by": "torchrl-vllm"}
         model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-        model["max_model_len"] = self._info["max_model_len"]
+        model |= {"lifecycle": "active", "max_model_len": self._info["max_model_len"]}
         return _json(
             {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
         )

@@ -57,10 +57,12 @@ class ChatCompletion(Protocol):
                 delta = {}
             if text:
                 delta["content"] = text
-            if calls := reply.decoded.reading.calls:
-                delta["tool_calls"] = [{**call.as_openai(), "index": i} for i, call in enumerate(calls)]
             if delta:
                 yield self._delta(index, delta)
+            for number, call in enumerate(
+                reply.decoded.reading.calls
+            ):  # Some clients miss one beside a text.
+                yield self._delta(index, {"tool_calls": [{**call.as_openai(), "index": number}]})
             if is_last:
                 yield self._chunk({**self._ending(index, reply), "delta": {}}) | self._prompt_ids(reply)
         if is_last and self._wants_usage:

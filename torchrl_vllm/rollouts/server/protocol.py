@@ -52,6 +52,20 @@ class Session:
     model: str
     text_of: Callable[[int], str]
     stored: dict[str, object] = field(default_factory=dict)
+    _last: tuple[object, list[Json], list[Json]] | None = None
+
+    def translate(
+        self, kind: object, items: list[Json], add: Callable[[Json, list[Json]], None]
+    ) -> list[Json]:
+        """``add`` puts an item at the end of the messages. It gets only those that the last request did not have."""
+        last_kind, known, messages = self._last or (None, [], [])
+        if last_kind != kind or items[: len(known)] != known:
+            known, messages = [], []
+        messages = list(messages)
+        for item in items[len(known) :]:
+            add(item, messages)
+        self._last = kind, items, messages
+        return list(messages)
 
 
 @dataclass(frozen=True)

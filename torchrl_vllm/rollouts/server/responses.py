@@ -78,7 +78,12 @@ class Response(NamedEvents):
                 stored.reply.message,
             ]
             earlier, self._system = earlier[bool(stored.instructions or stored.system) :], stored.system
-        messages = self._as_messages(items)
+        try:
+            messages = self._session.translate(Response, items, self._add)
+        except (KeyError, TypeError, AttributeError):
+            raise ValueError(
+                "An item of input lacks a field, or has content other than text, such as an image."
+            ) from None
         while not earlier and messages and messages[0]["role"] in ("system", "developer"):
             self._system = [*self._system, messages.pop(0)["content"]]
         system = "\n\n".join([instructions, *self._system] if instructions else self._system)
@@ -88,42 +93,30 @@ class Response(NamedEvents):
             *messages,
         ]
 
-    def _as_messages(self, items: list[Json]) -> list[Json]:
+    def _add(self, item: Json, messages: list[Json]) -> None:
         """A reply's items become messages that follow each other, which an episode takes as one."""
-        messages: list[Json] = []
-        for index, item in enumerate(items):
-            try:
-                kind = item.get("type") or ("message" if "role" in item else "item_reference")
-                if kind == "item_reference":
-                    if not isinstance(stored := self._session.stored.get(item["id"]), dict):
-                        raise ValueError(f"Item {index} of input refers to no item of this episode.")
-                    item, kind = stored, stored["type"]
-                if kind == "message":
-                    messages.append({"role": item["role"], "content": _text_of(item["content"])})
-                elif kind == "function_call_output":
-                    messages.append(
-                        {"role": "tool", "tool_call_id": item["call_id"], "content": _text_of(item["output"])}
-                    )
-                elif kind == "function_call":
-                    function = {"name": item["name"], "arguments": item["arguments"]}
-                    messages.append(
-                        {"role": "assistant", "tool_calls": [{"id": item["call_id"], "function": function}]}
-                    )
-                elif kind == "reasoning":
-                    thought = _text_of(item.get("content") or item.get("summary") or "")
-                    messages.append({"role": "assistant", "reasoning_content": thought})
-                else:
-                    raise ValueError(
-                        f"Item {index} of input has the type {kind!r:.80}, which is not supported here."
-                    )
-            except (KeyError, TypeError, AttributeError):
-                raise ValueError(
-                    f"Item {index} of input lacks a field, or has content other than text, such as an image."
-                ) from None
-        return messages
+        kind = item.get("type") or ("message" if "role" in item else "item_reference")
+        if kind == "item_reference":
+            if not isinstance(stored := self._session.stored.get(item["id"]), dict):
+                raise ValueError(f"input refers to {item['id']!r:.80}, which is no item of this episode.")
+            item, kind = stored, stored["type"]
+        if kind == "message":
+            messages.append({"role": item["role"], "content": _text_of(item["content"])})
+        elif kind == "function_call_output":
+            messages.append(
+                {"role": "tool", "tool_call_id": item["call_id"], "content": _text_of(item["output"])}
+            )
+        elif kind == "function_call":
+            call = {"id": item["call_id"], "function": {"name": item["name"], "arguments": item["arguments"]}}
+            messages.append({"role": "assistant", "tool_calls": [call]})
+        elif kind == "reasoning":
+            thought = _text_of(item.get("content") or item.get("summary") or "")
+            messages.append({"role": "assistant", "reasoning_content": thought})
+        else:
+            raise ValueError(f"An item of input has the type {kind!r:.80}, which is not supported here.")
 
     def whole(self, replies: list[Reply]) -> Json:
-        [reply] = replies
+        reply = replies[0]
         reading, completion = reply.decoded.reading, reply.decoded.completion
         output = [self._item("reasoning", reading.reasoning)] if reading.reasoning else []
         if reading.text or not reading.calls:
@@ -183,7 +176,7 @@ class Response(NamedEvents):
         return {**item, "call_id": call.id, "name": call.name, "arguments": call.arguments_text}
 
     def events(self, replies: list[Reply], is_last: bool) -> Iterator[Json]:
-        [reply] = replies
+        reply = replies[0]
         if not self._items:
             self._store(reply)
             for kind in ("created", "in_progress"):
@@ -252,5 +245,5 @@ def _tool(tool: object) -> Json:
     if not isinstance(tool, dict) or tool.get("type") != "function":
         kind = tool.get("type") if isinstance(tool, dict) else tool
         raise ValueError(f"One of tools has the type {kind!r:.80}. Only functions are supported here.")
-    keys = ("name", "description", "parameters")
+    keys = ("name", "description", "parameters", "strict")
     return {"type": "function", "function": {key: tool[key] for key in keys if tool.get(key) is not None}}
