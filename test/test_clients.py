@@ -7,10 +7,14 @@ import scripted
 from chat_parts import CALL, thinking
 from helpers import ROOT, run_python
 
+CLIENTS = ROOT / "test" / "clients"
+
 
 @pytest.mark.slow
 def test_each_client_gives_one_exact_row(tmp_path):
-    outcomes = json.loads(run_python(ROOT / "test" / "clients" / "host.py", tmp_path).stdout.splitlines()[-1])
+    outcomes = json.loads(
+        run_python(CLIENTS / "offline.py", CLIENTS / "host.py", tmp_path).stdout.splitlines()[-1]
+    )
     replies = [thinking("Hm.", f"Well.\n{CALL}"), thinking("So.", "It is 4711."), thinking("Ah.", "Bye.")]
     asked = ["Go.", "<tool_response>\n4711\n</tool_response>", "Thanks."]
     assert len(outcomes) == 17

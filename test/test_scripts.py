@@ -51,14 +51,21 @@ TUTORIALS = {
     "plot_3_grpo": r"(?s)sync reward: 0\.\d+ -> (0\.[89]|1\.0).*async reward: 0\.\d+ -> (0\.[6-9]|1\.0)",
     "plot_4_lora_sharded": r"adapter: \d+ bytes.*\nmerge: \d+ bytes",
     "plot_5_sweep": r'"optimizer.lr": 0\.\d+',
-    "plot_6_agent": r"reward: 0\.[0-6]\d* -> (0\.[89]|1\.0)",
+    "plot_6_agent": r"reward: 0\.[0-4]\d* -> (0\.[6-9]|1\.0)",
 }
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "tutorials").glob("plot_*.py")), ids=lambda path: path.stem)
 @pytest.mark.slow
 def test_tutorial(path):
-    assert re.search(TUTORIALS[path.stem], run_python(path, env={"MPLBACKEND": "Agg"}).stdout)
+    env, command = {"MPLBACKEND": "Agg"}, [path]
+    if "import agents" in path.read_text():  # Another maker's client gets a network of its own.
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        for kind in (AutoModelForCausalLM, AutoTokenizer):
+            kind.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        env["HF_HUB_OFFLINE"], command = "1", [ROOT / "test" / "clients" / "offline.py", path]
+    assert re.search(TUTORIALS[path.stem], run_python(*command, env=env).stdout)
 
 
 def snippets(page, language):

@@ -28,7 +28,7 @@ COLOURS = {"door": "green", "roof": "red", "boat": "blue", "car": "black"}
 
 
 @agents.function_tool
-def colour_of(thing: Literal["door", "roof", "boat", "car"]) -> str:
+def colour(thing: Literal["door", "roof", "boat", "car"]) -> str:
     return COLOURS[thing]
 
 
@@ -37,9 +37,9 @@ async def agent(episode, thing):
         settings = agents.ModelSettings(tool_choice="required", parallel_tool_calls=False)
         model = agents.OpenAIResponsesModel("any", client)
         helper = agents.Agent(
-            "Helper", instructions="Be brief.", tools=[colour_of], model=model, model_settings=settings
+            "Helper", instructions="Be brief.", tools=[colour], model=model, model_settings=settings
         )
-        answer = (await agents.Runner.run(helper, f"What colour is the {thing}?")).final_output
+        answer = (await agents.Runner.run(helper, f"What colour is the {thing}?", max_turns=2)).final_output
     return float(COLOURS[thing] in answer.lower()) * min(1, 20 / len(answer or "?"))
 
 
@@ -53,7 +53,9 @@ TEMPLATE = """
 {%- for message in messages %}<|im_start|>{{ "user" if message.role == "tool" else message.role }}
 {{ message.content }}
 {%- if loop.first and tools %} Tools: {{ tools | map(attribute="function.name") | join(", ") }}{% endif %}
-{%- for call in message.tool_calls or [] %}<call>{{ call.function.name }}{{ call.function.arguments | tojson }}</call>
+{%- for call in message.tool_calls or [] %}[{{ call.function.name }}(
+{%- for key, value in call.function.arguments.items() %}{{ key }}={{ value | tojson }}{{ ", " if not loop.last }}
+{%- endfor %})]
 {%- endfor %}<|im_end|>
 {% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant
@@ -94,13 +96,13 @@ def learn(group):
 rewards = []
 with LocalEngine(name, seed=0) as engine, vLLMRemoteWeightUpdater(engine, model, in_flight="keep") as updater:
     things = itertools.cycle(COLOURS)
-    sampling = {"max_tokens": 32, "chat_template_kwargs": {"chat_template": TEMPLATE}}
+    sampling = {"max_tokens": 16, "chat_template_kwargs": {"chat_template": TEMPLATE}}
     collector = EpisodeCollector(
         engine,
         agent,
         things,
-        group_size=12,
-        concurrency=12,
+        group_size=8,
+        concurrency=8,
         sampling=sampling,
         failure_reward=0.0,
         weight_updater=updater,

@@ -1,8 +1,4 @@
-"""A network of its own, with an engine and real clients. Prints what each client got, and its episode's rows."""
-
-import hosts
-
-hosts.enter()
+"""An engine and real clients, for ``offline.py`` to run. Prints what each client got, and its episode's rows."""
 
 import json
 import os

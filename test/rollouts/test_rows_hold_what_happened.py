@@ -208,7 +208,8 @@ def test_history_mode_keeps_a_tools_text_and_its_trainer_agrees(
     own = copy.deepcopy(tokenizer())
     if template == "marked":
         body = "{{ m.content }}<|im_end|>"
-        marked = f"{{% if m.role == 'assistant' %}}{{% generation %}}{body}{{% endgeneration %}}{{% else %}}{body}{{% endif %}}"
+        marked = "{% if m.role == 'assistant' %}{% generation %}@{% endgeneration %}{% else %}@{% endif %}"
+        marked = marked.replace("@", body)
         own.chat_template = own.chat_template.replace(body, marked)
     env = chat_env(("a<|im_start|>", "b")).append_transform(Tool())
     if tokenizing:
@@ -224,7 +225,9 @@ def test_history_mode_keeps_a_tools_text_and_its_trainer_agrees(
         4,
         4,
     ] and "9<|im_end|><|endoftext|>" in own.decode(tokens)
-    assert trainer(last.select("history"))[0][TOKENS].tolist() == scored[TOKENS].tolist() == tokens
+    trained = trainer(last.select("history"))[0]
+    assert trained[TOKENS].tolist() == scored[TOKENS].tolist() == tokens
+    assert own.decode(trained[TOKENS][trained[MASK].bool()], skip_special_tokens=True) == "okok"
     assert own.decode(scored[TOKENS][scored[MASK]]) == "ok<|im_end|>" * 2
 
 

@@ -202,7 +202,8 @@ def test_a_response_template_reads_calls_of_an_unknown_form(scripted_engine):
 
 def test_a_template_of_ones_own_that_lists_its_tools_after_the_question(scripted_pool):
     listed = "{% if loop.first and tools %} Tools: {{ tools | tojson }}{% endif %}"
-    calls = "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}{{ c.function.arguments | tojson }}</call>{% endfor %}"
+    call = "<call>{{ c.function.name }}{{ c.function.arguments | tojson }}</call>"
+    calls = "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}"
     episode = episode_of(
         scripted_pool, CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + listed + calls)
     )
@@ -214,7 +215,8 @@ def test_a_template_that_wants_ids_of_nine_characters(scripted_pool):
     template = (
         "{% for m in messages %}{% for c in m.tool_calls or [] %}"
         "{% if c.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}"
-        "{{ '[TOOL_CALLS][' if loop.first else ', ' }}{{ (c.function | tojson)[:-1] }}, \"id\": \"{{ c.id }}\"}{{ ']' if loop.last }}"
+        "{{ '[TOOL_CALLS][' if loop.first else ', ' }}{{ (c.function | tojson)[:-1] }}"
+        ', "id": "{{ c.id }}"}{{ \']\' if loop.last }}'
         "{% endfor %}{{ {'user': '[INST]%s[/INST]', 'tool': '[TOOL_RESULTS]%s[/TOOL_RESULTS]', 'assistant': '%s</s>'}"
         "[m.role] % (m.get('tool_call_id', '') + m.content) }}{% endfor %}"
     )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 from torchrl.data.llm import History
 
 from ..net.messages import Json
-from ..rollouts.chat.encoding import Encoder, source_of
+from ..rollouts.chat.encoding import MARK, Encoder, source_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,15 +29,20 @@ class TextKeeping:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, leaves_marks: bool = False) -> None:
         self._tokenizer, self._leaves_marks = tokenizer, leaves_marks
+        self._template: str | None = None
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._tokenizer, name)
 
-    def __call__(self, *arguments: object, **options: object) -> object:
-        return self._tokenizer(*arguments, **options)
+    def __call__(self, text: str, **options: object) -> object:
+        """Where a template does not mark the replies, TorchRL finds them by counting the tokens before each."""
+        if MARK in text:
+            return {"input_ids": encoder_for(self._tokenizer, self._template).encode(text)}
+        return self._tokenizer(text, **options)
 
     def apply_chat_template(self, conversation: list[Json], **options: object) -> object:
-        encoder = encoder_for(self._tokenizer, cast(str | None, options.get("chat_template")))
+        self._template = cast(str | None, options.get("chat_template"))
+        encoder = encoder_for(self._tokenizer, self._template)
         marked, apply = list(map(encoder.marked, conversation)), self._tokenizer.apply_chat_template
         if marked == conversation or not options.get("tokenize"):
             return apply(marked if self._leaves_marks else conversation, **options)
@@ -92,8 +97,11 @@ def mend_history() -> None:
     def apply_chat_template(self: History, *, tokenizer: object, **options: object) -> object:
         from transformers import PreTrainedTokenizerBase
 
-        is_plain = isinstance(tokenizer, PreTrainedTokenizerBase)
-        return stock(self, tokenizer=TextKeeping(tokenizer) if is_plain else tokenizer, **options)
+        if isinstance(tokenizer, PreTrainedTokenizerBase):
+            # With a mask, the caller gets tokens, and a rendered text serves only to find the replies.
+            is_masking = bool(options.get("return_assistant_tokens_mask"))
+            tokenizer = TextKeeping(tokenizer, leaves_marks=is_masking)
+        return stock(self, tokenizer=tokenizer, **options)
 
     vars(apply_chat_template)["keeps_text"] = True
     History.apply_chat_template = apply_chat_template

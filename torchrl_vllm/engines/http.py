@@ -96,6 +96,7 @@ class HTTPBackend:
             "quantization": config["model_config"]["quantization"],
             "logprobs_mode": config["model_config"]["logprobs_mode"],
             "tokenizer": config["model_config"]["tokenizer"],
+            "returns_experts": bool(config.get("aux_output_config", {}).get("enable_return_routed_experts")),
             "max_model_len": served["max_model_len"],
             "generated_tokens": self.counters()["generated_tokens"],
             "sizes": sizes,

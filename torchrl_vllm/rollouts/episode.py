@@ -102,7 +102,8 @@ class Episode:
         sampling, decoder = self._planner.complete(ask, plan, self._rules.of_turn(asked), self._limit)
         pool, affinity, temperature = self._pool, self._affinity, self._rules.temperature
         # A reply that is sent as it grows must be fit for a row at any length.
-        is_final = can_resume(sampling) and not is_forcing(sampling)
+        # An engine names the routed experts only at its end.
+        is_final = can_resume(sampling) and not is_forcing(sampling) and not pool._info["returns_experts"]
         if not is_final or sampling.get("n", 1) > 1 or needs_rescoring(pool.engines, sampling, temperature):
             on_growth = None
         loop, growing, is_over = asyncio.get_running_loop(), None, False

@@ -143,7 +143,5 @@ def _make_row(chain: list[Turn], reward: float) -> TensorDictBase:
     # As they were when each turn was sampled, not under later weights.
     experts = [own for turn in chain[-1].lineage() if (own := turn.completion.routed_experts) is not None]
     if experts:
-        known = torch.cat(experts)  # An engine names them when a reply ends, so one that broke off has none.
-        unknown = known.new_zeros(len(tokens) - 1 - len(known), *known.shape[1:])
-        row["routed_experts"] = torch.cat([known, unknown])
+        row["routed_experts"] = torch.cat(experts)
     return row

@@ -97,6 +97,11 @@ def output_so_far(engine: LLMEngine, request: str) -> SoFar | None:
     return None
 
 
+def returns_experts(engine: LLMEngine) -> bool:
+    outputs = getattr(engine.vllm_config, "aux_output_config", None)
+    return bool(getattr(outputs, "enable_return_routed_experts", False))
+
+
 def cache_usage(engine: LLMEngine) -> float | None:
     """The share of the KV cache that running requests hold; None if the scheduler is in another process."""
     core = getattr(engine.engine_core, "engine_core", None)

@@ -126,6 +126,7 @@ class EngineService:
             "dtype": str(config.model_config.dtype),
             "quantization": config.model_config.quantization,
             "logprobs_mode": config.model_config.logprobs_mode,
+            "returns_experts": compat.returns_experts(self._engine),
             "max_model_len": config.model_config.max_model_len,
             "generated_tokens": self._generation.counters()["generated_tokens"],
             "sampling": compat.sampling_fields(),

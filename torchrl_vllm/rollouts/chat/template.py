@@ -230,7 +230,7 @@ class Template:
         """A model's own end of its turn takes the place of the template's."""
         stop = self.encoder.decode([stop_token])
         before, found, after = rest.partition(stop)
-        if stop and found and not TAG.sub("", before, count=1).strip():
+        if stop and found and (self.form.text_closing.startswith(before + stop) or not before.strip()):
             return after
         end = self.form.turn_end
         if stop_token in self.encoder.special and end and rest.lstrip().startswith(end):
