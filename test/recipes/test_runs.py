@@ -187,8 +187,26 @@ async def f(episode, row):
     keys = with_code(keys, tmp_path, "agent", source) | {"optimizer.micro_batch_size": 100}
     train(make_config(keys, {"steps": 1, "held_out": 0, "checkpoint_every": 1, "rollout": rollout}))
     [line] = learning.metrics(tmp_path / "out")
-    assert line["completion_length"] == 150 and line["logprob_gap"] < 1e-4
+    assert line["completion_length"] == line["rows_per_episode"] == 150 and line["logprob_gap"] < 1e-4
     assert not any("!" in record["prompt"] for record in completions(tmp_path / "out"))
+
+
+def test_an_agents_tools_are_read_by_the_parser_that_is_named(keys, tmp_path):
+    source = """
+async def f(episode, row):
+    call, tools = '<tool_call>{"name": "f", "arguments": {}}</tool_call>', [{"function": {"name": "f"}}]
+    reply = await episode.chat([{"role": "user", "content": "a"}], tools, structured_outputs={"choice": [call]})
+    return len(reply["tool_calls"])
+"""
+    keys = with_code(keys, tmp_path, "agent", source) | {
+        "steps": 1,
+        "held_out": 0,
+        "rollout.max_new_tokens": 80,
+    }
+    with pytest.raises(ConfigError, match=r"rollout\.tool_parser: vLLM has no tool parser 'hermez'"):
+        train(make_config(keys, {"rollout.tool_parser": "hermez"}))
+    train(make_config(keys, {"rollout.tool_parser": "hermes"}))
+    assert {record["reward"] for record in completions(tmp_path / "out")} == {1}
 
 
 def test_an_agent_that_never_succeeds_ends_the_run(keys, tmp_path):

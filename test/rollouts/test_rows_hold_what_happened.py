@@ -319,6 +319,12 @@ def test_a_stream_that_is_closed_early_is_a_turn(scripted_pool, goes_on):
         assert sampled.startswith(begun) and seen in sampled and len(sampled) < 1000
 
 
+def test_an_ordinary_stop_token_does_not_take_the_place_of_the_turns_end(scripted_pool):
+    episode = episode_of(scripted_pool, "qwen2_5", saying("One.\nTwo."), stop_token_ids=ids("\n"))
+    chat(episode, [user("a"), chat(episode, [user("a")]), user("b")])
+    assert f"assistant\nOne.\n{END}\n<|im_start|>user\nb" in texts(episode)[0][0]
+
+
 def test_a_reply_that_is_continued_stays_one_row(scripted_pool):
     episode = episode_of(scripted_pool, "qwen2_5")
     begun = {"role": "assistant", "content": "It is"}

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from ..errors import ConfigError
+from ..rollouts.chat.template import Templates
 from .answers import numeric_answers
 from .conversations import Prompt, Renderer, as_messages, plain_prompt
 from .keys import Config
@@ -91,8 +92,12 @@ class Task:
         ]
 
     def too_long(self, tokenizer: PreTrainedTokenizerBase, context: int | None) -> list[Prompt]:
-        """The prompts to skip, unless they are refused. An agent writes its own."""
+        """The prompts to skip, unless they are refused. An agent writes its own, and its tool parser must fit."""
         rollout, renderer = self._config.rollout, Renderer(self._config, tokenizer)
+        try:
+            Templates(tokenizer, rollout.tool_parser)
+        except ValueError as error:
+            raise ConfigError(f"rollout.tool_parser: {error}") from None
         limits = [n for n in (rollout.max_prompt_tokens, context and context - 1) if n]
         long, found = [], []
         for prompt in [] if self.agent else (*self.prompts, *(self.validation or ())):

@@ -17,13 +17,15 @@ OPENAI_OPTIONS = (
 
 @dataclass(frozen=True)
 class Ask:
-    """Attributes:
-    tokens: In place of ``messages``, a prompt that the caller has rendered.
-    tool_choice: ``"auto"``, ``"none"``, ``"required"``, or the names of the tools of which one must be called.
-    schema: Of an answer that has to be JSON.
-    sampling: Fields of ``vllm.SamplingParams``.
-    prompting: Whether the template starts a reply after the messages.
-    continuing: Whether the reply goes on with the last message.
+    """A request, as an episode takes it.
+
+    Attributes:
+        tokens: In place of ``messages``, a prompt that the caller has rendered.
+        tool_choice: ``"auto"``, ``"none"``, ``"required"``, or the names of the tools of which one must be called.
+        schema: Of an answer that has to be JSON.
+        sampling: Fields of ``vllm.SamplingParams``.
+        prompting: Whether the template starts a reply after the messages.
+        continuing: Whether the reply goes on with the last message.
     """
 
     messages: Sequence[object] = ()

@@ -16,10 +16,12 @@ from .rows import shortened
 
 @dataclass(frozen=True)
 class Decoded:
-    """Attributes:
-    completion: As it was sampled. Its text has its reasoning too, if that is marked by ordinary tokens.
-    stop_string: The one that ended it.
-    reasoning_tokens: How many of its tokens come before its answer.
+    """A reply's tokens, and what they say.
+
+    Attributes:
+        completion: As it was sampled. Its text has its reasoning too, if that is marked by ordinary tokens.
+        stop_string: The one that ended it.
+        reasoning_tokens: How many of its tokens come before its answer.
     """
 
     completion: Completion

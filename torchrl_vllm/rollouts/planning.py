@@ -19,15 +19,17 @@ from .decoding import Decoder, TokenDecoder
 
 @dataclass
 class Plan:
-    """Attributes:
-    parent: The reply whose tokens the prompt begins with.
-    split: Why it has none, if its messages are not the reason.
-    query: Its first question, if it has no parent.
-    conversation: None for a prompt that came as tokens, which has none of what follows either.
-    context: The last message before the reply.
-    begun: The text of the reply's message that is in the prompt already.
-    opened: Whether the prompt ends inside reasoning; None if it has closed that.
-    is_recorded: Whether it has a reply yet.
+    """A prompt, and its place in the episode.
+
+    Attributes:
+        parent: The reply whose tokens the prompt begins with.
+        split: Why it has none, if its messages are not the reason.
+        query: Its first question, if it has no parent.
+        conversation: None for a prompt that came as tokens, which has none of what follows either.
+        context: The last message before the reply.
+        begun: The text of the reply's message that is in the prompt already.
+        opened: Whether the prompt ends inside reasoning; None if it has closed that.
+        is_recorded: Whether it has a reply yet.
     """
 
     prompt: list[int]

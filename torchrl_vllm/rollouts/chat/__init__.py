@@ -5,5 +5,6 @@ outside text from becoming control tokens, and ``template`` gives the ids of a c
 ``switches`` turns a request's wishes into the template's variables, and ``grammar`` holds a reply to its form.
 
 On the way out, ``replies`` reads what was sampled into reasoning, text and ``calls``, whose values are ``literals``.
-Both go by the ``form`` that ``probing`` learns from the template's own renderings, or by one of other ``parsers``.
+Both go by the ``form`` that ``probing`` learns from the template's own renderings. A ``trial`` checks that, and
+otherwise tries other ``parsers``.
 """

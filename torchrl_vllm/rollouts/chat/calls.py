@@ -43,9 +43,11 @@ def checked_call(name: object, arguments: object, call_id: object = "") -> Call:
 
 
 class CallReader:
-    """Attributes:
-    start: Finds where calls begin.
-    is_marked: Whether they have a tag. Without one, only what ends a reply counts as a call.
+    """Reads one form.
+
+    Attributes:
+        start: Finds where calls begin.
+        is_marked: Whether they have a tag. Without one, only what ends a reply counts as a call.
     """
 
     def __init__(self, form: CallForm) -> None:

@@ -38,6 +38,8 @@ class Probe:
     def __init__(self, rendering: Rendering, vocabulary: str) -> None:
         self._rendering, self._vocabulary = rendering, vocabulary
         self._style = rendering.call_style or CallStyle()
+        self._header = self._text_closing = ""  # What comes before any reply, and after one that is text.
+        self._reasoning: Reasoning | None = None
 
     def learn(self) -> Form:
         last, earlier = self._reply(assistant(TEXT)), self._reply(assistant(TEXT), _NEXT)

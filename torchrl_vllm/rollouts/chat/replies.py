@@ -21,9 +21,11 @@ _NEVER = re.compile("(?!)")
 
 @dataclass
 class Reading:
-    """Attributes:
-    is_reasoning: Whether the reply broke off inside its reasoning.
-    spans: Each run of calls, where our own reader found them.
+    """A reply's parts.
+
+    Attributes:
+        is_reasoning: Whether the reply broke off inside its reasoning.
+        spans: Each run of calls, where our own reader found them.
     """
 
     text: str = ""
@@ -80,9 +82,12 @@ class Reader:
         return self._reasoning is not None and prompt.rstrip().endswith(self._reasoning.open.strip())
 
     def read(self, raw: str, setting: Setting, specials: Collection[str], end: str | None) -> Reading:
-        """``specials`` are the tokens to leave out. ``end`` is the one that stopped it; None if it was cut short."""
+        """``specials`` are the tokens to leave out. ``end`` is the one that stopped it.
+
+        That is empty after a stop string, and None for a reply that was cut short.
+        """
         opened, reasoning = bool(setting.opened), self._reasoning
-        if opened and reasoning and end is not None and reasoning.close not in raw:
+        if opened and reasoning and end and reasoning.close not in raw:
             # This is how some templates write an answer without reasoning.
             opened = reasoning.is_always_closed and not setting.is_constrained
         if setting.tools and self._calls:
@@ -104,10 +109,8 @@ class Reader:
     def read_so_far(self, raw: str, setting: Setting, specials: Collection[str], stops: list[str]) -> Reading:
         """As much of a growing reply as the whole is sure to begin with. Beside tools, that is its reasoning."""
         raw = raw[: min([len(raw), *(place for stop in stops if (place := raw.find(stop)) >= 0)])]
-        for markers in (
-            [*self._markers, *stops],
-            self._markers,
-        ):  # The first cut may be inside a whole marker.
+        # Twice, since the first cut may fall inside a marker that was whole.
+        for markers in ([*self._markers, *stops], self._markers):
             raw = raw[: len(raw) - max(_overlap(raw, marker) for marker in markers)]
         opened, reasoning = bool(setting.opened), self._reasoning
         if opened and reasoning and not reasoning.is_always_closed and reasoning.close not in raw:
@@ -147,10 +150,8 @@ class Reader:
                 else:
                     thoughts.append(thought)
                 place, reading.is_reasoning = place + len(thought) + len(closed), not closed
-            thinking, calling = (
-                self._open.search(raw, place),
-                calls.start.search(raw, place) if calls else None,
-            )
+            thinking = self._open.search(raw, place)
+            calling = calls.start.search(raw, place) if calls else None
             first = min(filter(None, (thinking, calling)), key=lambda match: match.start(), default=None)
             text = raw[place : first.start() if first else None]
             texts.append(self._unframed(text) if unframed else text)

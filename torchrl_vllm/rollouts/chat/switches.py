@@ -25,11 +25,13 @@ _LEVELS = ("low", "high", "none")
 
 @dataclass(frozen=True)
 class Wishes:
-    """Attributes:
-    variables: The request's ``chat_template_kwargs``.
-    thinking: Whether the model is to reason; None leaves that to the template.
-    effort: How much. It is refused if the template has no levels.
-    hints: Variables that no protocol promises to obey, by the names that templates give them.
+    """What an agent would like of the prompt.
+
+    Attributes:
+        variables: The request's ``chat_template_kwargs``.
+        thinking: Whether the model is to reason; None leaves that to the template.
+        effort: How much. It is refused if the template has no levels.
+        hints: Variables that no protocol promises to obey, by the names that templates give them.
     """
 
     variables: Json = field(default_factory=dict)

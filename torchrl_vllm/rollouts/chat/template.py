@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import functools
 import itertools
 import json
@@ -16,40 +14,23 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...net.messages import Json
 from .encoding import Encoder, source_of
-from .form import ANY_NAME, ID, TAG, CallForm, Form, common_start
+from .form import ANY_NAME, ID, TAG, Form, common_start
 from .messages import Call, assistant, calls_of
-from .parsers import ToolParser, response_template_parser, vllm_parser
-from .probing import Probe
+from .parsers import ToolParser, vllm_parser
 from .rendering import NAME, QUESTION, TEXT, TOOLS, CallStyle, Rendering, results_of
 from .replies import Reader, Setting
+from .trial import choose_reader
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger("torchrl_vllm")
 
-MOST_RENDERED = 4096
-"""Messages. Some templates look at every pair of them."""
+_MOST_RENDERED = 4096  # Messages. Some templates look at every pair of them.
 _REPLY = f"reply{secrets.token_hex(8)}"
 _REMEMBERED = 256
-_SLACK = 32
+_SLACK = 32  # Times the limit, for what a template may not show.
 _ENDING = 200  # Characters.
-# A parser has to read these back from the template's own rendering.
-_TRIAL: list[Json] = [
-    {"text": 'say "a" \\ b\n<c> & é', "digits": "12", "count": 3, "flag": False, "items": [1.5, {"k": "v"}]},
-    {},
-]
-_TRIAL_TYPES = {"text": "string", "digits": "string", "count": "integer", "flag": "boolean", "items": "array"}
-_TRIAL_SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in _TRIAL_TYPES.items()}}
-_TRIAL_TOOLS = [{"type": "function", "function": {"name": NAME, "parameters": _TRIAL_SCHEMA}}]
-_TAGGED_JSON = CallForm(
-    "<tool_call>\n",
-    f'{{"name": "{NAME}", "arguments": ',
-    "}",
-    "\n</tool_call>\n<tool_call>\n",
-    "\n</tool_call>",
-    object_keys=("name", "arguments", None),
-)
 
 
 @dataclass(frozen=True)
@@ -118,29 +99,9 @@ class Template:
 
     @functools.cached_property
     def _learned(self) -> tuple[Form, Reader]:
-        tags = "</think>" if "</think>" in getattr(self._tokenizer, "added_tokens_encoder", ()) else ""
-        probe = Probe(self.rendering, source_of(self._tokenizer, self.options) + tags)
-        form = probe.learn()
-        trials = [(probe.answer([each], _TRIAL_TOOLS), [each]) for each in _TRIAL] if form.calls else []
-        if form.calls and form.calls.between is not None:
-            trials.append((probe.answer(_TRIAL, _TRIAL_TOOLS), _TRIAL))
-        is_readable = False
-        with contextlib.suppress(re.error):
-            is_readable = bool(trials) and all(_reads_back(Reader(form), *trial) for trial in trials)
-        if not is_readable:
-            form = dataclasses.replace(form, calls=None)
-        if form.calls and self._parser is None:
-            return form, Reader(form)
-        reader = Reader(form, self._parser or response_template_parser(self._tokenizer))
-        simple = [{"count": 3}]
-        if self._parser is None and self.rendering.call_style is not None:
-            end = "".join(TAG.findall(form.text_closing))
-            if not _reads_back(reader, probe.answer(simple, _TRIAL_TOOLS), simple, end):
-                return form, Reader(form)
-        tagged = f"{_TAGGED_JSON.opening}{_TAGGED_JSON.head}{json.dumps(simple[0])}}}{_TAGGED_JSON.closing}"
-        if form.calls is None and _reads_back(reader, tagged, simple):
-            form = dataclasses.replace(form, calls=_TAGGED_JSON)  # For a call that is demanded.
-        return form, reader
+        return choose_reader(
+            self.rendering, self._tokenizer, source_of(self._tokenizer, self.options), self._parser
+        )
 
     def begins_like(self, other: Template) -> bool:
         """Options may change within a row if they bear only on how a reply starts, as ``enable_thinking`` may."""
@@ -228,9 +189,10 @@ class Template:
 
     def _past(self, stop_token: int, rest: str) -> str:
         """A model's own end of its turn takes the place of the template's."""
-        stop = self.encoder.decode([stop_token])
+        stop = self.encoder.decode([stop_token]) or "\0"
         before, found, after = rest.partition(stop)
-        if stop and found and (self.form.text_closing.startswith(before + stop) or not before.strip()):
+        is_end = stop_token in self.encoder.special or TAG.fullmatch(stop)  # An agent may stop at any token.
+        if is_end and found and (self.form.text_closing.startswith(before + stop) or not before.strip()):
             return after
         end = self.form.turn_end
         if stop_token in self.encoder.special and end and rest.lstrip().startswith(end):
@@ -238,8 +200,8 @@ class Template:
         return rest
 
     def _render(self, messages: list[Json], wanted: Wanted) -> str:
-        if len(messages) > MOST_RENDERED:
-            raise ValueError(f"A request may bring {MOST_RENDERED} messages that the episode has not seen.")
+        if len(messages) > _MOST_RENDERED:
+            raise ValueError(f"A request may bring {_MOST_RENDERED} messages that the episode has not seen.")
         if wanted.limit < math.inf:
             outside = [message for message in messages if message["role"] != "assistant"]
             self.encoder.check_length("".join(message["content"] for message in outside), wanted.limit)
@@ -276,12 +238,6 @@ class Template:
             if len({text.rpartition(_REPLY)[2] for text in texts if _REPLY in text}) > 1:
                 return True
         return False
-
-
-def _reads_back(reader: Reader, answer: str, arguments: list[Json], end: str = "") -> bool:
-    reading = reader.read(answer, Setting(tools=_TRIAL_TOOLS), (), end)
-    found = [(call.name, json.dumps(call.arguments, sort_keys=True)) for call in reading.calls]
-    return not reading.text and found == [(NAME, json.dumps(each, sort_keys=True)) for each in arguments]
 
 
 class Templates:

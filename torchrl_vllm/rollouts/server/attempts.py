@@ -12,8 +12,10 @@ from ..conversations import Reply
 
 @dataclass(eq=False)
 class Attempt:
-    """Attributes:
-    replies: All of them once it is whole, and before that the one that is being streamed.
+    """One try at answering a request.
+
+    Attributes:
+        replies: All of them once it is whole, and before that the one that is being streamed.
     """
 
     name: str = field(default_factory=lambda: secrets.token_hex(12))
