@@ -3,7 +3,7 @@
     python benchmarks/long_episodes.py [--routes chat,completions,responses,messages,tokens] [--template qwen3]
 
 The time is this process's CPU time, less the client's. The engine is another process. Each figure is the median of
-the ten turns up to that one. Memory is what Python frees when an episode of that length is dropped.
+the ten turns up to that one. Memory is that of the objects which the pool lets go with an episode of that length.
 """
 
 import argparse
@@ -13,9 +13,10 @@ import gc
 import http.client
 import json
 import statistics
+import sys
 import tempfile
 import time
-import tracemalloc
+from types import FunctionType, ModuleType
 from urllib.parse import urlsplit
 
 import scripted
@@ -81,22 +82,25 @@ def milliseconds(pool, route, template):
     ]
 
 
-def kibibytes(pool, route, template, turns=TURNS):
-    def allocated():
-        time.sleep(0.2)  # The last request's buffers are on their way out.
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0] / 1024
+def sizes_within(root):
+    """By id, the bytes of each object that can be reached from this one."""
+    sizes, waiting = {}, [root]
+    while waiting:
+        each = waiting.pop()
+        if id(each) not in sizes and not isinstance(each, type | ModuleType | FunctionType):
+            sizes[id(each)] = sys.getsizeof(each)
+            waiting += gc.get_referents(each)
+    return sizes
 
+
+def kibibytes(pool, route, template, turns=TURNS):
     def held(count):
-        tracemalloc.start()
-        try:
-            agent, _ = asyncio.run(play(pool, route, template, count))
-            before = allocated()
-            agent.episode.close()
-            del agent.episode
-            return before - allocated()
-        finally:
-            tracemalloc.stop()
+        agent, _ = asyncio.run(play(pool, route, template, count))
+        before = sizes_within(pool)
+        agent.episode.close()
+        del agent.episode
+        gc.collect()
+        return sum(before[gone] for gone in before.keys() - sizes_within(pool).keys()) / 1024
 
     return list(map(held, turns))
 

@@ -57,6 +57,7 @@ TUTORIALS = {
 
 @pytest.mark.parametrize("path", sorted((ROOT / "tutorials").glob("plot_*.py")), ids=lambda path: path.stem)
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 def test_tutorial(path):
     env, command = {"MPLBACKEND": "Agg"}, [path]
     if "import agents" in path.read_text():  # Another maker's client gets a network of its own.
@@ -65,7 +66,7 @@ def test_tutorial(path):
         for kind in (AutoModelForCausalLM, AutoTokenizer):
             kind.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         env["HF_HUB_OFFLINE"], command = "1", [ROOT / "test" / "clients" / "offline.py", path]
-    assert re.search(TUTORIALS[path.stem], run_python(*command, env=env).stdout)
+    assert re.search(TUTORIALS[path.stem], run_python(*command, env=env, timeout=1100).stdout)
 
 
 def snippets(page, language):

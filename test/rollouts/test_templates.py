@@ -150,7 +150,12 @@ def test_a_long_conversation_is_what_transformers_renders(scripted_pool, name):
         )
     chat(episode, messages, templates.TOOLS, **saying("!"), max_tokens=1)
     [(row, _)] = texts(episode)
-    assert row == oracle.render(plain, templates.TOOLS) + "!" and ("user47" in row) == (name == "rounds")
+    wanted = oracle.render(plain, templates.TOOLS) + "!"
+    if name == "deepseekv3":  # It forgets to open each turn with calls but the first.
+        call = "<\uff5ctool\u2581call\u2581begin\uff5c>"
+        opening = wanted.partition(call)[0].rpartition("Thanks.")[2]
+        wanted = wanted.replace(f"Thanks.\n{call}", f"Thanks.{opening}{call}")
+    assert row == wanted and ("user47" in row) == (name == "rounds")
 
 
 def test_a_message_that_the_template_would_lose_is_refused_or_begins_a_row(scripted_pool, caplog):

@@ -206,9 +206,10 @@ class Conversations:
             return same_ids, bool(reading.reasoning) and reading.reasoning in thought, reply.is_settled
 
         echoed = [reply for reply in reversed(replies) if reply.is_echoed_by(message)]
-        found = max(echoed, key=likeness, default=None) or next(
-            (r for r in reversed(replies) if r.cut_to(message)), None
-        )
+        if found := max(echoed, key=likeness, default=None):
+            found.cut_to(message)  # An echo may lack the whitespace at which a stream broke off.
+        else:
+            found = next((reply for reply in reversed(replies) if reply.cut_to(message)), None)
         if found is not None:
             found.is_settled = True
         return found
