@@ -3,7 +3,7 @@
     python benchmarks/long_episodes.py [--routes chat,completions,responses,messages,tokens] [--template qwen3]
 
 The time is this process's CPU time, less the client's. The engine is another process. Each figure is the median of
-the ten turns up to that one. Memory is that of the objects which the pool lets go with an episode of that length.
+the ten turns up to that one. Memory is that of the objects which an episode of that length holds, or the server for it.
 """
 
 import argparse
@@ -16,14 +16,17 @@ import statistics
 import sys
 import tempfile
 import time
-from types import FunctionType, ModuleType
+from types import FunctionType
 from urllib.parse import urlsplit
 
 import scripted
 
 from torchrl_vllm import EnginePool, LocalEngine
+from torchrl_vllm.rollouts.chat.encoding import Encoder
+from torchrl_vllm.rollouts.chat.template import Template, Templates
 
 TURNS = (40, 400)
+SHARED = (type, FunctionType, asyncio.AbstractEventLoop, EnginePool, Templates, Template, Encoder)
 PATHS = {
     "completions": "/v1/chat/completions",
     "responses": "/v1/responses",
@@ -82,25 +85,21 @@ def milliseconds(pool, route, template):
     ]
 
 
-def sizes_within(root):
-    """By id, the bytes of each object that can be reached from this one."""
-    sizes, waiting = {}, [root]
+def bytes_within(*roots):
+    """Of all objects that can be reached from these, short of those that episodes share."""
+    sizes, waiting = {}, list(roots)
     while waiting:
         each = waiting.pop()
-        if id(each) not in sizes and not isinstance(each, type | ModuleType | FunctionType):
+        if id(each) not in sizes and not isinstance(each, SHARED):
             sizes[id(each)] = sys.getsizeof(each)
             waiting += gc.get_referents(each)
-    return sizes
+    return sum(sizes.values())
 
 
 def kibibytes(pool, route, template, turns=TURNS):
     def held(count):
-        agent, _ = asyncio.run(play(pool, route, template, count))
-        before = sizes_within(pool)
-        agent.episode.close()
-        del agent.episode
-        gc.collect()
-        return sum(before[gone] for gone in before.keys() - sizes_within(pool).keys()) / 1024
+        with asyncio.run(play(pool, route, template, count))[0].episode as episode:
+            return bytes_within(episode, pool._server._clients.get(episode)) / 1024
 
     return list(map(held, turns))
 

@@ -86,6 +86,7 @@ print(asked, [p.pid for p in psutil.Process().children(True) if "UsageStatsHead"
 """
 
 
+@pytest.mark.slow
 def test_a_private_ray_asks_no_cloud_and_writes_nothing_at_home(tmp_path):
     (tmp_path / "home").mkdir()
     (tmp_path / "script.py").write_text(LISTENING_RAY)

@@ -250,6 +250,7 @@ def test_async_steps_go_on_beside_a_sleeping_reward_and_a_resumed_run_trains_on_
     assert all(line["staleness"] <= 2 and not line["unscored"] for line in lines)
 
 
+@pytest.mark.slow
 def test_what_a_reward_raises_in_a_collector_reaches_the_user(keys, tmp_path, cold):
     keys = with_code(keys, tmp_path, "reward", "def f(completion): return {}['lost']")
     with pytest.raises(EpisodeError, match=r"(?s)The reward f raised.*KeyError: 'lost'"):

@@ -90,6 +90,7 @@ TestServiceAgainstAList = ServiceAgainstAList.TestCase
 TestServiceAgainstAList.settings = settings(max_examples=15, stateful_step_count=20)
 
 
+@pytest.mark.slow
 def test_kills_under_load_tear_lose_and_duplicate_nothing():
     done = run_python(replay_chaos.__file__, "--kills", 20)
     outcome = json.loads(done.stdout.splitlines()[-1])

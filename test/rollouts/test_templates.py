@@ -18,24 +18,15 @@ from torchrl_vllm import EnginePool, EpisodeCollector
 from torchrl_vllm.rollouts.chat.replies import Setting
 from torchrl_vllm.rollouts.chat.template import Templates
 
-WITH_TOOLS = [
-    *(
-        "qwen3",
-        "qwen3_5_think",
-        "llama3_1",
-        "glm4_7",
-        "deepseekv3",
-        "deepseekv4_1_flash",
-        "mistral_medium_3_5",
-    ),
-    *("gptoss", "gemma4", "lfm2_2_5_v3", "olmo3_instruct", "inkling", "muse_glimmer"),
-]
+CORE = ["qwen3", "llama3_1", "deepseekv3", "gptoss", "gemma4"]
+OTHERS = ["qwen3_5_think", "glm4_7", "deepseekv4_1_flash", "mistral_medium_3_5", "lfm2_2_5_v3"]
+OTHERS += ["olmo3_instruct", "inkling", "muse_glimmer"]
+WITH_TOOLS = CORE + OTHERS
 WITHOUT_TOOLS = ["smollm2", "idefics3", "cohere2", "olmo3_think"]
 
 
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (i > 8)) for i, n in enumerate(WITH_TOOLS)] + WITHOUT_TOOLS,
+    "name", [*CORE, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS), *WITHOUT_TOOLS]
 )
 def test_a_template_is_right_or_refuses_tools(scripted_pool, name):
     trial = templates.Trial(scripted_pool, name)
