@@ -5,13 +5,11 @@ import importlib.util
 import re
 from pathlib import Path
 
-from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
-
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 CONTEXT = 16_384
 OPTIONS = {
     "max_model_len": CONTEXT,
-    "logits_processors": ["scripted:Script"],
+    "logits_processors": ["scripted_logits:Script"],
     "kv_cache_memory_bytes": 64 << 20,
 }
 # Models have these as ordinary added tokens, which decoding keeps.
@@ -59,25 +57,3 @@ def ids(text):
 def saying(reply, **after):
     """Sampling options. Once a prompt has one of the words in ``after``, the last such gives the reply."""
     return {"extra_args": {"script": [[ids(cue), ids(text)] for cue, text in {"": reply, **after}.items()]}}
-
-
-class Script(AdapterLogitsProcessor):
-    """It only raises a logit, so a grammar still has the last word."""
-
-    def is_argmax_invariant(self):
-        return False
-
-    def new_req_logits_processor(self, params):
-        if not (script := (params.extra_args or {}).get("script")):
-            return None
-        chosen = []
-
-        def raise_next(prompt, generated, logits):
-            if not chosen:
-                text = "".join(map(chr, prompt))
-                chosen.extend([reply for cue, reply in script if "".join(map(chr, cue)) in text][-1])
-            if len(generated) < len(chosen):
-                logits[chosen[len(generated)]] += 1000
-            return logits
-
-        return raise_next

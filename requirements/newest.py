@@ -20,6 +20,15 @@ EDITS = [
     ),
     # As on a GPU, where a step is scheduled before the last one has ended.
     ("platforms/cpu.py", "scheduler_config.async_scheduling = False", "pass"),
+    # As on a GPU, an engine takes logits processors, with which the tests script its replies.
+    ("config/vllm.py", 'unsupported.append("custom logits processors")', "pass"),
+    (
+        "v1/worker/cpu/sampler.py",
+        "            bad_words_state,\n",
+        "            bad_words_state,\n"
+        "            *(__import__('pkgutil').resolve_name(name)(vllm_config, lp_req_state)\n"
+        "              for name in vllm_config.model_config.logits_processors or ()),\n",
+    ),
     # So that TORCH_COMPILE_DISABLE spares the compiler.
     ("v1/worker/cpu/logprob.py", "fullgraph=True", "fullgraph=False"),
     ("v1/worker/cpu/sampler.py", "fullgraph=True", "fullgraph=False"),

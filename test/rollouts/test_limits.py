@@ -118,4 +118,4 @@ def test_a_connection_without_a_key_is_closed_and_one_with_a_key_is_not(scripted
 def test_an_episodes_memory_is_linear_in_its_turns(scripted_pool, route):
     scripted_pool.serve()
     few, many = long_episodes.kibibytes(scripted_pool, route, "qwen3", (15, 60))
-    assert 2 < many / few < 5
+    assert 2 < many / few < 4.2

@@ -76,6 +76,7 @@ def test_tool_calls(scripted_engine, parser, stream):
 
 
 @pytest.mark.parametrize("stop", [None, "lo"])
+@pytest.mark.newest
 def test_a_text_is_the_same_on_any_engine_and_with_log_probabilities(engines, http_engine, stop):
     """Its last token is the one that ends a turn, or completes the stop string."""
     said = {**saying("hello"), "stop": stop, "max_tokens": 9}

@@ -26,7 +26,10 @@ WITHOUT_TOOLS = ["smollm2", "idefics3", "cohere2", "olmo3_think"]
 
 
 @pytest.mark.parametrize(
-    "name", [*CORE, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS), *WITHOUT_TOOLS]
+    "name",
+    [pytest.param(name, marks=pytest.mark.newest) for name in CORE]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS]
+    + WITHOUT_TOOLS,
 )
 def test_a_template_is_right_or_refuses_tools(scripted_pool, name):
     trial = templates.Trial(scripted_pool, name)
