@@ -30,7 +30,8 @@ if importlib.util.find_spec("vllm.v1.sample.logits_processor"):
             script, chosen = script_of(params), []
 
             def process(prompt, generated, logits):
-                chosen[:] = chosen or reply_to(prompt, script)
+                if not chosen:
+                    chosen.extend(reply_to(prompt, script))
                 return raise_next(logits, chosen, len(generated))
 
             return process if script else None
