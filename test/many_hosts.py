@@ -1,6 +1,7 @@
 """Four ranks and three engines, each on a host of its own. Prints what happened."""
 
 import json
+import os
 import signal
 import sys
 
@@ -51,10 +52,12 @@ with hosts.Cluster() as cluster:
 
     # One host has no room for a shadow, and another can only dial out.
     engines[0] = servers[0].call("engine", path, env={"SLURM_MEM_PER_NODE": "1"}).result()[0]
-    engines[1] = servers[1].call("engine", path, env={ADVERTISE: "10.201.0.200"}).result()[0]
+    engines[1], doomed = servers[1].call("engine", path, env={ADVERTISE: "10.201.0.200"}).result()
     everywhere(ranks, "connect", engines, timeout=20)
     push("hindered")
 
+    # After a warm start the engine is no descendant of the host's process, and would outlive it by seconds.
+    os.kill(doomed, signal.SIGKILL)
     servers[1].signal(signal.SIGKILL)
     del servers[1]
     push("bereft", [engines[0], engines[2]])
