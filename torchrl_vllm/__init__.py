@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from .engines.local import LocalEngine
     from .engines.ray import RayEngine
     from .errors import ConfigError, EngineError, EpisodeError, ReplayError, SyncError, WeightsError
+    from .objectives.actor import TokenActor
+    from .objectives.batches import micro_batches
     from .parameter_server import ParameterServer
     from .replay.client import RemoteReplayBuffer
     from .replay.node import ReplayBufferNode
@@ -48,7 +50,9 @@ __all__ = [
     "ReplayError",
     "SyncError",
     "SyncReport",
+    "TokenActor",
     "WeightsError",
+    "micro_batches",
     "vLLMPolicy",
     "vLLMRemoteWeightUpdater",
 ]
@@ -73,7 +77,9 @@ _MODULES = {
     "ReplayError": "errors",
     "SyncError": "errors",
     "SyncReport": "sync.report",
+    "TokenActor": "objectives.actor",
     "WeightsError": "errors",
+    "micro_batches": "objectives.batches",
     "vLLMPolicy": "collectors.policy",
     "vLLMRemoteWeightUpdater": "updater",
 }

@@ -1,0 +1,142 @@
+"""Tries our head and our attention on a few tokens, against what the model computes by itself."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import attention, head
+from .forest import Forest
+from .taps import run_to_head, run_to_logits, unwrapped
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+logger = logging.getLogger("torchrl_vllm")
+
+# In the order of a forest's nodes. The last branches off the second, and none of the first may reach it.
+_STRANGER, _SIBLING, _ROW = (
+    np.array([3, 9, 4, 15, 8]),
+    np.array([11, 5, 14, 7, 12, 6, 10, 4, 9, 13]),
+    np.array([11, 5, 14, 7, 12, 6, 13, 8, 15]),
+)
+
+
+class Abilities(NamedTuple):
+    """What a model can take.
+
+    Attributes:
+        finish: None if it has to compute its logits itself.
+        takes_forests: If not, it gets padded rows.
+        alone_above: A longer row changes how the others in its micro-batch are computed.
+    """
+
+    finish: head.Finish | None
+    takes_forests: bool
+    alone_above: float = math.inf
+
+
+def probe(model: nn.Module, device: torch.device) -> Abilities:
+    config = unwrapped(model).config.get_text_config()
+    row = {"input_ids": torch.tensor(_ROW, device=device)[None]}
+    with _undisturbed(model):
+        logits = run_to_logits(model, row, torch.arange(len(_ROW), device=device))
+        try:
+            finish = _prove_head(model, row, logits)
+        except Exception as error:  # A model's own code may raise anything at what it does not expect.
+            finish = None
+            logger.warning("%s computes its whole logits, which takes much memory: %r", config.model_type, error)
+        try:
+            _check_layers(model, config)
+            attention.install(config)
+            _prove_forests(model, logits)
+        except Exception as error:
+            attention.uninstall(config)
+            logger.warning("%s gets padded rows, which share no prefix: %r", config.model_type, error)
+            return Abilities(finish, False, _fixed_rotation(config))
+    return Abilities(finish, True, _fixed_rotation(config))
+
+
+@contextlib.contextmanager
+def _undisturbed(model: nn.Module) -> Iterator[None]:
+    from torch.distributed.fsdp import FSDPModule
+
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+            if isinstance(module, FSDPModule):  # Its root stays gathered until a backward pass.
+                module.reshard()
+
+
+def _rounding(logits: Tensor) -> float:
+    """Relative. A float32 product may be computed with fewer bits."""
+    is_exact = logits.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+    return 1e-4 if is_exact else 2**-6
+
+
+def _prove_head(model: nn.Module, row: dict[str, Tensor], logits: Tensor) -> head.Finish:
+    labels = row["input_ids"][0]
+    tapped = run_to_head(model, row, torch.arange(len(labels), device=labels.device))
+    finish, temperatures = tapped.finish(), torch.ones(len(labels), device=labels.device)
+    ours = head.scores(tapped.hidden, tapped.weight, tapped.bias, finish, temperatures, labels)
+    own = head.scores_of_logits(logits, temperatures, labels)
+    largest = float(logits.float().nan_to_num(neginf=0).abs().max())
+    if not (torch.stack(ours) - torch.stack(own)).abs().max() <= 1e-5 + largest * _rounding(tapped.weight):
+        raise ValueError("its logits are not a scaled or capped output of its head")
+    return finish
+
+
+def _check_layers(model: nn.Module, config: PreTrainedConfig) -> None:
+    """For what a few tokens would not show, or only by an error in the middle of a sharded pass."""
+    root = unwrapped(model)
+    if attention.kind_of(config) not in attention.KINDS:
+        raise ValueError(f"its attn_implementation is {attention.kind_of(config)}, and not sdpa or eager")
+    if root._is_stateful:
+        raise ValueError("it has recurrent layers")
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
+        raise ValueError(f"it has layers of the type {min(others)}")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise ValueError("its attention is scaled by a token's place in the input, and not by its position")
+
+
+def _prove_forests(model: nn.Module, logits: Tensor) -> None:
+    """The stranger's embeddings are NaN, which shows a leak of any size in any precision."""
+    forest = Forest.of([_STRANGER, _SIBLING, _ROW])
+    strangers, nodes = (torch.tensor(forest.paths[n], device=logits.device) for n in (0, -1))
+
+    def spoil(module: nn.Module, arguments: object, embeddings: Tensor) -> Tensor:
+        return embeddings.index_fill(1, strangers, torch.nan)
+
+    embedding = unwrapped(model).get_input_embeddings()
+    with embedding.register_forward_hook(spoil), attention.over(forest, logits.device, merged=0) as inputs:
+        found = run_to_logits(model, inputs, nodes)
+    if found.isnan().any():
+        raise ValueError("its tokens meet outside its attention")
+    own, ours = (x.float().nan_to_num(neginf=0) for x in (logits, found))
+    if not (ours - own).norm() <= 8 * _rounding(logits) * own.norm():
+        raise ValueError("its logits differ in a forest")
+
+
+def _fixed_rotation(config: PreTrainedConfig) -> float:
+    """The length up to which the rotary frequencies do not depend on the input's."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [math.inf]
+    for options in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if options.get("rope_type") == "longrope":
+            limits.append(options["original_max_position_embeddings"])
+        elif "dynamic" in options.get("rope_type", ""):
+            limits.append(config.max_position_embeddings)
+    return min(limits)
