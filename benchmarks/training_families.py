@@ -39,7 +39,10 @@ def outcome(kind):
     if not error < TOLERANCE:
         return "WRONG", error
     layout = "shared prefixes" if actor._abilities.takes_forests else "padded rows"
-    return f"right, with {layout} and {'a chunked head' if actor._abilities.finish else 'whole logits'}", error
+    return (
+        f"right, with {layout} and {'a chunked head' if actor._abilities.finish else 'whole logits'}",
+        error,
+    )
 
 
 if __name__ == "__main__":

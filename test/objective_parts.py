@@ -14,7 +14,12 @@ ENTROPY_COEFF = 0.3
 def make_row(tokens, trained, advantage=1.0, temperature=1.0):
     """``trained`` has places. The engine found each token so likely that a positive advantage is never clipped."""
     mask = torch.zeros(len(tokens), dtype=torch.bool).index_fill(0, torch.tensor(list(trained)).long(), True)
-    row = {TOKENS: torch.as_tensor(tokens), LOG_PROBS: mask * -4.0, MASK: mask, "token_versions": mask.long() - 1}
+    row = {
+        TOKENS: torch.as_tensor(tokens),
+        LOG_PROBS: mask * -4.0,
+        MASK: mask,
+        "token_versions": mask.long() - 1,
+    }
     return TensorDict({**row, "advantage": [[float(advantage)]], "temperature": float(temperature)})
 
 
@@ -26,8 +31,17 @@ def mixed_rows(scale=1):
         return torch.randint(3, VOCAB, (length * scale,), generator=generator).tolist()
 
     first, second, history, reply = text(9), text(3), text(14), text(5)
-    parts = [(first, text(n)) for n in (2, 7, 12)] + [(second, reply), (second, reply), (second, reply[:2] + text(6))]
-    parts += [(history[:6], history[6:]), (history + text(2), text(3)), (history[:10], text(20)), (text(1), text(4))]
+    parts = [(first, text(n)) for n in (2, 7, 12)] + [
+        (second, reply),
+        (second, reply),
+        (second, reply[:2] + text(6)),
+    ]
+    parts += [
+        (history[:6], history[6:]),
+        (history + text(2), text(3)),
+        (history[:10], text(20)),
+        (text(1), text(4)),
+    ]
     return [
         make_row(prompt + own, range(len(prompt), len(prompt + own)), 0.5 + n / 5, (0.7, 1, 1.3)[n % 3])
         for n, (prompt, own) in enumerate(parts)

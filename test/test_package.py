@@ -28,7 +28,7 @@ API = {
     "Episode": ("", "base_url chat close finish"),
     "EpisodeCollector": (
         "engines agent rows env group_size concurrency episode_timeout max_staleness max_turns sampling "
-        "weight_updater replay_buffer prompt reward failure_reward",
+        "weight_updater replay_buffer prompt reward failure_reward advantage",
         "groups pool shutdown start stats update_policy_weights_",
     ),
     "Group": ("number row episodes failures", "rows weight_version"),
@@ -53,6 +53,8 @@ API = {
         "close dumps extend flush loads on_ray sample serve serve_rpc stats",
     ),
     "SyncReport": ("version seconds stall_seconds bytes_sent failed bytes_relayed phases", ""),
+    "TokenActor": ("model temperature", "device get_dist"),
+    "micro_batches": ("rows actor max_tokens max_rows group", ""),
     "vLLMPolicy": (
         "engines generate_kwargs return_token_versions timeout retokenize kwargs",
         "get_new_version",
@@ -73,8 +75,9 @@ def test_the_public_api_is_pinned():
     for name, (parameters, members) in API.items():
         kind = getattr(torchrl_vllm, name)
         # ray.remote adds a parameter of its own to the signature of a class that it has seen.
-        found = [p for p in inspect.signature(kind.__init__).parameters if not p.startswith("_ray")]
-        assert not parameters or found[1:] == parameters.split()
+        signature = inspect.signature(kind.__init__ if inspect.isclass(kind) else kind)
+        found = [p for p in signature.parameters if p != "self" and not p.startswith("_ray")]
+        assert not parameters or found == parameters.split()
         assert set(members.split()) <= set(dir(kind))
 
 

@@ -64,6 +64,8 @@ class EpisodeCollector(BaseCollector):
             episode of one turn, and one request makes all of a group's. It needs ``reward``.
         reward: ``reward(group)`` gives a reward, or None, for each of a :class:`Group`'s ``episodes``.
         failure_reward: With it, an agent's episode that fails keeps its rows, and gets this reward.
+        advantage: ``advantage(rewards)`` gives a number for each reward of a group that has at least two. By default
+            it is the reward less their mean, over their standard deviation.
 
     Example:
         >>> async def agent(episode, row):
@@ -91,6 +93,7 @@ class EpisodeCollector(BaseCollector):
         prompt: Callable[[Any], object] | None = None,
         reward: Callable[[Group], object] | None = None,
         failure_reward: float | None = None,
+        advantage: Callable[[list[float]], object] | None = None,
     ) -> None:
         self.closed = True
         if [agent, env, prompt].count(None) != 2 or rows is None or (prompt and not reward):
@@ -129,6 +132,7 @@ class EpisodeCollector(BaseCollector):
             concurrency,
             episode_timeout,
             max_staleness,
+            advantage,
         )
         self._runner, self._rows = Runner(pool, rules), rows
         self._unwritten: Group | None = None

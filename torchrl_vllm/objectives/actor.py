@@ -20,7 +20,9 @@ from .rows import REAL, TOKENS, TRAINED, check, side_by_side
 class _Distribution(torch.distributions.Distribution):
     """Over each token of a batch, given those before it. Outside its ``mask``, all that it gives is 0."""
 
-    def __init__(self, score: Callable[[Tensor], tuple[Tensor, Tensor]], tokens: Tensor, mask: Tensor) -> None:
+    def __init__(
+        self, score: Callable[[Tensor], tuple[Tensor, Tensor]], tokens: Tensor, mask: Tensor
+    ) -> None:
         super().__init__(mask.shape, validate_args=False)
         self._score, self._tokens, self.mask = score, tokens, mask
         self._entropy: Tensor | None = None
@@ -66,7 +68,9 @@ class TokenActor(nn.Module):
     def __init__(self, model: nn.Module, temperature: float = 1.0) -> None:
         super().__init__()
         if not hasattr(taps.unwrapped(model), "get_output_embeddings"):
-            raise TypeError(f"A TokenActor needs a causal model of transformers, not a {type(model).__name__}.")
+            raise TypeError(
+                f"A TokenActor needs a causal model of transformers, not a {type(model).__name__}."
+            )
         if not temperature >= 0:
             raise ValueError(f"temperature must be at least 0, not {temperature}.")
         self.model, self._temperature = model, temperature
@@ -83,7 +87,9 @@ class TokenActor(nn.Module):
         The result has ``log_prob(tokens)``, ``entropy()``, and the ``mask`` of the tokens that are trained on.
         """
         if batch.ndim != 1 or not len(batch):
-            raise ValueError(f"The actor takes one dimension of rows, not a batch of shape {tuple(batch.shape)}.")
+            raise ValueError(
+                f"The actor takes one dimension of rows, not a batch of shape {tuple(batch.shape)}."
+            )
         check(batch[0])
         batch = side_by_side(batch.select(TOKENS, TRAINED, REAL, "temperature", strict=False).unbind(0))
         tokens, real = batch[TOKENS], batch[REAL]
@@ -92,7 +98,9 @@ class TokenActor(nn.Module):
         # Greedy tokens have the log-probabilities of temperature 1.
         temperatures = temperatures.float().where(temperatures > 0, 1).view(-1, 1).expand(mask.shape)[mask]
         rows, places = [], []
-        for own, is_real, is_trained in zip(*(x.numpy(force=True) for x in (tokens, real, mask)), strict=True):
+        for own, is_real, is_trained in zip(
+            *(x.numpy(force=True) for x in (tokens, real, mask)), strict=True
+        ):
             rows.append(own[is_real].astype(np.int64))
             places.append(np.flatnonzero(is_trained[is_real]) - 1)
         score = self._run(rows, places, temperatures.to(self.device))

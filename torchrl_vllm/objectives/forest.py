@@ -23,6 +23,17 @@ def sorted_by_prefix(rows: Sequence[Indices]) -> tuple[list[int], list[int]]:
     return order, shared
 
 
+def even_parts(rows: Sequence[Indices], count: int) -> list[list[int]]:
+    """The rows' numbers, in so many parts of about as many distinct tokens."""
+    order, shared = sorted_by_prefix(rows)
+    added = [len(rows[index]) - common for index, common in zip(order, shared, strict=True)]
+    parts: list[list[int]] = [[] for _ in range(count)]
+    total = sum(added) + 1
+    for index, own, end in zip(order, added, itertools.accumulate(added), strict=True):
+        parts[int((end - own / 2) / total * count)].append(index)
+    return parts
+
+
 @dataclass(frozen=True)
 class Forest:
     """The nodes are in depth-first order, so the descendants of node ``k`` are those after it and before ``ends[k]``.

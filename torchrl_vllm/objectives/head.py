@@ -7,11 +7,11 @@ where chunks of positions would each add to a float32 copy of all of it.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx, once_differentiable
+from torch.autograd.function import once_differentiable
 
 # Logits in a chunk. A CPU is fastest within its cache, and a GPU with few, large kernels.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 27
@@ -62,12 +62,21 @@ class _Head(NamedTuple):
         return nearest - chunk.start, nearest == self.labels
 
 
+class _Context(Protocol):
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+    finish: Finish
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
 class _Scores(torch.autograd.Function):
     """All that is kept for each position is a column, so that it broadcasts over a chunk."""
 
     @staticmethod
     def forward(
-        context: FunctionCtx,
+        context: _Context,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -87,18 +96,20 @@ class _Scores(torch.autograd.Function):
             moment = (moment + shift * total) * shift.exp() + logits.mul_(powers).sum(1, keepdim=True)
             total = total * shift.exp() + powers.sum(1, keepdim=True)
         normalizer, entropy = largest + total.log(), total.log() - moment / total
-        context.save_for_backward(hidden, weight, bias, labels, temperatures, normalizer, entropy)  # type: ignore[arg-type]
+        context.save_for_backward(hidden, weight, bias, labels, temperatures, normalizer, entropy)
         context.set_materialize_grads(False)
-        context.finish = finish  # type: ignore[attr-defined]
+        context.finish = finish
         return chosen - largest - total.log(), entropy
 
     @staticmethod
     @once_differentiable
     def backward(
-        context: torch.autograd.function.BackwardCFunction, of_log_probs: Tensor | None, of_entropy: Tensor | None
+        context: _Context,
+        of_log_probs: Tensor | None,
+        of_entropy: Tensor | None,
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, temperatures, normalizer, entropy = context.saved_tensors
-        head = _Head(hidden, weight, bias, labels, temperatures, context.finish)  # type: ignore[attr-defined]
+        head = _Head(hidden, weight, bias, labels, temperatures, context.finish)
         if of_log_probs is None:
             of_log_probs = torch.zeros_like(normalizer)
         of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
@@ -126,7 +137,9 @@ def scores(
 ) -> tuple[Tensor, Tensor]:
     """For each row of ``hidden``, its label's log-probability and the entropy."""
     with torch.autocast(hidden.device.type, enabled=False):
-        log_probs, entropy = _Scores.apply(hidden, weight, bias, labels[:, None], temperatures[:, None], finish)
+        log_probs, entropy = _Scores.apply(
+            hidden, weight, bias, labels[:, None], temperatures[:, None], finish
+        )
     return log_probs[:, 0], entropy[:, 0]
 
 

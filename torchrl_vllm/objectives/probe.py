@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -43,23 +44,30 @@ class Abilities(NamedTuple):
     alone_above: float = math.inf
 
 
+class _UnfitError(Exception):
+    def __repr__(self) -> str:
+        return str(self)
+
+
 def probe(model: nn.Module, device: torch.device) -> Abilities:
     config = unwrapped(model).config.get_text_config()
-    row = {"input_ids": torch.tensor(_ROW, device=device)[None]}
+    row, name = {"input_ids": torch.tensor(_ROW, device=device)[None]}, config.model_type
     with _undisturbed(model):
-        logits = run_to_logits(model, row, torch.arange(len(_ROW), device=device))
+        logits, rounding = _own_logits(model, row)
         try:
-            finish = _prove_head(model, row, logits)
+            finish = _prove_head(model, row, logits, rounding)
         except Exception as error:  # A model's own code may raise anything at what it does not expect.
             finish = None
-            logger.warning("%s computes its whole logits, which takes much memory: %r", config.model_type, error)
+            logger.warning("This %s computes its whole logits, which takes much memory: %r.", name, error)
         try:
             _check_layers(model, config)
             attention.install(config)
-            _prove_forests(model, logits)
+            _prove_forests(model, logits, rounding)
         except Exception as error:
             attention.uninstall(config)
-            logger.warning("%s gets padded rows, which share no prefix: %r", config.model_type, error)
+            logger.warning(
+                "This %s gets padded rows, and computes a shared prefix for each: %r.", name, error
+            )
             return Abilities(finish, False, _fixed_rotation(config))
     return Abilities(finish, True, _fixed_rotation(config))
 
@@ -80,21 +88,29 @@ def _undisturbed(model: nn.Module) -> Iterator[None]:
                 module.reshard()
 
 
-def _rounding(logits: Tensor) -> float:
-    """Relative. A float32 product may be computed with fewer bits."""
-    is_exact = logits.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
-    return 1e-4 if is_exact else 2**-6
+def _own_logits(model: nn.Module, row: dict[str, Tensor]) -> tuple[Tensor, float]:
+    """And the relative error that rounding explains. Logits may be float32 although the model's products are not."""
+    dtypes, tokens = set(), row["input_ids"][0]
+    with contextlib.ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda _, given, out: dtypes.add(getattr(out, "dtype", None)))
+                )
+        logits = run_to_logits(model, row, torch.arange(len(tokens), device=tokens.device))
+    is_exact = dtypes.isdisjoint((torch.bfloat16, torch.float16))
+    return logits, 1e-4 if is_exact and torch.get_float32_matmul_precision() == "highest" else 2**-6
 
 
-def _prove_head(model: nn.Module, row: dict[str, Tensor], logits: Tensor) -> head.Finish:
+def _prove_head(model: nn.Module, row: dict[str, Tensor], logits: Tensor, rounding: float) -> head.Finish:
     labels = row["input_ids"][0]
     tapped = run_to_head(model, row, torch.arange(len(labels), device=labels.device))
     finish, temperatures = tapped.finish(), torch.ones(len(labels), device=labels.device)
     ours = head.scores(tapped.hidden, tapped.weight, tapped.bias, finish, temperatures, labels)
     own = head.scores_of_logits(logits, temperatures, labels)
     largest = float(logits.float().nan_to_num(neginf=0).abs().max())
-    if not (torch.stack(ours) - torch.stack(own)).abs().max() <= 1e-5 + largest * _rounding(tapped.weight):
-        raise ValueError("its logits are not a scaled or capped output of its head")
+    if not (torch.stack(ours) - torch.stack(own)).abs().max() <= 1e-5 + largest * rounding:
+        raise _UnfitError("its logits are not a scaled or capped output of its head")
     return finish
 
 
@@ -102,17 +118,22 @@ def _check_layers(model: nn.Module, config: PreTrainedConfig) -> None:
     """For what a few tokens would not show, or only by an error in the middle of a sharded pass."""
     root = unwrapped(model)
     if attention.kind_of(config) not in attention.KINDS:
-        raise ValueError(f"its attn_implementation is {attention.kind_of(config)}, and not sdpa or eager")
+        raise _UnfitError(f"its attn_implementation is {attention.kind_of(config)}, and not sdpa or eager")
     if root._is_stateful:
-        raise ValueError("it has recurrent layers")
+        raise _UnfitError("it has recurrent layers")
+    sources = {
+        type(layer).forward.__module__ for layer in root.modules() if "Attention" in type(layer).__name__
+    }
+    if not any(hasattr(sys.modules.get(source), "ALL_ATTENTION_FUNCTIONS") for source in sources):
+        raise _UnfitError("its attention cannot be replaced")
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
-        raise ValueError(f"it has layers of the type {min(others)}")
+        raise _UnfitError(f"it has layers of the type {min(others)}")
     if getattr(config, "attn_temperature_tuning", False):
-        raise ValueError("its attention is scaled by a token's place in the input, and not by its position")
+        raise _UnfitError("its attention is scaled by a token's place in the input, and not by its position")
 
 
-def _prove_forests(model: nn.Module, logits: Tensor) -> None:
+def _prove_forests(model: nn.Module, logits: Tensor, rounding: float) -> None:
     """The stranger's embeddings are NaN, which shows a leak of any size in any precision."""
     forest = Forest.of([_STRANGER, _SIBLING, _ROW])
     strangers, nodes = (torch.tensor(forest.paths[n], device=logits.device) for n in (0, -1))
@@ -124,10 +145,10 @@ def _prove_forests(model: nn.Module, logits: Tensor) -> None:
     with embedding.register_forward_hook(spoil), attention.over(forest, logits.device, merged=0) as inputs:
         found = run_to_logits(model, inputs, nodes)
     if found.isnan().any():
-        raise ValueError("its tokens meet outside its attention")
+        raise _UnfitError("its tokens meet outside its attention")
     own, ours = (x.float().nan_to_num(neginf=0) for x in (logits, found))
-    if not (ours - own).norm() <= 8 * _rounding(logits) * own.norm():
-        raise ValueError("its logits differ in a forest")
+    if not (ours - own).norm() <= 8 * rounding * own.norm():
+        raise _UnfitError("its logits differ in a forest")
 
 
 def _fixed_rotation(config: PreTrainedConfig) -> float:

@@ -67,8 +67,9 @@ def run_to_head(model: nn.Module, inputs: Mapping[str, Tensor], positions: Tenso
     def give_weights(head: nn.Linear, arguments: object, output: Tensor) -> Weights:
         if not is_plain:
             return (output[0, :-1] - output[0, -1]).T / _UNIT, output[0, -1].clone()
+        may_be_sharded = torch.distributed.is_initialized()
         bias = None if head.bias is None else head.bias.to(output.dtype, copy=True)
-        return head.weight.to(output.dtype, copy=True), bias
+        return head.weight.to(output.dtype, copy=may_be_sharded), bias
 
     def take_weights(head: nn.Module, arguments: object, output: Weights) -> Tensor:
         weights.append(output)

@@ -21,7 +21,7 @@ from .keys import Config
 
 _FREE = "engine.options."
 _TEMPLATE = "rollout.chat_template_kwargs."
-_SIGNED = {"reward_weights", "rollout.failure_reward"}
+_SIGNED = {"reward_weights", "rollout.failure_reward", "evaluation.pass_reward"}
 
 
 def _fields(kind: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
@@ -74,6 +74,8 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
         if list[str] in arguments:  # One reward, or several. A file's name may have a comma.
             several = isinstance(value, list) or re.search(r":\w+\s*,", str(value))
             return _convert(key, value, list[str] if several else str) or None
+        if bool in arguments:
+            return value if value == "auto" else _convert(key, value, bool)
         number = float in arguments and re.fullmatch(r"[-+\d.e]+", str(value))
         return _convert(key, value, float if number else arguments[0])
     if key == "rollout.stop" and origin is list:  # Commas and spaces are part of such a string.
@@ -86,6 +88,8 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
             if item not in ("", None)
         ]
     if origin is Literal:
+        if key == "optimizer.loss" and ":" in str(value):
+            raise ConfigError(f"optimizer.loss names one of ours. For your own, set loss to {value}.")
         if value not in arguments:
             raise ConfigError(f"{key} cannot be {value!r}. {nearest(value, arguments)}")
         return value
@@ -169,9 +173,30 @@ def make_config(*layers: Mapping[str, Any]) -> Config:
         raise ConfigError(
             f"reward_weights has {len(config.reward_weights)} numbers for {len(config.rewards)} rewards."
         )
-    if config.optimizer.clip_epsilon >= 1:
-        raise ConfigError(f"optimizer.clip_epsilon must be below 1, not {config.optimizer.clip_epsilon}.")
+    if config.evaluation.samples_per_prompt > 1 and not config.evaluation_temperature:
+        raise ConfigError("Greedy samples are all alike. Raise evaluation.temperature, or take one sample.")
+    _check_loss(config)
     return config
+
+
+def _check_loss(config: Config) -> None:
+    options = config.optimizer
+    if config.loss and not re.search("[:.]", config.loss):
+        raise ConfigError(
+            f"loss is a file.py:function of your own. For one of ours, set optimizer.loss to {config.loss}."
+        )
+    if options.clip_epsilon >= 1:
+        raise ConfigError(f"optimizer.clip_epsilon must be below 1, not {options.clip_epsilon}.")
+    for name, value in (("ratio_cap", options.ratio_cap), ("ratio_mask", options.ratio_mask)):
+        if value is not None and value <= 1:
+            raise ConfigError(
+                f"optimizer.{name} must be above 1, which is a fresh token's ratio, not {value}."
+            )
+    if options.minibatches > config.rollout.prompts_per_step:
+        raise ConfigError(
+            f"optimizer.minibatches is {options.minibatches}, but a step has only {config.rollout.prompts_per_step} "
+            "groups to split. Lower it, or raise rollout.prompts_per_step."
+        )
 
 
 def parse_arguments(arguments: Sequence[str]) -> Config:
@@ -199,7 +224,8 @@ def describe() -> str:
     for key, hint, notes in _fields():
         default = functools.reduce(getattr, key.split("."), Config())
         literals = [h for h in (hint, *typing.get_args(hint)) if typing.get_origin(h) is Literal]
-        choices = f" ({', '.join(typing.get_args(literals[0]))})" if literals else ""
+        truths = ("true", "false") if bool in typing.get_args(hint) else ()
+        choices = f" ({', '.join(typing.get_args(literals[0]) + truths)})" if literals else ""
         lines.append(f"  --{key:<32}{'' if default in (None, [], {}) else default}".rstrip())
         lines += textwrap.wrap(
             notes["help"] + choices, 100, initial_indent=" " * 6, subsequent_indent=" " * 6

@@ -35,7 +35,12 @@ class Feed:
         is_async, rollout = config.mode == "async", config.rollout
         self._max_staleness = rollout.max_staleness if is_async else 0
         self.schedule = Schedule[Arrival](
-            position, range(done, config.steps), rollout.prompts_per_step, self._max_staleness, is_async
+            position,
+            range(done, config.steps),
+            rollout.prompts_per_step,
+            self._max_staleness,
+            is_async,
+            most_replaced=config.replacements_per_prompt * rollout.prompts_per_step,
         )
         # From an earlier checkpoint, the schedule asks for those prompts again.
         buffer.rewind(done, force=True)
@@ -43,8 +48,10 @@ class Feed:
             for group in self._take(done + 1):
                 self._pass_on(Arrival(group, group.note.ticket.born, True))
 
-    def batch(self, step: int, version: int, check: Callable[[], object]) -> list[Arrival]:
-        """Wait for a step's groups.
+    def batch(
+        self, step: int, version: int, check: Callable[[], object]
+    ) -> tuple[list[Arrival], list[Arrival]]:
+        """Wait for a step's groups. Those that it replaced come second.
 
         Args:
             version: That of the trainer's weights.
@@ -67,7 +74,9 @@ class Feed:
 
     def _pass_on(self, arrival: Arrival) -> None:
         note = arrival.group.note
-        self.schedule.arrive(note.ticket, arrival.born, note.ended - note.began, arrival)
+        self.schedule.arrive(
+            note.ticket, arrival.born, note.ended - note.began, arrival, arrival.group.has_advantage
+        )
 
     def _take(self, step: int) -> list[StoredGroup]:
         """All groups that are there, or else the next if it comes soon."""

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,17 @@ from ..disk import explaining_full_disk
 from ..errors import loading_model, require
 from ..net.messages import Json
 from ..trainer.export import save_merged
-from . import metrics
+from . import memory, metrics
 from .config import make_config
 from .keys import Config
 from .leader import Leader
-from .learner import Learner, blank_row
-from .ranks import Ranks, Share, joined
+from .learner import Learner, sharding_of
+from .loading import uses_bfloat16
+from .progress import Progress, others_bars_hidden
+from .ranks import Ranks, joined
 from .task import Task
 
-METRICS = metrics.NAMES
+METRICS, METRIC_PREFIXES = metrics.NAMES, metrics.PREFIXES
 
 
 def train(
@@ -35,6 +37,7 @@ def train(
     """Run or resume a training. Under torchrun or Accelerate, every rank calls this."""
     require("vllm", "vllm")
     with explaining_full_disk(Path(config.output_dir)), contextlib.ExitStack() as stack:
+        stack.enter_context(others_bars_hidden())
         ranks = stack.enter_context(joined())
         leader = ranks.on_first(lambda: Leader(config, task, stack))
         ranks.check_shared(Path(config.output_dir))
@@ -73,7 +76,7 @@ class Run:
             self._tokenizer = AutoTokenizer.from_pretrained(config.model)
         self._on_first(lambda first: first.read_position(self._tokenizer))
         # First, so that the model is in the cache by the time the engines look for it.
-        self._learner = Learner(config, ranks.device)
+        self._learner = Learner(self._fitted(), ranks.device)
         self._on_first(lambda first: first.outputs.check_resumable("layout", self._learner.layout))
         resumed = leader.outputs.resumed if leader else {}
         self._resumed: Json = ranks.from_first({key: resumed[key] for key in resumed.keys() - {"position"}})
@@ -96,6 +99,20 @@ class Run:
         self._version, self._sync_seconds = 0, 0.0
         self._syncing: Future[SyncReport] | None = None
 
+    def _fitted(self) -> Config:
+        """All ranks take the first's choice, which goes by the one with the least memory."""
+        config, ranks, sharding = self._config, self._ranks, sharding_of(self._config)
+        room = min(memory.Room(*own) for own in ranks.from_each(list(memory.room_on(config, ranks.device))))
+
+        def choose() -> memory.Choice:
+            assert self._leader is not None
+            bfloat16 = uses_bfloat16(config, ranks.device)
+            needs = memory.needs_of(config, sharding, ranks.count, ranks.device.type, bfloat16)
+            return memory.choose(config, needs, room, self._leader.lengths(), ranks.count)
+
+        tokens, checkpointing = ranks.from_first(list(ranks.on_first(choose) or ()))
+        return memory.Choice(tokens, bool(checkpointing)).applied_to(config)
+
     def _on_first(self, work: Callable[[Leader], object]) -> None:
         self._ranks.on_first(lambda: self._leader and work(self._leader))
 
@@ -114,55 +131,58 @@ class Run:
             report(earlier)
         if config.sync.enabled:
             self._synced(self._updater.push_weights())
-        before = self._resumed["held_out_before"] if done else self._evaluate(0, "before training")
+        if not done:
+            before = self._evaluate(0, "before training")
+        else:  # Format 1 kept only the mean reward.
+            before = self._resumed.get("before", {"held_out_reward": self._resumed.get("held_out_before")})
+        after: Json = {}
         if leader:
             leader.start_collecting(self._updater)
-        for step in range(done + 1, config.steps + 1):
-            line = self._step(step)
-            due = config.eval_every and step % config.eval_every == 0
-            if due and (reward := self._evaluate(step, f"after step {step}")) is not None:
-                line["held_out_reward"] = reward
-            if leader:
-                leader.supervisor.step = step
-                leader.outputs.log(line)
-            if step % config.checkpoint_every == 0 or step == config.steps:
-                self._checkpoint(step, before)
-            if leader:
-                report(line)
+        with Progress(done, config.steps) if leader else contextlib.nullcontext() as progress:
+            for step in range(done + 1, config.steps + 1):
+                line = self._step(step)
+                is_due = config.eval_every and step % config.eval_every == 0
+                line |= (after := self._evaluate(step, f"after step {step}") if is_due else {})
+                if leader and progress:
+                    leader.supervisor.step = step
+                    leader.outputs.log(line)
+                    progress.show(line)
+                if step % config.checkpoint_every == 0 or step == config.steps:
+                    self._checkpoint(step, before)
+                if leader:
+                    report(line)
         self._finish_sync()
         self._export()
-        after = self._evaluate(config.steps, "after training")
+        after = after or self._evaluate(config.steps, "after training")
         if leader:
-            leader.outputs.write_json("summary.json", {"held_out_before": before, "held_out_after": after})
+            means = {
+                "held_out_before": before.get("held_out_reward"),
+                "held_out_after": after.get("held_out_reward"),
+            }
+            leader.outputs.write_json("summary.json", {**means, "before": before, "after": after})
             print(f"Wrote the model, metrics and plots to {leader.outputs.folder}", flush=True)
 
     def _step(self, step: int) -> Json:
-        began, leader, shares = time.time(), self._leader, None
+        began, leader, version = time.time(), self._leader, self._version
         line: Json = {"step": step}
+        minibatches: Sequence[list[TensorDictBase] | None] = [None] * self._config.optimizer.minibatches
         with self._timed("wait"):
             if leader:
                 if self._syncing is None:  # Otherwise it says so when it is done.
                     leader.schedule.engines_have(step - 1)
-                batch, described = leader.take(step, self._version, self._syncing)
-                line, shares = line | described, self._shares(batch)
-            rows, version = self._ranks.deal_rows(shares)
+                minibatches, described = leader.take(step, version, self._syncing)
+                line |= described
+                if not self._config.sync.enabled:  # The engines stay on the version that they had.
+                    version = line["weight_version"]
+            own, version = list(map(self._ranks.deal_rows, minibatches)), self._ranks.from_first(version)
         with self._timed("train"):
-            line |= self._learner.step(rows, step, version)
+            line |= self._learner.step(own, step, version)
         fresh_gap = line.pop("fresh_gap")
         if leader and (self._config.sync.enabled or step == 1):
             leader.check_gap(fresh_gap, step, self._learner.bfloat16, self._ranks.device.type == "cuda")
         with self._timed("sync"):
             self._sync(step)
         return {**line, "sync_seconds": self._sync_seconds, "seconds": time.time() - began}
-
-    def _shares(self, rows: list[TensorDictBase]) -> list[Share]:
-        """As many rows for each rank, and about as many tokens."""
-        count, version = self._ranks.count, self._version
-        if not self._config.sync.enabled:  # The engines stay on the version that they had.
-            version = max([0, *(int(row["token_versions"].max()) for row in rows)])
-        rows = sorted(rows, key=lambda row: -len(row["tokens", "full"])) or [blank_row()]
-        rows += [blank_row() for _ in range(-len(rows) % count)]
-        return [(rows[rank::count], version) for rank in range(count)]
 
     def _sync(self, step: int) -> None:
         if self._config.sync.enabled and self._async:
@@ -192,13 +212,13 @@ class Run:
             now = time.time()
             self._leader.outputs.note("engines", "paused", now - report.stall_seconds, now)
 
-    def _evaluate(self, step: int, when: str) -> float | None:
+    def _evaluate(self, step: int, when: str) -> Json:
         self._finish_sync()
         return self._ranks.from_first(
-            self._leader.evaluate(step, self._version, when) if self._leader else None
+            self._leader.evaluate(step, self._version, when) if self._leader else {}
         )
 
-    def _checkpoint(self, step: int, held_out_before: float | None) -> None:
+    def _checkpoint(self, step: int, before: Json) -> None:
         leader = self._leader
         folder = Path(self._ranks.from_first(str(leader.outputs.new_checkpoint(step)) if leader else ""))
         with self._timed("checkpoint"), warnings.catch_warnings():
@@ -206,9 +226,7 @@ class Run:
             self._learner.save(folder)
         if leader:
             layout = self._learner.layout
-            leader.point_at(
-                folder, step, version=self._version, layout=layout, held_out_before=held_out_before
-            )
+            leader.point_at(folder, step, version=self._version, layout=layout, before=before)
 
     def _export(self) -> None:
         leader = self._leader

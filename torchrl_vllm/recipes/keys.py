@@ -17,10 +17,10 @@ def _key(default: T, meaning: str, may_be_zero: bool = False) -> T:
 
 @dataclass
 class Rollout:
-    prompts_per_step: int = _key(4, "prompts in one optimizer step")
+    prompts_per_step: int = _key(4, "prompts in one step")
     samples_per_prompt: int = _key(6, "completions, or episodes, that are compared with each other")
     max_new_tokens: int = _key(12, "the most tokens of a completion, or of an agent's turn")
-    temperature: float = _key(1.0, "for sampling; evaluation is greedy")
+    temperature: float = _key(1.0, "for sampling")
     stop: list[str] = _key([], "strings that end a completion")
     chat_template_kwargs: dict[str, Any] = _key({}, "for the chat template, such as {enable_thinking: false}")
     tool_parser: str | None = _key(
@@ -35,6 +35,10 @@ class Rollout:
     failure_reward: float | None = _key(
         None, "the reward of an agent's episode that fails; by default it is left out", True
     )
+    dynamic_sampling: Literal["auto"] | bool = _key(
+        "auto", "replace a group that has no advantage by the next prompt's; auto is true for dapo"
+    )
+    max_replacements: int = _key(8, "for each prompt of a step, on average; then it takes groups as they are")
     collectors: int = _key(1, "async mode: processes that generate and score")
     max_staleness: int = _key(2, "async mode: how many steps generation may run ahead of training", True)
 
@@ -45,6 +49,15 @@ class Scoring:
         None, "calls of a reward at once; by default 16, but 1 for a plain function that takes completion"
     )
     timeout: float = _key(600.0, "seconds after which a call is stopped, and its rollout has no advantage")
+
+
+@dataclass
+class Evaluation:
+    samples_per_prompt: int = _key(1, "for each held-out prompt; several give pass@k")
+    temperature: float | None = _key(
+        None, "by default 0 for one sample, and rollout.temperature for several", True
+    )
+    pass_reward: float = _key(1.0, "the least reward with which a sample passes", True)
 
 
 @dataclass
@@ -67,7 +80,18 @@ class Optimizer:
     )
     kl_coeff: float = _key(0.0, "the weight of the KL divergence from the starting model (TRL's beta)", True)
     mask_truncated: bool = _key(False, "do not train on completions that reached max_new_tokens")
-    micro_batch_size: int = _key(12, "rows in one forward pass of a rank")
+    ratio_cap: float | None = _key(
+        None, "a token counts as if its ratio to the engines' probability were at most this, such as 2"
+    )
+    ratio_mask: float | None = _key(
+        None, "a token whose ratio is above this, or below its inverse, is left out"
+    )
+    minibatches: int = _key(1, "a step's groups are split among this many optimizer steps")
+    epochs: int = _key(1, "how often a step goes through its minibatches")
+    micro_batch_tokens: int | None = _key(
+        None, "distinct tokens in one forward pass of a rank; by default 8192, or as rows and memory need"
+    )
+    micro_batch_size: int | None = _key(None, "the most rows in such a pass")
 
 
 @dataclass
@@ -78,7 +102,10 @@ class Trainer:
     precision: Literal["auto", "float32", "bfloat16"] = _key(
         "auto", "of the arithmetic, since weights stay float32; auto is bfloat16 on a GPU"
     )
-    gradient_checkpointing: bool = _key(False, "recompute activations to save memory")
+    gradient_checkpointing: Literal["auto"] | bool = _key(
+        "auto", "recompute activations to save memory; auto does if the run would not fit otherwise"
+    )
+    memory_gb: float | None = _key(None, "what a rank may use; by default, found from its device")
 
 
 @dataclass
@@ -125,8 +152,14 @@ class Config:
     )
     reward_weights: list[float] = _key([], "one for each reward; by default 1", True)
     agent: str | None = _key(None, "file.py:function that runs an episode and returns its reward")
+    advantage: str | None = _key(
+        None, "file.py:function from a group's rewards to their advantages; by default they are standardized"
+    )
+    loss: str | None = _key(
+        None, "file.py:function that gives each token's term, in place of optimizer.loss's"
+    )
     held_out: float = _key(0.2, "the share of prompts, at most 256, kept for evaluation", True)
-    steps: int = _key(12, "optimizer steps in all")
+    steps: int = _key(12, "batches of rollouts in all, each followed by a sync")
     seed: int = _key(0, "for the order of prompts, LoRA and the engines", True)
     output_dir: str = _key("runs/grpo", "for all results; a run found there is resumed")
     mode: Literal["sync", "async"] = _key("sync", "async generates while the trainer steps")
@@ -140,6 +173,7 @@ class Config:
     )
     rollout: Rollout = field(default_factory=Rollout)
     scoring: Scoring = field(default_factory=Scoring)
+    evaluation: Evaluation = field(default_factory=Evaluation)
     optimizer: Optimizer = field(default_factory=Optimizer)
     trainer: Trainer = field(default_factory=Trainer)
     lora: Lora = field(default_factory=Lora)
@@ -153,3 +187,15 @@ class Config:
     @property
     def rows_per_step(self) -> int:
         return self.rollout.prompts_per_step * self.rollout.samples_per_prompt
+
+    @property
+    def replacements_per_prompt(self) -> int:
+        asked = self.rollout.dynamic_sampling
+        is_on = self.optimizer.loss == "dapo" if asked == "auto" else asked
+        return self.rollout.max_replacements if is_on else 0
+
+    @property
+    def evaluation_temperature(self) -> float:
+        if self.evaluation.temperature is not None:
+            return self.evaluation.temperature
+        return self.rollout.temperature if self.evaluation.samples_per_prompt > 1 else 0.0

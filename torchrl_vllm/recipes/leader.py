@@ -15,13 +15,17 @@ from tensordict import TensorDictBase
 from .. import EngineError, EpisodeError, RemoteReplayBuffer, SyncReport, vLLMRemoteWeightUpdater
 from ..net.messages import Json
 from ..net.threads import background
+from ..objectives.rows import TRAINED
+from ..rollouts.sampling import check_logprobs
 from ..sync.verify import rounding_gap
-from . import format1, metrics
+from . import evaluation, format1, metrics
 from .feed import PATIENCE_SECONDS, Arrival, Feed
 from .keys import Config
-from .losses import MASK, weighed
+from .losses import weighed
+from .memory import Lengths
 from .outputs import Outputs, locked
 from .position import Position
+from .progress import say
 from .rollouts import Briefing, Rollouts
 from .supervisor import Supervisor, context_of
 from .task import Task
@@ -43,14 +47,21 @@ class Leader:
         self.outputs = Outputs(config, self._task.digests)
         self._filling: Future[None] = Future()
         self._reruns = self._empty_steps = 0
-        self._warned_of_gap = False
+        self._warned_of_gap = self._warned_of_replacements = False
 
     def read_position(self, tokenizer: PreTrainedTokenizerBase) -> None:
         config, task, resumed = self._config, self._task, self.outputs.resumed
-        skipped, state = task.too_long(tokenizer, context_of(config)), resumed.get("position")
+        self._context = context_of(config)
+        skipped, state = task.too_long(tokenizer, self._context), resumed.get("position")
         if resumed["step"] and state is None:
             state = format1.position_of(resumed, self.outputs.earlier_config, config, task, skipped)
         self._tokenizer, self._position = tokenizer, Position(config, task, skipped, state)
+
+    def lengths(self) -> Lengths:
+        """Of the rows. An agent's conversations may fill the engines' context, or stay short."""
+        length = self._task.longest_prompt + self._config.rollout.max_new_tokens
+        length = min(length, self._context or length)
+        return Lengths(length, self._context if self._task.agent and self._context else length)
 
     def start(self) -> None:
         """The engines and the replay node."""
@@ -59,6 +70,7 @@ class Leader:
         self.supervisor = stack.enter_context(contextlib.closing(Supervisor(config, self.outputs)))
         print(f"Starting vLLM on {config.model} ...", flush=True)
         self.supervisor.start()
+        check_logprobs(self.supervisor.engines, config.evaluation_temperature)
         self._buffer = stack.enter_context(
             RemoteReplayBuffer(self.supervisor.address, timeout=config.sync.timeout)
         )
@@ -78,8 +90,8 @@ class Leader:
 
     def take(
         self, step: int, version: int, syncing: Future[SyncReport] | None
-    ) -> tuple[list[TensorDictBase], Json]:
-        """A step's rows, and what they say about the run."""
+    ) -> tuple[list[list[TensorDictBase]], Json]:
+        """The rows of each of a step's minibatches, and what they say about the run."""
 
         def check() -> None:
             if self.supervisor.error:
@@ -88,25 +100,41 @@ class Leader:
                 if future is not None and future.done():
                     future.result()
 
-        arrivals, episodes = self._feed.batch(step, version, check), []
+        arrivals, replaced = self._feed.batch(step, version, check)
+        count = self._config.optimizer.minibatches
+        minibatches = [
+            weighed(self._config, self._episodes(arrivals[first::count])) for first in range(count)
+        ]
+        line = self._describe(arrivals, replaced, step, version)
+        self._check_some_succeed(arrivals, any(any(arrival.group.episodes) for arrival in arrivals), step)
+        if replaced and not all(a.group.has_advantage for a in arrivals) and not self._warned_of_replacements:
+            self._warned_of_replacements = True
+            logger.warning(
+                "Step %d replaced %d groups without an advantage, and takes the rest as they are. The prompts are too "
+                "easy or too hard; or raise rollout.max_replacements.",
+                step,
+                len(replaced),
+            )
+        return minibatches, line
+
+    def _episodes(self, arrivals: list[Arrival]) -> list[list[TensorDictBase]]:
+        episodes = []
         for group, _, from_earlier_start in arrivals:
             for rows, record in zip(group.episodes, group.records, strict=True):
                 for row in rows:
                     if self._config.optimizer.mask_truncated and record["finish_reason"] == "length":
-                        row[MASK].fill_(False)
+                        row[TRAINED].fill_(False)
                     if from_earlier_start:  # Those versions stood for other weights than they do now.
                         row["token_versions"].fill_(-1)
                 episodes.append(rows)
-        rows = weighed(self._config.optimizer, episodes)
-        line = self._describe(arrivals, step, version)
-        self._check_some_succeed(arrivals, bool(rows), step)
-        return rows, line
+        return episodes
 
-    def _describe(self, arrivals: list[Arrival], step: int, version: int) -> Json:
-        notes = [arrival.group.note for arrival in arrivals]
+    def _describe(self, arrivals: list[Arrival], replaced: list[Arrival], step: int, version: int) -> Json:
+        """The rewards are those of all groups: the ones that are left would say little about the model."""
+        notes = [arrival.group.note for arrival in arrivals + replaced]
         records = [
-            {"step": step, "group": place, **record}
-            for place, arrival in enumerate(arrivals)
+            {"step": step, "group": place, **record, **({"replaced": True} if place >= len(arrivals) else {})}
+            for place, arrival in enumerate(arrivals + replaced)
             for record in arrival.group.records
         ]
         self.outputs.log_completions(records)
@@ -120,13 +148,14 @@ class Leader:
             logger.warning(
                 "Step %d has a group that was late each time, and is %d steps old.", step, staleness
             )
-        versions = [note.weight_version for note in notes if note.weight_version is not None]
+        versions = [note.weight_version for note in notes[: len(arrivals)] if note.weight_version is not None]
         reruns, self._reruns = self.schedule.reruns - self._reruns, self.schedule.reruns
         return {
             **line,
             "weight_version": min(versions, default=version),
             "staleness": staleness,
             "reruns": reruns,
+            "replaced": len(replaced),
         }
 
     def _check_some_succeed(self, arrivals: list[Arrival], has_rows: bool, step: int) -> None:
@@ -156,26 +185,23 @@ class Leader:
                 allowed,
             )
 
-    def evaluate(self, step: int, version: int, when: str) -> float | None:
-        """The engines' mean reward on the held-out prompts, with greedy decoding."""
+    def evaluate(self, step: int, version: int, when: str) -> dict[str, float]:
+        """The engines' figures on the held-out prompts, if there are any."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while self._position.held_out:
             try:
                 self._rollouts.pool.engines[:] = self.supervisor.engines
-                groups = self._rollouts.evaluate(self._position.held_out, step)
-                if any(g.weight_version is not None and g.weight_version < version for g in groups):
-                    raise EngineError(f"The engines have not reached version {version}.")
+                groups = self._rollouts.evaluate(self._position.held_out, step, version)
             except EngineError as error:
                 if not self._is_async or self.supervisor.error or time.monotonic() > deadline:
                     raise self.supervisor.error or error from None
                 time.sleep(1)  # The supervisor is replacing them.
                 continue
-            rewards = [o.reward for g in groups for o in g.episodes + g.failures if o.reward is not None]
-            mean, lacking = metrics.mean_reward(rewards), len(groups) - len(rewards)
-            others = f"; {lacking} more failed or have no reward" if lacking else ""
-            print(f"Held-out reward {when}: {mean:.3f} on {len(rewards)} prompts{others}", flush=True)
-            return mean
-        return None
+            self.outputs.log_evaluation(step, groups)
+            found = evaluation.figures(groups, self._config.evaluation)
+            say(f"Held-out reward {when}: {evaluation.summary(groups, found)}")
+            return found
+        return {}
 
     def point_at(self, checkpoint: Path, step: int, **state: object) -> None:
         self.outputs.point_at(checkpoint, step, position=self._position.state(), **state)

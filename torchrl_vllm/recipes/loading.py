@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -21,6 +21,9 @@ from ..trainer import names
 from ..wire.layout import Spec
 from .keys import Config, Lora
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 logger = logging.getLogger("torchrl_vllm")
 
 
@@ -30,6 +33,22 @@ class _Piece(NamedTuple):
     file: str
     spec: Spec
     start: int
+
+
+def uses_bfloat16(config: Config, device: torch.device) -> bool:
+    precision = config.trainer.precision
+    return precision == "bfloat16" or (precision == "auto" and device.type == "cuda")
+
+
+def outline(config: Config) -> PreTrainedModel:
+    """The model as it will be trained, without any weights."""
+    with loading_model(config.model):
+        model = _hollow(config.model, _on_meta())
+    return with_lora(model, config.lora)
+
+
+def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
 
 
 def load_model(config: Config, sharding: str | None, device: torch.device, reference: bool = False) -> Any:
@@ -45,7 +64,7 @@ def load_model(config: Config, sharding: str | None, device: torch.device, refer
             model = _hollow(config.model, _partitioned() if sharding == "zero3" else _on_meta())
     if reference:
         model.requires_grad_(False)
-    elif config.trainer.gradient_checkpointing:
+    elif config.trainer.gradient_checkpointing is True:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.train()  # Layers checkpoint only in this mode.
     _switch_off_noise(model)
@@ -53,7 +72,7 @@ def load_model(config: Config, sharding: str | None, device: torch.device, refer
         _fill(model, pieces)
     model = model if reference else with_lora(model, config.lora)
     if sharding == "fsdp2":
-        _fully_shard(model, device)
+        shard_with_fsdp2(model, device, uses_bfloat16(config, device))
         if pieces is not None:
             buffers = [(module, dict(module._buffers)) for module in model.modules()]
             model.to_empty(device=device)
@@ -84,13 +103,14 @@ def _switch_off_noise(model: nn.Module) -> None:
                     setattr(holder, name, 0.0)
 
 
-def _fully_shard(model: Any, device: torch.device) -> None:
-    from torch.distributed.fsdp import fully_shard
+def shard_with_fsdp2(model: PreTrainedModel, device: torch.device, bfloat16: bool) -> None:
+    """In ``bfloat16``, weights are gathered and used so. Gradients are summed over the ranks in float32."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
-    blocks = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
-    for module in (*blocks, model):
-        fully_shard(module, mesh=mesh)
+    policy = MixedPrecisionPolicy(torch.bfloat16 if bfloat16 else None, torch.float32)
+    for module in (*blocks_of(model), model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
 @contextlib.contextmanager

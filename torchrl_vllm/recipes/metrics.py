@@ -11,9 +11,11 @@ from ..net.messages import Json
 NAMES = (
     *("reward", "reward_std", "no_advantage", "unscored", "failed"),
     *("completion_length", "truncated", "rows_per_episode", "tokens_per_second"),
-    *("loss", "kl", "entropy", "clip_fraction", "grad_norm", "lr", "logprob_gap"),
-    *("held_out_reward", "sync_seconds", "staleness", "reruns", "seconds"),
+    *("loss", "kl", "entropy", "clip_fraction", "ratio_limited", "grad_norm", "lr", "logprob_gap"),
+    *("held_out_reward", "sync_seconds", "staleness", "reruns", "replaced", "seconds"),
 )
+PREFIXES = ("rewards/", "reward/", "loss/", "held_out_reward/", "held_out_pass@")
+"""Of the names that depend on the task."""
 
 
 def mean_reward(rewards: Sequence[float | None]) -> float:
@@ -25,6 +27,8 @@ def of_rollouts(records: list[Json], seconds: float) -> dict[str, float]:
     groups, named = collections.defaultdict(list), collections.defaultdict(list)
     for record in records:
         groups[record["group"]].append(record)
+        if "data_source" in record and record["reward"] is not None:
+            named[f"reward/{record['data_source']}"].append(record["reward"])
         for name, value in record["rewards"].items():
             if value is not None:
                 named[f"rewards/{name}"].append(value)

@@ -24,6 +24,7 @@ from ..textfiles import read_record
 from .conversations import as_messages
 from .inventory import Inventory, files_in
 from .keys import Config
+from .progress import say
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -39,6 +40,7 @@ _INCIDENTAL = (
     "steps",
     "loggers",
     "eval_every",
+    "evaluation",
     "keep_checkpoints",
     "show_completions",
     "output_dir",
@@ -46,7 +48,7 @@ _INCIDENTAL = (
 )
 _TRAINING = (
     *("prompt_column", "system_prompt", "reward_weights", "held_out", "validation", "seed", "mode"),
-    *("rollout", "optimizer"),
+    *("rollout", "optimizer", "advantage", "loss"),
 )
 _LAST_OUTPUTS = ("model", "summary.json", "reward.png")
 
@@ -64,6 +66,28 @@ def _agree(earlier: object, now: object) -> bool:
 
 def _has_steps(spans: list[tuple[str, str, float, float]]) -> bool:
     return any(process == "trainer" for process, *_ in spans)
+
+
+def _append(path: Path, records: list[Json]) -> None:
+    with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def _cut_after(path: Path, step: int) -> None:
+    """A line that was cut short goes too."""
+
+    def stays(line: bytes) -> bool:
+        return line.endswith(b"\n") and line.startswith(b"{") and json.loads(line)["step"] <= step
+
+    with open(path, "a+b") as file:
+        file.seek(0)
+        file.truncate(sum(map(len, itertools.takewhile(stays, file))))
+
+
+def _harmless(metric: str) -> str:
+    """Its name may hold a ``data_source``, and the CSV logger makes a path of it."""
+    parts = metric.replace("\0", "_").split("/")
+    return "/".join(part[:60] if part.strip(".") else "_" for part in parts)
 
 
 @contextlib.contextmanager
@@ -232,21 +256,13 @@ class Outputs:
         self.lines = self.earlier_lines()
         disk.replace_text(self.folder / "metrics.jsonl", "".join(f"{json.dumps(x)}\n" for x in self.lines))
         self._completions = self._inventory.claim("completions.jsonl")
-        with open(self._completions, "a+b") as file:
-            file.seek(0)
-            kept = itertools.takewhile(self._before_checkpoint, file)
-            file.truncate(sum(map(len, kept)))
+        self._evaluations = self._inventory.claim("evaluations.jsonl")
+        for path in (self._completions, self._evaluations):
+            _cut_after(path, self.resumed["step"])
         for name in self._config.loggers:
             (self.folder / name).mkdir(exist_ok=True)
             options = {"wandb_kwargs": {"project": "torchrl-vllm"}} if name == "wandb" else {}
             self._loggers.append(get_logger(name, str(self.folder / name), self.folder.name, **options))
-
-    def _before_checkpoint(self, line: bytes) -> bool:
-        return (
-            line.endswith(b"\n")
-            and line.startswith(b"{")
-            and json.loads(line)["step"] <= self.resumed["step"]
-        )
 
     def rollouts_folder(self) -> Path:
         """For the replay node. Rollouts from other settings are of no use, nor whole for sure after a reboot."""
@@ -259,14 +275,20 @@ class Outputs:
         return folder
 
     def log_completions(self, records: list[dict[str, Any]]) -> None:
-        with open(self._completions, "a", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        _append(self._completions, records)
         config, step = self._config, records[0]["step"]
         if step == self.resumed["step"] + 1 or step % config.checkpoint_every == 0:
             for record in records[:: config.rollout.samples_per_prompt][: config.show_completions]:
                 prompt = as_messages(record["prompt"])[-1].get("content")
                 reward = "None" if record["reward"] is None else f"{record['reward']:.3g}"
-                print(f"  {prompt!r:.120} -> {record['completion']!r:.200}  reward {reward}")
+                say(f"  {prompt!r:.120} -> {record['completion']!r:.200}  reward {reward}")
+
+    def log_evaluation(self, step: int, groups: list[list[Json]]) -> None:
+        """In place of any earlier one of this step."""
+        _cut_after(self._evaluations, step - 1)
+        _append(
+            self._evaluations, [{"step": step, "group": n, **r} for n, own in enumerate(groups) for r in own]
+        )
 
     def write_json(self, name: str, value: Any) -> None:
         disk.replace_text(self.folder / name, json.dumps(value, indent=1) + "\n")
@@ -278,13 +300,7 @@ class Outputs:
         for tracker in self._loggers:
             for key, value in line.items():
                 if key != "step":
-                    tracker.log_scalar(key, value, step=line["step"])
-        print(
-            f"step {line['step']:>3}/{self._config.steps}  reward {line['reward']:.3f}  "
-            f"length {line['completion_length']:.0f}  version {line['weight_version']}  "
-            f"sync {line['sync_seconds']:.2f} s  log-prob gap {line['logprob_gap']:.1e}  {line['seconds']:.1f} s",
-            flush=True,
-        )
+                    tracker.log_scalar(_harmless(key), value, step=line["step"])
 
     def note(self, process: str, activity: str, start: float, stop: float) -> None:
         """A stretch of the timeline."""
@@ -311,6 +327,7 @@ class Outputs:
         self._inventory.finish(checkpoint)
         disk.sync(self.folder / "metrics.jsonl")
         disk.sync(self._completions)
+        disk.sync(self._evaluations)
         if step == self._config.steps:  # A start that has only the outputs left to write draws it from this.
             self.write_json("timeline.json", sorted(self._spans))
         self._point(step=step, folder=checkpoint.name, kept=kept, **state)

@@ -18,11 +18,11 @@ from tensordict import TensorDictBase
 
 from ..errors import ConfigError
 from ..net.collectives import Collectives
+from ..objectives.forest import even_parts
+from ..objectives.rows import tokens_of
 from ..replay.rows import values
 
 T = TypeVar("T")
-Share = tuple[list[TensorDictBase], int]
-"""A rank's rows, and the version whose tokens are fresh."""
 _PATIENCE = timedelta(hours=4)  # For the first rank to start engines, evaluate, or get a batch.
 _VISIBLE_SECONDS = 10.0  # Network file systems take a moment.
 
@@ -48,10 +48,14 @@ class Ranks(Collectives):
             raise ConfigError(refusal)
         return result
 
-    def deal_rows(self, shares: list[Share] | None) -> Share:
+    def deal_rows(self, rows: list[TensorDictBase] | None) -> list[TensorDictBase]:
+        """The first rank has them. Each gets about as many distinct tokens, and rows that share some stay together."""
+        if rows is None:
+            return values.decode(self.deal(None))
         if self.count == 1:
-            return self.deal(shares)
-        return values.decode(self.deal(shares and [values.encode(share) for share in shares]))
+            return rows
+        parts = even_parts([tokens_of(row) for row in rows], self.count)
+        return values.decode(self.deal([values.encode([rows[index] for index in part]) for part in parts]))
 
     def check_shared(self, folder: Path) -> None:
         """Each rank writes its part of a checkpoint there, so each must see the same folder."""

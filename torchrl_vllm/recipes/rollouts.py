@@ -29,7 +29,7 @@ from .conversations import Prompt, Renderer
 from .keys import Config
 from .rewards import PART, Answer, Rewards, Spelling
 from .schedule import Ticket
-from .task import import_agent
+from .user_code import import_advantage, import_agent
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -75,6 +75,7 @@ class Rollouts:
     ) -> None:
         self._config, self._tokenizer, self._rewards, self._agent = config, tokenizer, rewards, agent
         self._renderer = Renderer(config, tokenizer)
+        self._advantage = import_advantage(config.advantage) if config.advantage else None
         self.pool = EnginePool(
             engines, tokenizer=tokenizer, tool_parser=config.rollout.tool_parser, timeout=config.sync.timeout
         )
@@ -87,9 +88,15 @@ class Rollouts:
             collector.shutdown()
         self.pool.close()
 
-    def evaluate(self, prompts: list[Prompt], step: int) -> list[Group]:
-        """One greedy episode of each."""
-        return list(self._groups([_Work(prompt, step) for prompt in prompts], 1, 0.0, in_order=True))
+    def evaluate(self, prompts: list[Prompt], step: int, version: int) -> list[list[Json]]:
+        """For each prompt, in their order, the records of its samples."""
+        config, work = self._config, [_Work(prompt, step) for prompt in prompts]
+        groups = list(
+            self._groups(work, config.evaluation.samples_per_prompt, config.evaluation_temperature, True)
+        )
+        if any(group.weight_version is not None and group.weight_version < version for group in groups):
+            raise EngineError(f"The engines have not reached version {version}.")
+        return [self._records(group) for group in sorted(groups, key=lambda group: group.number)]
 
     def fill(
         self,
@@ -109,9 +116,8 @@ class Rollouts:
         for group in self._groups(assigned(), rollout.samples_per_prompt, rollout.temperature, in_order):
             work = cast(_Work, group.row)
             assert work.ticket is not None
-            records = [self._record(work.prompt, outcome) for outcome in group.episodes + group.failures]
             note = stored_groups.Note(work.ticket, index, work.began, time.time(), group.weight_version)
-            buffer.extend(stored_groups.pack(group, note, records))
+            buffer.extend(stored_groups.pack(group, note, self._records(group)))
 
     def _groups(
         self, work: Iterable[_Work], size: int, temperature: float, in_order: bool
@@ -146,7 +152,9 @@ class Rollouts:
             how["concurrency"] = max(
                 _EPISODES_AT_ONCE, 2 * self._config.rows_per_step * (rollout.max_staleness + 1)
             )
-        collector = EpisodeCollector(self.pool, rows=work, group_size=size, sampling=sampling, **how)
+        collector = EpisodeCollector(
+            self.pool, rows=work, group_size=size, sampling=sampling, advantage=self._advantage, **how
+        )
         self._collectors.append(collector)
         try:
             for group in collector.groups():
@@ -157,6 +165,10 @@ class Rollouts:
         finally:
             collector.shutdown()
             self._collectors.remove(collector)
+
+    def _records(self, group: Group) -> list[Json]:
+        prompt = cast(_Work, group.row).prompt
+        return [self._record(prompt, outcome) for outcome in group.episodes + group.failures]
 
     def _record(self, prompt: Prompt, outcome: Outcome) -> Json:
         """A line of ``completions.jsonl``."""
@@ -177,6 +189,8 @@ class Rollouts:
             "reward": outcome.reward,
             "advantage": outcome.advantage,
         }
+        if prompt.row.get("data_source") not in (None, ""):
+            record["data_source"] = str(prompt.row["data_source"])
         if outcome.error is not None:
             record["error"] = "".join(traceback.format_exception_only(outcome.error)).strip()
             record["transcript"] = outcome.messages

@@ -4,6 +4,7 @@ Time is counted in steps done. A group is *born* at the step whose weights the e
 ``max_staleness`` steps later. No more start than can be trained on by then, so nothing need be thrown away. A step
 takes the groups that are ready, and waits only if going on would make a running one late. It does not wait for a
 straggler: that prompt starts again, and its last attempt is trained on whenever it arrives.
+Under dynamic sampling, a group that teaches nothing is done with, and one more prompt is lined up in its place.
 """
 
 from __future__ import annotations
@@ -46,6 +47,11 @@ class _Entry(Generic[T]):
     started: float = 0.0
     collector: int = -1
     group: T | None = None
+    teaches: bool = True
+
+
+def _groups_of(entries: list[_Entry[T]]) -> list[T]:
+    return [e.group for e in sorted(entries, key=lambda entry: entry.order) if e.group is not None]
 
 
 class Schedule(Generic[T]):
@@ -54,6 +60,7 @@ class Schedule(Generic[T]):
     Args:
         steps: The steps done, up to those of the whole run.
         reruns_stragglers: If not, a step waits for as long as it takes.
+        most_replaced: How many groups that teach nothing a step may replace.
 
     Attributes:
         reruns: How many groups have started again for being late.
@@ -67,11 +74,14 @@ class Schedule(Generic[T]):
         max_staleness: int,
         reruns_stragglers: bool,
         clock: Callable[[], float] = time.monotonic,
+        most_replaced: int = 0,
     ) -> None:
         self._position, self._per_step, self._max_staleness = position, per_step, max_staleness
         self._reruns_stragglers, self._clock = reruns_stragglers, clock
         self._step, self._engines_step = steps.start, -math.inf
-        self._upcoming = enumerate(itertools.islice(position.upcoming(), len(steps) * per_step))
+        self._upcoming, self._left = enumerate(position.upcoming()), len(steps) * per_step
+        self._most_replaced = most_replaced
+        self._replaced: list[_Entry[T]] = []
         self._waiting: collections.OrderedDict[Visit, _Entry[T]] = collections.OrderedDict()
         self._running: dict[Visit, _Entry[T]] = {}
         self._ready: dict[Visit, _Entry[T]] = {}
@@ -79,12 +89,12 @@ class Schedule(Generic[T]):
         self._seconds: collections.deque[float] = collections.deque(maxlen=max(64, 2 * per_step))
         self._changed = threading.Condition()
         self.reruns = 0
-        self._line_up(
-            (HELD_STEPS + max_staleness + 2) * per_step
-        )  # All whose groups an earlier start can have left.
+        # All whose groups an earlier start can have left.
+        self._line_up((HELD_STEPS + max_staleness + 2) * (per_step + most_replaced))
 
     def _line_up(self, count: int) -> None:
-        for order, visit in itertools.islice(self._upcoming, count):
+        for order, visit in itertools.islice(self._upcoming, min(count, self._left)):
+            self._left -= 1
             self._waiting[visit] = _Entry(visit, order)
 
     def engines_have(self, step: int) -> None:
@@ -128,7 +138,7 @@ class Schedule(Generic[T]):
         for entries in (self._waiting, self._running, self._ready):
             entries.pop(visit, None)
 
-    def arrive(self, ticket: Ticket, born: int, seconds: float, group: T) -> None:
+    def arrive(self, ticket: Ticket, born: int, seconds: float, group: T, teaches: bool = True) -> None:
         """A group is whole. ``born`` is by its tokens' versions, and may be later than its ticket's."""
         with self._changed:
             if not ticket.attempt:
@@ -138,14 +148,16 @@ class Schedule(Generic[T]):
             if entry is None or (due < self._step and ticket.attempt < entry.attempt):
                 return  # Another attempt has arrived, or is on its way.
             self._remove(visit)
-            entry.due, entry.group, self._ready[visit] = due, group, entry
+            entry.due, entry.group, entry.teaches = due, group, teaches
+            self._ready[visit] = entry
 
-    def pick(self) -> list[T] | None:
-        """The next step's groups, in the order of their prompts. None if it has to wait."""
+    def pick(self) -> tuple[list[T], list[T]] | None:
+        """The next step's groups and those that it replaced, in the order of their prompts. None if it has to wait."""
         with self._changed:
+            self._replace()
             for entry in [entry for entry in self._ready.values() if entry.due < self._step]:
                 self._give_up_on(entry)
-            ready = sorted(self._ready.values(), key=lambda entry: (entry.due, entry.order))
+            ready = self._ready_in_turn()
             chosen, left = ready[: self._per_step], ready[self._per_step :]
             awaited = [entry for visit, entry in self._running.items() if visit not in self._unawaited]
             if len(chosen) == self._per_step:
@@ -159,7 +171,27 @@ class Schedule(Generic[T]):
                 self._position.finish(entry.visit)
             self._step += 1
             self._line_up(self._per_step)
-            return [e.group for e in sorted(chosen, key=lambda entry: entry.order) if e.group is not None]
+            replaced, self._replaced = self._replaced, []
+            return _groups_of(chosen), _groups_of(replaced)
+
+    def _ready_in_turn(self) -> list[_Entry[T]]:
+        return sorted(self._ready.values(), key=lambda entry: (entry.due, entry.order))
+
+    def _replace(self) -> None:
+        """Only among the groups that this step would take: the others count against their own step's limit."""
+        kept = 0
+        for entry in self._ready_in_turn():
+            if kept == self._per_step or len(self._replaced) == self._most_replaced:
+                return
+            if entry.teaches:
+                kept += 1
+                continue
+            self._remove(entry.visit)
+            self._position.finish(entry.visit)
+            self._replaced.append(entry)
+            self._left += 1
+            self._line_up(1)
+            self._changed.notify_all()
 
     def _would_be_late(self, running: list[_Entry[T]], ready: list[_Entry[T]]) -> list[_Entry[T]]:
         """The running groups that are due at a step up to which more are left than the later steps can take."""

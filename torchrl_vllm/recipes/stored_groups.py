@@ -44,6 +44,10 @@ class StoredGroup(NamedTuple):
     episodes: list[list[TensorDictBase]]
     records: list[Json]
 
+    @property
+    def has_advantage(self) -> bool:
+        return any(record["advantage"] for record in self.records)
+
 
 def node_options(config: Config) -> tuple[int, Json]:
     """The capacity is for twice the groups that await a checkpoint or are under way, were each to run most often."""
@@ -53,7 +57,8 @@ def node_options(config: Config) -> tuple[int, Json]:
         "group_key": "group",
         "group_size": config.rollout.samples_per_prompt,
     }
-    return 2 * (MOST_RERUNS + 1) * steps * config.rows_per_step, options
+    runs = MOST_RERUNS + 1 + config.replacements_per_prompt
+    return 2 * runs * steps * config.rows_per_step, options
 
 
 def pack(group: Group, note: Note, records: list[Json]) -> TensorDictBase:
@@ -79,7 +84,7 @@ def unpack(batch: TensorDictBase) -> list[StoredGroup]:
         group = groups.setdefault(int(slot["group"]), StoredGroup(Note(Ticket(*ticket), *note), [], []))
         lengths = slot["lengths"].tolist()
         columns = {name: slot[name].split(lengths) for name in _FOR_EACH_TOKEN}
-        columns |= {name: slot[name].unbind(0) for name in _FOR_EACH_ROW}
+        columns |= {"temperature": slot["temperature"], "advantage": slot["advantage"].view(-1, 1, 1)}
         rows = [{name: parts[n].clone() for name, parts in columns.items()} for n in range(len(lengths))]
         group.episodes.append(list(map(TensorDict, rows)))
         group.records.append(record)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import inspect
 import json
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from ..errors import ConfigError
@@ -17,7 +15,7 @@ from .conversations import Prompt, Renderer, as_messages, plain_prompt
 from .keys import Config
 from .prompts import PromptFile, Row, read_prompt_file
 from .rewards import Rewards, ground_truth, short_name
-from .user_code import import_function, sources_of
+from .user_code import import_advantage, import_agent, import_loss, sources_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,15 +27,6 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
-def import_agent(path: str) -> Callable[..., object]:
-    agent = import_function(path, "agent")
-    try:
-        inspect.signature(agent).bind("episode", "row")
-    except TypeError:
-        raise ConfigError(f"The agent {path} must take (episode, row), and return a reward.") from None
-    return agent
-
-
 class Task:
     """Everything is read and checked here, before any engine starts. Closing it ends the rewards' processes.
 
@@ -45,6 +34,7 @@ class Task:
         prompts: In the order of the ``file``.
         validation: None unless there is such a file.
         digests: Of the prompts, of the reward's own source, and of the whole files that it is in.
+        longest_prompt: In tokens, of those that :meth:`too_long` has let through.
     """
 
     def __init__(self, config: Config) -> None:
@@ -55,6 +45,10 @@ class Task:
         else:
             self.file = read_prompt_file(config.prompts, config.prompt_column, "train", config.encoding)
         self.agent = import_agent(config.agent) if config.agent else None
+        self.advantage = import_advantage(config.advantage) if config.advantage else None
+        if config.loss:
+            import_loss(config.loss)
+        self.longest_prompt = 0
         with contextlib.ExitStack() as stack:
             self.rewards = stack.enter_context(contextlib.closing(Rewards(config, self.file.spelling)))
             self.prompts, self.validation = self._checked(self.file), None
@@ -71,6 +65,8 @@ class Task:
             "reward": digest(own) if sources and all(source for source, _ in sources) else "",
             "reward files": digest("".join(whole for _, whole in sources)),
         }
+        if self.advantage:  # Stored rollouts have their advantages.
+            self.digests["advantage"] = digest(sources_of(self.advantage)[1])
 
     def __enter__(self) -> Self:
         return self
@@ -108,6 +104,8 @@ class Task:
             if limits and length > min(limits):
                 long.append(prompt)
                 found.append(f"{prompt.place} has {length} tokens")
+            else:
+                self.longest_prompt = max(self.longest_prompt, length)
         if not long:
             return []
         more = f"; and {len(found) - 5} more" if len(found) > 5 else ""

@@ -16,6 +16,8 @@ from types import ModuleType
 from ..errors import ConfigError
 from ..net.process import is_standard_library
 
+_LOSS_ARGUMENTS = ("log_probs", "engine_log_probs", "entropy", "advantage", "mask")
+
 
 def import_function(path: str, what: str) -> Callable[..., object]:
     """``package.module:function``, ``package.module.function`` or ``folder/file.py:function``."""
@@ -40,6 +42,37 @@ def import_function(path: str, what: str) -> Callable[..., object]:
             sys.path.append(folder)
     if not callable(function):
         raise ConfigError(f"The {what} {path!r} is not a function.")
+    return function
+
+
+def import_agent(path: str) -> Callable[..., object]:
+    return _taking(path, "agent", ("episode", "row"), "a reward")
+
+
+def import_advantage(path: str) -> Callable[..., object]:
+    return _taking(path, "advantage", ("rewards",), "a number for each")
+
+
+def _taking(path: str, what: str, arguments: tuple[str, ...], result: str) -> Callable[..., object]:
+    function = import_function(path, what)
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        raise ConfigError(
+            f"The {what} {path} must take ({', '.join(arguments)}), and return {result}."
+        ) from None
+    return function
+
+
+def import_loss(path: str) -> Callable[..., object]:
+    function = import_function(path, "loss")
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**{name: None for name in _LOSS_ARGUMENTS if name in signature.parameters})
+    except TypeError as error:
+        raise ConfigError(
+            f"The loss {path} is {error}. It can take, by name: {', '.join(_LOSS_ARGUMENTS)}."
+        ) from None
     return function
 
 

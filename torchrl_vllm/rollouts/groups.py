@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
 
-from ..errors import EngineError
+from ..errors import ConfigError, EngineError
 from ..net.messages import Json
 from .rows import Turn, chains, make_rows
 from .scores import Scores, as_scores
@@ -97,9 +98,14 @@ class Group:
         for outcome, result in zip(self.episodes, each, strict=True):
             outcome._score(result)
 
-    def _compare(self) -> None:
-        outcomes = self.episodes + self.failures
-        for outcome, advantage in zip(outcomes, advantages([o.reward for o in outcomes]), strict=True):
+    def _compare(self, rule: Callable[[list[float]], object] | None = None) -> None:
+        """An episode without a reward has no advantage, and moves no other's."""
+        scored = [outcome for outcome in self.episodes + self.failures if outcome.reward is not None]
+        rewards = [outcome.reward for outcome in scored if outcome.reward is not None]
+        if len(rewards) < 2:
+            return
+        found = advantages(rewards) if rule is None else _checked(rule(rewards), len(scored))
+        for outcome, advantage in zip(scored, found, strict=True):
             outcome.advantage = advantage
 
     @property
@@ -129,11 +135,20 @@ class Group:
         return lazy_stack(rows) if rows else None
 
 
-def advantages(rewards: Sequence[float | None]) -> list[float]:
-    """Each reward less their mean, over their standard deviation. None has no advantage, and moves no other."""
-    known = [reward for reward in rewards if reward is not None]
-    if len(set(known)) < 2:
+def advantages(rewards: Sequence[float]) -> list[float]:
+    """Each reward less their mean, over their standard deviation."""
+    if len(set(rewards)) < 2:
         return [0.0] * len(rewards)
     # Quartered, so that nothing overflows. The statistics module adds up exactly.
-    mean, spread = statistics.mean(known) / 4, statistics.stdev(r / 4 for r in known) + _LEAST_SPREAD / 4
-    return [0.0 if reward is None else (reward / 4 - mean) / spread for reward in rewards]
+    mean, spread = statistics.mean(rewards) / 4, statistics.stdev(r / 4 for r in rewards) + _LEAST_SPREAD / 4
+    return [(reward / 4 - mean) / spread for reward in rewards]
+
+
+def _checked(result: object, count: int) -> list[float]:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        found = torch.as_tensor(result, dtype=torch.float64)
+        if found.shape == (count,) and found.float().isfinite().all():
+            return found.tolist()
+    raise ConfigError(
+        f"The advantage gave {result!r:.200} for {count} rewards. It must give a finite number for each."
+    )

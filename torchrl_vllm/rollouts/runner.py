@@ -39,6 +39,7 @@ class Rules:
     concurrency: int
     timeout: float
     max_staleness: int | None
+    advantage: Callable[[list[float]], object] | None
 
 
 class Runner:
@@ -184,7 +185,7 @@ class Runner:
                 )
                 results = [None] * len(group.episodes)
             group._score(results)
-        group._compare()
+        group._compare(rules.advantage)
 
     def judge(self, group: Group) -> bool:
         """From the thread that took it: whether to use this group now. If not, it runs again."""

@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 def _check_script(script: str | None, space: Space, search: Search) -> str:
     if script is None:
         recipe = load_script(_RECIPE)
-        if space.metric not in recipe.METRICS and not space.metric.startswith("rewards/"):
+        if space.metric not in recipe.METRICS and not space.metric.startswith(recipe.METRIC_PREFIXES):
             raise ConfigError(
                 f"tune_config.metric is {space.metric}, but train reports {', '.join(recipe.METRICS)}."
             )

@@ -1,0 +1,195 @@
+"""How much memory a rank will need, from the model's configuration alone; and the settings under which it fits."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import psutil
+import torch
+from torch import nn
+
+from ..engines.placement import SHARED_BUDGET
+from ..errors import ConfigError
+from ..objectives.batches import MAX_TOKENS
+from .keys import Config
+from .loading import blocks_of, outline
+
+logger = logging.getLogger("torchrl_vllm")
+
+_GB = 1e9
+_USABLE = 0.9  # The rest is for the allocator and the libraries.
+_FEWEST_TOKENS, _MOST_TOKENS = 2048, 32768  # A smaller pass leaves a GPU idle.
+# A layer keeps about this many values for each that enters or leaves one of its matrices.
+_KEPT_PER_WIDTH = 1.5
+_HEAD_BYTES = {"cpu": 0.1 * _GB, "cuda": 2 * _GB}  # A few copies of a chunk of logits.
+
+
+class Lengths(NamedTuple):
+    """In tokens: a row that the run will surely meet, and the longest that it may."""
+
+    certain: int
+    longest: int
+
+
+class Room(NamedTuple):
+    """In bytes: all that a rank could have, and what it can count on beside the engines."""
+
+    total: float
+    free: float
+
+
+class Choice(NamedTuple):
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+
+    def applied_to(self, config: Config) -> Config:
+        return dataclasses.replace(
+            config,
+            optimizer=dataclasses.replace(config.optimizer, micro_batch_tokens=self.micro_batch_tokens),
+            trainer=dataclasses.replace(config.trainer, gradient_checkpointing=self.gradient_checkpointing),
+        )
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes, for one rank.
+
+    Attributes:
+        state: Weights, gradients and the optimizer.
+        passing: What any pass holds of the weights and their gradients besides.
+        casts: Autocast's copies of the layers' weights, which only checkpointing frees.
+        layer: A layer's activations for one token, and ``scores`` those for a pair of tokens.
+        between: One token's input to a layer.
+    """
+
+    state: float
+    passing: float
+    casts: float
+    layers: int
+    layer: float
+    scores: float
+    between: float
+
+    def peak(self, tokens: int, length: int, checkpointing: bool) -> float:
+        """For a micro-batch of so many tokens, in rows of this length."""
+        layer = tokens * (self.layer + self.scores * length) + self.casts / self.layers
+        if checkpointing:  # One layer and its gradients.
+            return self.state + self.passing + 2 * layer + tokens * self.layers * self.between
+        return self.state + self.passing + (self.layers + 1) * layer
+
+
+def needs_of(config: Config, sharding: str | None, ranks: int, device_type: str, bfloat16: bool) -> Needs:
+    model, size = outline(config), 2 if bfloat16 else 4
+    settings, blocks = model.config.get_text_config(), blocks_of(model) or [model]
+    every, trained = _count(model), sum(p.numel() for p in model.parameters() if p.requires_grad)
+    in_blocks, head = sum(map(_count, blocks)), model.get_output_embeddings().weight
+    weight_shards = ranks if sharding in ("fsdp2", "zero3") else 1
+    state = 4 * every / weight_shards + 12 * trained / (1 if sharding == "ddp" else ranks)
+    if sharding in ("zero2", "zero3"):  # It keeps a second copy of its part for the optimizer.
+        state += 4 * trained / ranks
+    if config.optimizer.kl_coeff and not config.lora.rank:
+        state += 4 * every / weight_shards
+    passing = _HEAD_BYTES[device_type] + head.numel() * (size + (size + 4) * head.requires_grad)
+    if weight_shards > 1:  # What is gathered: all outside the blocks, and two of those.
+        passing += (every - in_blocks + 2 * in_blocks / len(blocks)) * (size + size * trained / every)
+    is_eager = settings._attn_implementation == "eager"
+    experts = getattr(settings, "num_experts_per_tok", None) or 1
+    return Needs(
+        state=state,
+        passing=passing,
+        casts=2 * in_blocks if bfloat16 and weight_shards == 1 else 0,
+        layers=len(blocks),
+        layer=_KEPT_PER_WIDTH * size * sum(_widths(block, experts) for block in blocks) / len(blocks),
+        scores=getattr(settings, "num_attention_heads", 0) * size if is_eager else 0,
+        between=head.shape[1] * (size if sharding == "fsdp2" else 4),
+    )
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _widths(block: nn.Module, experts: int) -> int:
+    """Of all matrices that a token passes through. An MoE has its experts' in one tensor."""
+    matrices = [p for name, p in block.named_parameters() if p.ndim > 1 and "lora_" not in name]
+    return sum(sum(p.shape[-2:]) * (experts if p.ndim == 3 else 1) for p in matrices)
+
+
+def room_on(config: Config, device: torch.device) -> Room:
+    if config.trainer.memory_gb:
+        return Room(config.trainer.memory_gb * _GB, config.trainer.memory_gb * _GB)
+    neighbours, engine = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), config.engine
+    if device.type == "cuda":
+        total = float(torch.cuda.get_device_properties(device).total_memory)
+        is_shared = neighbours + engine.count * engine.tensor_parallel_size > torch.cuda.device_count()
+    else:
+        total, is_shared = psutil.virtual_memory().total / neighbours, True
+    engines = (
+        engine.options.get("gpu_memory_utilization", SHARED_BUDGET) if is_shared and not engine.urls else 0
+    )
+    return Room(total, total * (_USABLE - engines))
+
+
+def choose(config: Config, needs: Needs, room: Room, lengths: Lengths, ranks: int) -> Choice:
+    """What the configuration leaves open. Smaller passes cost less than recomputing."""
+    asked, longest = config.trainer.gradient_checkpointing, lengths.longest
+    if config.optimizer.micro_batch_tokens:
+        budgets = [config.optimizer.micro_batch_tokens]
+    else:  # Long rows need room for more than one, if they are to share their history.
+        budgets = [max(MAX_TOKENS, min(2 * longest, _MOST_TOKENS))]
+        while budgets[-1] > max(longest, _FEWEST_TOKENS):
+            budgets.append(max(budgets[-1] // 2, longest, _FEWEST_TOKENS))
+
+    def peak(budget: int, checkpointing: bool, length: int) -> float:
+        in_step = budget if config.agent else length * -(-config.rows_per_step // ranks)
+        return needs.peak(max(length, min(budget, in_step)), length, checkpointing)
+
+    choices = [(b, on) for on in ((False, True) if asked == "auto" else (asked,)) for b in budgets]
+    budget, checkpointing = next((c for c in choices if peak(*c, longest) <= room.free), choices[-1])
+    if (least := peak(budget, checkpointing, lengths.certain)) > room.total:
+        raise ConfigError(
+            f"A rank needs about {least / _GB:.3g} GB for rows of {lengths.certain} tokens, and has "
+            f"{room.total / _GB:.3g} GB. {_advice(config, needs, budget > lengths.certain, ranks)}"
+        )
+    most = peak(budget, checkpointing, longest)
+    if most > room.free:
+        logger.warning(
+            "A rank may run out of memory: it needs about %.3g GB for rows of %d tokens, and can count on %.3g GB. %s",
+            *(most / _GB, longest, room.free / _GB, _advice(config, needs, budget > longest, ranks)),
+        )
+    print(
+        f"A rank needs up to {most / _GB:.3g} GB of its {room.total / _GB:.3g} GB, with {budget} tokens in a "
+        f"micro-batch and gradient checkpointing {'on' if checkpointing else 'off'}.",
+        flush=True,
+    )
+    return Choice(budget, checkpointing)
+
+
+def _advice(config: Config, needs: Needs, has_slack: bool, ranks: int) -> str:
+    options, shorter = (
+        config.optimizer,
+        "engine.options.max_model_len" if config.agent else "rollout.max_new_tokens",
+    )
+    for_state = {
+        "set lora.rank": not config.lora.rank,
+        "set trainer.sharding to fsdp2": config.trainer.sharding in ("ddp", "zero2"),
+        "set optimizer.kl_coeff to 0": options.kl_coeff and not config.lora.rank,
+        "start more ranks" if ranks > 1 else "start several ranks with torchrun": True,
+    }
+    for_rows = {
+        "set trainer.gradient_checkpointing to auto": config.trainer.gradient_checkpointing is False,
+        "lower optimizer.micro_batch_tokens": has_slack,
+        "set trainer.precision to bfloat16": config.trainer.precision == "float32",
+        f"lower {shorter}": True,
+    }
+    state, rows = (
+        ", or ".join(text for text, helps in own.items() if helps) for own in (for_state, for_rows)
+    )
+    return (
+        f"Weights, gradients and the optimizer take {needs.state / _GB:.3g} GB; for less, {state}. For the rest, "
+        f"{rows}. If it has more memory than that, say so in trainer.memory_gb."
+    )
