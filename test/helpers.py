@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -219,3 +220,7 @@ def row_gap(row, models, temperature=1):
 def saying(text):
     """Sampling options under which any model says just this."""
     return {"structured_outputs": {"choice": [text]}}
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)

@@ -1,8 +1,11 @@
 """The oracle for training: the gradient of the plain computation, row by row."""
 
+import collections
+
 import torch
 from helpers import VOCAB
 from tensordict import TensorDict
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl.objectives.llm import GRPOLoss
 
 from torchrl_vllm import micro_batches
@@ -87,3 +90,18 @@ def error_of(found, expected):
     assert floor > 0 and found.keys() <= expected.keys() | {n for n, g in found.items() if not g.any()}
     errors = [(found.get(name, 0) - g).norm() / max(float(g.norm()), floor) for name, g in expected.items()]
     return float(torch.stack(errors).max())
+
+
+class Products(TorchDispatchMode):
+    """Notes the size of the largest result, and the dtypes of each operation's."""
+
+    def __init__(self):
+        super().__init__()
+        self.largest, self.dtypes = 0, collections.defaultdict(set)
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if isinstance(result, torch.Tensor):
+            self.largest = max(self.largest, result.numel())
+            self.dtypes[function.overloadpacket.__name__].add(result.dtype)
+        return result

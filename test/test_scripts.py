@@ -6,7 +6,7 @@ import re
 import runpy
 
 import pytest
-from helpers import ROOT, gap, load, run_python
+from helpers import ROOT, gap, load, run_python, snippets
 from recipe_parts import rewards_of
 
 import torchrl_vllm
@@ -52,6 +52,7 @@ TUTORIALS = {
     "plot_4_lora_sharded": r"adapter: \d+ bytes.*\nmerge: \d+ bytes",
     "plot_5_sweep": r'"optimizer.lr": 0\.\d+',
     "plot_6_agent": r"reward: 0\.[0-4]\d* -> (0\.[5-9]|1\.0)",
+    "plot_7_own_loop": r"reward: 0\.[0-4]\d* -> (0\.[7-9]|1\.0)",
 }
 
 
@@ -67,10 +68,6 @@ def test_tutorial(path):
             kind.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         env["HF_HUB_OFFLINE"], command = "1", [ROOT / "test" / "clients" / "offline.py", path]
     assert re.search(TUTORIALS[path.stem], run_python(*command, env=env, timeout=1100).stdout)
-
-
-def snippets(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
 
 
 def test_the_manuals_agent(engines, model):

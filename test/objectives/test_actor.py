@@ -3,7 +3,16 @@
 import pytest
 import torch
 from helpers import SIZES, load, logprobs, perturb
-from objective_parts import MASK, TOKENS, actors_gradient, error_of, make_row, mixed_rows, plain_gradient
+from objective_parts import (
+    MASK,
+    TOKENS,
+    Products,
+    actors_gradient,
+    error_of,
+    make_row,
+    mixed_rows,
+    plain_gradient,
+)
 from peft import LoraConfig, get_peft_model
 from tensordict import lazy_stack
 from tiny_configs import tiny_config
@@ -68,7 +77,7 @@ def test_family(kind, caplog):
     if kind in PADDED:
         assert PADDED[kind] in caplog.text and "whole logits" not in caplog.text
     else:
-        assert "This " not in caplog.text and (kind == "phi3" or sizes == [distinct(rows)])
+        assert "probe.py" not in caplog.text and (kind == "phi3" or sizes == [distinct(rows)])
     assert error_of(actors_gradient(actor, rows, 25), expected) < 1e-4
     assert error_of(plain_gradient(model, rows), expected) == 0  # The model itself computes what it did.
 
@@ -81,7 +90,7 @@ def test_a_model_that_also_takes_images(caplog):
     model = AutoModelForImageTextToText.from_config(config)
     expected = plain_gradient(model, mixed_rows())
     assert error_of(actors_gradient(TokenActor(model), mixed_rows()), expected) < 1e-4
-    assert "This " not in caplog.text
+    assert "probe.py" not in caplog.text
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(1))])
@@ -120,7 +129,7 @@ def test_lora_and_checkpointing(lora, caplog):
     model = get_peft_model(model, LoraConfig(r=4, init_lora_weights=False, **lora)).train()
     expected = plain_gradient(model, mixed_rows())
     assert error_of(actors_gradient(TokenActor(model), mixed_rows()), expected) < 1e-4
-    assert model.training and "This " not in caplog.text
+    assert model.training and "probe.py" not in caplog.text
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(1))])
@@ -131,7 +140,7 @@ def test_bfloat16_is_as_close_to_float32_as_the_plain_computation(is_autocast, d
     with torch.autocast(device, torch.bfloat16, is_autocast, cache_enabled=False):
         plain = plain_gradient(model if is_autocast else model.bfloat16(), rows)
         ours = actors_gradient(TokenActor(model), rows)
-    assert 1e-4 < error_of(ours, expected) < 1.5 * error_of(plain, expected) and "This " not in caplog.text
+    assert 1e-4 < error_of(ours, expected) < 1.5 * error_of(plain, expected) and "probe.py" not in caplog.text
 
 
 def faint_leak(_, given, output):
@@ -162,21 +171,11 @@ def test_a_model_that_computes_otherwise_is_found_out(layer, hook, reason, caplo
 
 
 def test_no_tensor_is_as_large_as_the_logits(monkeypatch):
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, types, arguments=(), options=None):
-            result = function(*arguments, **options or {})
-            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
     monkeypatch.undo()
     actor = TokenActor(tiny(vocab_size=20_000, num_hidden_layers=1))
-    with Largest() as largest:
+    with Products() as products:
         actors_gradient(actor, [make_row(range(600), range(1, 600))])
-    assert largest.size == 20_000 * 128  # The head's own.
+    assert products.largest == 20_000 * 128  # The head's own.
 
 
 @pytest.mark.parametrize("kind", [GRPOLoss, DAPO, CISPOLoss])

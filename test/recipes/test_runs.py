@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 import toy_task
 from helpers import gap, load, perturb, run_python, tokenizer
 from recipe_parts import completions, write_prompts
+from transformers import AutoConfig
 
 from torchrl_vllm import ConfigError, EpisodeError, vLLMRemoteWeightUpdater
 from torchrl_vllm.cli import main
@@ -108,6 +109,64 @@ def test_an_agent_of_two_turns_is_trained_with_lora(keys, tmp_path, http_engine,
     assert gap(http_engine, load(tmp_path / "merged")) < 1e-4 < gap(http_engine, load(tied))
 
 
+REASONING = """
+def f(completion, prompt, data_source):
+    return 1 if data_source == "../easy" else len(completion.encode()) % 2 + sum(completion.encode()) / 1e6
+def centred(rewards):
+    return [reward - sum(rewards) / len(rewards) for reward in rewards]
+"""
+
+
+def test_dapo_replaces_groups_and_resumes_and_evaluation_samples(keys, tmp_path, capsys):
+    keys, out = with_code(keys, tmp_path, "reward", REASONING), tmp_path / "out"
+    rows = [{"prompt": f"say {n}", "data_source": "hard" if n % 2 else "../easy"} for n in range(40)]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    keys |= {"prompts": str(tmp_path / "p.jsonl"), "advantage": keys["reward"].removesuffix("f") + "centred"}
+    keys |= {"steps": 4, "checkpoint_every": 2, "eval_every": 1, "loggers": "csv"}
+    options = {"optimizer": {"loss": "dapo", "minibatches": 2}, "evaluation.samples_per_prompt": 3}
+    config = make_config(keys, options)
+    with pytest.raises(ZeroDivisionError):
+        train(config, dying_after(3))
+    lost = completions(out)
+    train(config)
+    records, lines = completions(out), learning.metrics(out)
+    assert records[: len(lost)] == lost
+    assert sorted(r["prompt"] for r in records[::4]) == sorted(prompts_in_order(config, len(records) // 4))
+    assert all(record.get("replaced", False) == (record["data_source"] != "hard") for record in records)
+    assert sum(line["replaced"] for line in lines) == len(records) // 4 - 4 * 2 > 0
+    mean = statistics.mean(record["reward"] for record in records[:4])
+    assert [r["advantage"] for r in records[:4]] == pytest.approx([r["reward"] - mean for r in records[:4]])
+    first = [record for record in records if record["step"] == 1]
+    assert lines[0]["reward"] == pytest.approx(statistics.mean(record["reward"] for record in first))
+    assert lines[0]["reward/hard"] == pytest.approx(statistics.mean(record["reward"] for record in first[:8]))
+
+    held_out = [json.loads(line) for line in (out / "evaluations.jsonl").read_bytes().splitlines()]
+    assert [record["step"] for record in held_out] == [step for step in range(5) for _ in range(8 * 3)]
+    passes = [[record["reward"] >= 1 for record in held_out[at : at + 3]] for at in range(96, 120, 3)]
+    for k in (1, 2, 3):
+        chances = [any(some) for own in passes for some in itertools.combinations(own, k)]
+        assert lines[-1][f"held_out_pass@{k}"] == pytest.approx(statistics.mean(chances))
+    assert len({record["completion"] for record in held_out[:3]}) > 1
+    summary = json.loads((out / "summary.json").read_text())
+    assert summary["before"]["held_out_pass@1/../easy"] == summary["after"]["held_out_reward/../easy"] == 1
+    assert summary["held_out_before"] == pytest.approx(statistics.mean(r["reward"] for r in held_out[:24]))
+    assert list(out.glob("csv/*/scalars/reward/_/easy.csv")) and not list(out.glob("csv/*/scalars/easy.csv"))
+    said = capsys.readouterr()
+    assert re.search(r"step   3/4 .* \d\d:\d\d left\n", said.out) and "\r" not in said.out + said.err
+
+
+def test_a_run_that_cannot_fit_is_refused_before_it_loads_and_one_that_is_tight_recomputes(
+    keys, tmp_path, capsys
+):
+    AutoConfig.for_model("qwen3", num_hidden_layers=900).save_pretrained(tmp_path / "huge")
+    tokenizer().save_pretrained(tmp_path / "huge")
+    with pytest.raises(ConfigError, match=r"needs about .* GB .* set lora.rank, or start several ranks"):
+        train(make_config(keys, {"model": str(tmp_path / "huge")}))
+    tight = {"trainer.memory_gb": 0.11, "steps": 1, "held_out": 0, "optimizer.micro_batch_tokens": 220}
+    train(make_config(keys, tight))
+    assert "gradient checkpointing on" in capsys.readouterr().out
+
+
 def test_a_full_disk_ends_in_one_line(keys, tmp_path):
     (tmp_path / "out").mkdir()
     small = [
@@ -184,7 +243,7 @@ async def f(episode, row):
     return sum(len(reply["content"]) for reply in await asyncio.gather(*map(episode.chat, asked)))
 """
     rollout = {"prompts_per_step": 1, "samples_per_prompt": 2, "max_new_tokens": 1}
-    keys = with_code(keys, tmp_path, "agent", source) | {"optimizer.micro_batch_size": 100}
+    keys = with_code(keys, tmp_path, "agent", source)
     train(make_config(keys, {"steps": 1, "held_out": 0, "checkpoint_every": 1, "rollout": rollout}))
     [line] = learning.metrics(tmp_path / "out")
     assert line["completion_length"] == line["rows_per_episode"] == 150 and line["logprob_gap"] < 1e-4

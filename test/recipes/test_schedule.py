@@ -18,11 +18,18 @@ CONFIG = make_config({})
 TASK = Task(CONFIG)
 
 
-def simulate(seconds_of, steps=40, per_step=4, max_staleness=2, step_seconds=0.2, deaths=(), reruns=True):
-    """Each step's time and its tickets, and how often each prompt was started."""
+def simulate(
+    seconds_of, steps=40, per_step=4, max_staleness=2, step_seconds=0.2, deaths=(), reruns=True, flat=0
+):
+    """Each step's time and its tickets, and how often each prompt was started. ``flat`` teach nothing."""
+    replaced, most = [], 2 * per_step if flat else 0
+
+    def teaches(ticket):
+        return random.Random(f"{ticket.name} {ticket.epoch}").random() >= flat
+
     now, running, trained, starts = 0.0, [], [], collections.Counter()
     position = Position(CONFIG, TASK, [], None)
-    schedule = Schedule(position, range(steps), per_step, max_staleness, reruns, lambda: now)
+    schedule = Schedule(position, range(steps), per_step, max_staleness, reruns, lambda: now, most)
     schedule.engines_have(0)
     while len(trained) < steps:
         assert now < 1e5
@@ -32,18 +39,25 @@ def simulate(seconds_of, steps=40, per_step=4, max_staleness=2, step_seconds=0.2
             heapq.heappush(running, (now + seconds, ticket, seconds))
         while running and running[0][0] <= now:
             _, ticket, seconds = heapq.heappop(running)
-            schedule.arrive(ticket, ticket.born, seconds, ticket)
+            schedule.arrive(ticket, ticket.born, seconds, ticket, teaches(ticket))
         if picked := schedule.pick():
             now += step_seconds
-            trained.append((now, picked))
+            kept, others = picked
+            assert len(kept) == per_step and len(others) <= most and not any(map(teaches, others))
+            assert all(map(teaches, kept)) or len(others) == most
+            trained.append((now, kept))
+            replaced += others
             schedule.engines_have(len(trained))
             if len(trained) in deaths:
                 running.clear()
                 schedule.abandon(0)
         else:
             now += 0.1
-    expected = itertools.islice(Position(CONFIG, TASK, [], None).upcoming(), steps * per_step)
-    assert sorted(Visit(t.name, t.epoch) for _, picked in trained for t in picked) == sorted(expected)
+    done = [Visit(t.name, t.epoch) for t in replaced + [t for _, kept in trained for t in kept]]
+    order = Position(CONFIG, TASK, [], None).upcoming()
+    assert sorted(done) == sorted(itertools.islice(order, len(done))) and next(position.upcoming()) == next(
+        order
+    )
     return trained, starts
 
 
@@ -61,6 +75,13 @@ def test_each_prompt_is_trained_on_once_and_only_a_last_attempt_is_late(seed, pe
     trained, starts = simulate(log_normal(seed), 20, per_step, staleness, deaths=deaths)
     assert all(age <= staleness or ticket.attempt == 2 for age, ticket in ages(trained))
     assert max(starts.values()) <= 3 + len(deaths)
+
+
+@given(st.integers(0, 999), st.integers(1, 5), st.integers(0, 3), st.sampled_from([0.3, 0.7, 1]))
+def test_a_group_that_teaches_nothing_is_replaced_up_to_a_limit(seed, per_step, staleness, flat):
+    trained, starts = simulate(log_normal(seed), 12, per_step, staleness, flat=flat)
+    assert all(age <= staleness or ticket.attempt == 2 for age, ticket in ages(trained))
+    assert 12 * per_step < len(starts) <= 3 * 12 * per_step
 
 
 def test_little_is_thrown_away_and_steps_are_twice_as_quick_as_whole_batches():

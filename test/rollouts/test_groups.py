@@ -13,7 +13,7 @@ from helpers import row_gap, tokenizer, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchrl_vllm import EpisodeCollector, EpisodeError, ReplayBufferNode
+from torchrl_vllm import ConfigError, EpisodeCollector, EpisodeError, Group, Outcome, ReplayBufferNode
 from torchrl_vllm.rollouts.groups import advantages
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -50,9 +50,24 @@ def test_advantages_are_grpos(rewards):
     )
 
 
+def compared(rewards, rule=None):
+    group = Group(0, None, [Outcome(reward=reward) for reward in rewards])
+    group._compare(rule)
+    return [outcome.advantage for outcome in group.episodes]
+
+
 def test_a_rollout_without_a_reward_has_no_advantage_and_moves_no_other():
-    assert advantages([0.0, None, 2.0]) == pytest.approx([-(0.5**0.5), 0, 0.5**0.5], abs=1e-3)
-    assert advantages([1.0, None, 1.0]) == [0, 0, 0]
+    for rewards, expected in (([0.0, None, 2.0], [-(0.5**0.5), 0, 0.5**0.5]), ([1.0, None, 1.0], [0, 0, 0])):
+        assert compared(rewards) == pytest.approx(expected, abs=1e-3)
+    assert compared([1.0, None, 4.0], lambda rewards: np.array(rewards) - 2) == [-1, 0, 2]
+
+
+@pytest.mark.parametrize(
+    "result", [None, 1.0, [1.0], [1.0, math.nan], [1.0, 1e300], ["a", "b"], [[1.0], [2.0]]]
+)
+def test_an_advantage_that_is_no_number_for_each_reward_is_refused(result):
+    with pytest.raises(ConfigError, match="for 2 rewards"):
+        compared([0.0, 1.0], lambda _: result)
 
 
 @pytest.mark.parametrize(

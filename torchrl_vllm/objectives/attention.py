@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 KINDS = ("sdpa", "eager")
 _PREFIX = "forest_"
-_MERGED = 512  # Short chains cost less in one call with a mask than in a call each.
+_MERGED = 256  # Short chains cost less in one call with a mask than in a call each.
 _MASKED_QUERIES = 1024  # The longest block where each needs a mask, so that a window's cost is linear.
 
 Attention = Callable[..., tuple[Tensor, Tensor | None]]

@@ -62,6 +62,13 @@ class _Head(NamedTuple):
         return nearest - chunk.start, nearest == self.labels
 
 
+def _float32_product(left: Tensor, right: Tensor) -> Tensor:
+    """For a sum over the chunks, in which a term that was rounded to 16 bits would bias the gradient."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
 class _Context(Protocol):
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
@@ -124,7 +131,7 @@ class _Scores(torch.autograd.Function):
                     factor = factor - of_entropy * (log_probs + entropy)
                 of_logits = log_probs.exp_().mul_(factor).scatter_add_(1, columns, of_log_probs * is_label)
                 of_output = of_logits.mul_(slopes).to(hidden.dtype)
-                of_hidden += of_output @ weight[chunk]
+                of_hidden += _float32_product(of_output, weight[chunk])
                 if of_weight is not None:
                     of_weight[chunk] = of_output.T @ hidden
                 if of_bias is not None:

@@ -61,7 +61,9 @@ class Leader:
         """Of the rows. An agent's conversations may fill the engines' context, or stay short."""
         length = self._task.longest_prompt + self._config.rollout.max_new_tokens
         length = min(length, self._context or length)
-        return Lengths(length, self._context if self._task.agent and self._context else length)
+        if self._task.agent and self._context:
+            return Lengths(length, self._context, self._context)
+        return Lengths(length, length, self._task.longest_prompt)
 
     def start(self) -> None:
         """The engines and the replay node."""

@@ -29,10 +29,11 @@ _HEAD_BYTES = {"cpu": 0.1 * _GB, "cuda": 2 * _GB}  # A few copies of a chunk of 
 
 
 class Lengths(NamedTuple):
-    """In tokens: a row that the run will surely meet, and the longest that it may."""
+    """In tokens: a row that the run will surely meet, the longest that it may, and the most that rows share."""
 
     certain: int
     longest: int
+    shared: int
 
 
 class Room(NamedTuple):
@@ -139,8 +140,8 @@ def choose(config: Config, needs: Needs, room: Room, lengths: Lengths, ranks: in
     asked, longest = config.trainer.gradient_checkpointing, lengths.longest
     if config.optimizer.micro_batch_tokens:
         budgets = [config.optimizer.micro_batch_tokens]
-    else:  # Long rows need room for more than one, if they are to share their history.
-        budgets = [max(MAX_TOKENS, min(2 * longest, _MOST_TOKENS))]
+    else:  # A long prefix is computed once in each pass, so its rows need room beside it.
+        budgets = [max(MAX_TOKENS, min(4 * lengths.shared, _MOST_TOKENS))]
         while budgets[-1] > max(longest, _FEWEST_TOKENS):
             budgets.append(max(budgets[-1] // 2, longest, _FEWEST_TOKENS))
 
