@@ -21,6 +21,7 @@ from helpers import perturb
 from objective_parts import actors_gradient, error_of, mixed_rows, plain_gradient
 
 TOLERANCE = 1e-3
+ROWS = mixed_rows(4)  # Their forest has more nodes than the models have positions.
 
 
 def outcome(kind):
@@ -31,11 +32,11 @@ def outcome(kind):
             if getattr(config, name, None):
                 setattr(config, name, 8)
         model = perturb(AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval())
-        expected = plain_gradient(model, mixed_rows())
+        expected = plain_gradient(model, ROWS)
     except Exception:
         return "transformers cannot run the tiny model", 0
     actor = TokenActor(model)
-    error = error_of(actors_gradient(actor, mixed_rows()), expected)
+    error = error_of(actors_gradient(actor, ROWS), expected)
     if not error < TOLERANCE:
         return "WRONG", error
     layout = "shared prefixes" if actor._abilities.takes_forests else "padded rows"

@@ -10,11 +10,17 @@ import torch
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 from torchrl.envs.llm import ChatEnv
-from torchrl.modules.llm import TransformersWrapper
 from torchrl.objectives.llm import GRPOLoss, MCAdvantage
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from torchrl_vllm import EpisodeCollector, LocalEngine, ReplayBufferNode, vLLMRemoteWeightUpdater
+from torchrl_vllm import (
+    EpisodeCollector,
+    LocalEngine,
+    ReplayBufferNode,
+    TokenActor,
+    micro_batches,
+    vLLMRemoteWeightUpdater,
+)
 
 
 class LetterReward(Transform):
@@ -33,10 +39,8 @@ def train(name, engine, steps=3, group=8):
         AutoTokenizer.from_pretrained(name),
         AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
     )
-    actor = TransformersWrapper(
-        model, tokenizer=tokenizer, input_mode="tokens", generate=False, pad_output=False
-    )
-    loss = GRPOLoss(actor, masking_strategy="rlhf", entropy_bonus=False)
+    actor = TokenActor(model)
+    loss = GRPOLoss(actor, entropy_bonus=False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
     def make_env():
@@ -57,13 +61,14 @@ def train(name, engine, steps=3, group=8):
             engine, rows=prompts, env=make_env, replay_buffer=buffer, weight_updater=updater, **options
         )
         for step, _ in zip(range(steps), collector, strict=False):
-            with buffer.take(group) as batch:
-                loss(batch).loss_objective.backward()
+            with buffer.take(group) as rows:
+                for batch, share in micro_batches(rows, actor):
+                    (share * loss(batch).loss_objective).backward()
                 optimizer.step()
                 optimizer.zero_grad()
             collector.update_policy_weights_()
             print(
-                f"step {step}: reward {batch['next', 'reward'].mean():.2f}, engine at version {engine.version}"
+                f"step {step}: reward {rows['next', 'reward'].mean():.2f}, engine at version {engine.version}"
             )
         collector.shutdown()
 

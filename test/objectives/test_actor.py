@@ -170,6 +170,15 @@ def test_a_model_that_computes_otherwise_is_found_out(layer, hook, reason, caplo
     assert reason in caplog.text and caplog.text.count("This llama") == 1
 
 
+def test_the_model_still_generates_and_may_get_another_attention(tied):
+    model, prompt = load(tied), torch.tensor([[5, 6, 7]])
+    expected, said = plain_gradient(model, mixed_rows()), model.generate(prompt, max_new_tokens=5)
+    actor = TokenActor(model)
+    assert model.generate(prompt, max_new_tokens=5).equal(said)
+    model.set_attn_implementation("eager")
+    assert error_of(actors_gradient(actor, mixed_rows()), expected) < 1e-4
+
+
 def test_no_tensor_is_as_large_as_the_logits(monkeypatch):
     monkeypatch.undo()
     actor = TokenActor(tiny(vocab_size=20_000, num_hidden_layers=1))

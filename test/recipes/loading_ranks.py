@@ -20,8 +20,9 @@ from torchrl_vllm.recipes import ranks
 from torchrl_vllm.recipes.config import make_config
 from torchrl_vllm.recipes.learner import Learner
 from torchrl_vllm.recipes.losses import weighed
+from torchrl_vllm.trainer.export import save_merged
 
-dense, moe = sys.argv[1:]
+dense, moe, biased = sys.argv[1:]
 expected = {path: logprobs(load(path), PROBES[0]) for path in (dense, moe)}
 
 
@@ -46,9 +47,9 @@ def first_moment(learner, parameter):
 
 def check_step(together, sharding, precision, tolerance):
     """The ranks get different numbers of micro-batches. Its second step starts from the first's cleared gradient."""
-    options = {"lr": 0, "max_grad_norm": 1e9, "micro_batch_tokens": 22}
+    options = {"lr": 0, "max_grad_norm": 1e9, "micro_batch_tokens": 26}
     trainer = {"sharding": sharding, "precision": precision, "gradient_checkpointing": True}
-    config, rows = make_config({"model": dense, "optimizer": options, "trainer": trainer}), mixed_rows()[1:]
+    config, rows = make_config({"model": dense, "optimizer": options, "trainer": trainer}), mixed_rows()
     learner, reductions, dtypes = Learner(config, together.device), [], set()
     model = getattr(learner.model, "module", learner.model)
     model.model.norm.register_forward_pre_hook(lambda norm, _: dtypes.add(norm.weight.dtype))
@@ -60,7 +61,8 @@ def check_step(together, sharding, precision, tolerance):
     if sharding == "ddp":
         learner.model.register_comm_hook(None, counting)
     own = together.deal_rows(weighed(config, [[row] for row in rows]) if together.is_first else None)
-    assert len(set(together.from_each(len(forests(list(map(tokens_of, own)), 22))))) == 2
+    counts = together.from_each(len(forests(list(map(tokens_of, own)), 26)))
+    assert counts[0] != counts[1], counts
     for step in (1, 2):
         learner.step([own], step, 0)
     found = {name: first_moment(learner, p) / (1 - 0.9**2) for name, p in model.named_parameters()}
@@ -69,6 +71,23 @@ def check_step(together, sharding, precision, tolerance):
     assert sharding != "ddp" or sum(reductions) == 2
     assert sharding != "fsdp2" or dtypes == {getattr(torch, precision)}
     print("equal", flush=True)
+
+
+def check_router_bias(together):
+    config = make_config({"model": biased, "trainer.precision": "bfloat16", "optimizer.lr": 0})
+    learner, seen = Learner(config, together.device), []
+    gate = learner.model.model.layers[1].mlp.gate
+    gate.register_forward_pre_hook(
+        lambda own, _: seen.append(own.moe_statics.e_score_correction_bias.clone())
+    )
+    assert learner.step([weighed(config, [mixed_rows()])], 1, 0)["grad_norm"] > 0
+    save_merged(learner.model, Path("saved"), write=together.is_first)
+    expected = load(biased).state_dict()
+    torch.testing.assert_close(
+        seen[0], expected["model.layers.1.mlp.gate.moe_statics.e_score_correction_bias"]
+    )
+    if together.is_first:
+        torch.testing.assert_close(load("saved").state_dict(), expected, rtol=0, atol=0)
 
 
 with ranks.joined() as together:
@@ -93,6 +112,7 @@ with ranks.joined() as together:
         check_step(together, sharding, "float32", 1e-4)
     for sharding in ("fsdp2", "zero3"):
         check_step(together, sharding, "bfloat16", 0.1)
+    check_router_bias(together)
     together.check_shared(Path("shared"))
     ranks._VISIBLE_SECONDS = 0.3
     try:

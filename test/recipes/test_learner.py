@@ -8,6 +8,8 @@ import torch
 from helpers import PROBES, load, logprobs, perturb, save_tiny, snippets, torchrun
 from objective_parts import MASK, Products, error_of, mixed_rows
 from tensordict import TensorDict
+from tiny_configs import tiny_config
+from transformers import AutoModelForCausalLM
 
 from torchrl_vllm import ConfigError
 from torchrl_vllm.recipes.config import make_config
@@ -184,6 +186,10 @@ def test_ranks_load_their_shards_step_as_one_process_would_and_refuse_a_folder_t
         tmp_path / "moe", "qwen3_moe", num_experts=3, num_experts_per_tok=2, moe_intermediate_size=32
     )
     load(moe, dtype=torch.bfloat16).save_pretrained(tmp_path / "split", max_shard_size="100KB")
-    done = torchrun(Path(__file__).with_name("loading_ranks.py"), tied, tmp_path / "split", cwd=tmp_path)
+    perturb(AutoModelForCausalLM.from_config(tiny_config("ernie4_5_moe"))).save_pretrained(
+        tmp_path / "biased"
+    )
+    (tmp_path / "saved").mkdir()
+    done = torchrun(Path(__file__).with_name("loading_ranks.py"), tied, "split", "biased", cwd=tmp_path)
     assert done.stdout.count("equal") == 2 * 12 and "loads all of" not in done.stderr
     assert done.stdout.count("is not shared: rank 1 on") == 2 and not list(tmp_path.glob("*/.torchrl*"))

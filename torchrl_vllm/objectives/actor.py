@@ -123,7 +123,8 @@ class TokenActor(nn.Module):
     @contextlib.contextmanager
     def _laid_out(self, rows: list[Indices]) -> Iterator[tuple[dict[str, Tensor], list[Indices]]]:
         """The model's inputs, and where each row's tokens are in them."""
-        if self._abilities.takes_forests:
+        config = taps.unwrapped(self.model).config.get_text_config()
+        if self._abilities.takes_forests and attention.is_installed(config):  # The user may have set another.
             forest = Forest.of(rows)
             with attention.over(forest, self.device) as inputs:
                 yield inputs, forest.paths

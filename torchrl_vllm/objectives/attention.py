@@ -151,6 +151,10 @@ def install(config: PreTrainedConfig) -> None:
     config._attn_implementation = _PREFIX + kind
 
 
+def is_installed(config: PreTrainedConfig) -> bool:
+    return config._attn_implementation != kind_of(config)
+
+
 def uninstall(config: PreTrainedConfig) -> None:
     config._attn_implementation = kind_of(config)
 

@@ -192,6 +192,10 @@ def _check_loss(config: Config) -> None:
             raise ConfigError(
                 f"optimizer.{name} must be above 1, which is a fresh token's ratio, not {value}."
             )
+    if options.ratio_cap and options.loss == "cispo" and not config.loss:
+        raise ConfigError(
+            "cispo caps the ratio itself. Set optimizer.clip_epsilon_high in place of ratio_cap."
+        )
     if options.minibatches > config.rollout.prompts_per_step:
         raise ConfigError(
             f"optimizer.minibatches is {options.minibatches}, but a step has only {config.rollout.prompts_per_step} "

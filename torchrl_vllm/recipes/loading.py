@@ -43,8 +43,9 @@ def uses_bfloat16(config: Config, device: torch.device) -> bool:
 def outline(config: Config) -> PreTrainedModel:
     """The model as it will be trained, without any weights."""
     with loading_model(config.model):
-        model = _hollow(config.model, _on_meta())
-    return with_lora(model, config.lora)
+        model = _hollow(config.model, torch.device("meta"))
+    with torch.device("meta"):
+        return with_lora(model, config.lora)
 
 
 def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
@@ -79,7 +80,7 @@ def load_model(config: Config, sharding: str | None, device: torch.device, refer
             for module, own in buffers:
                 module._buffers.update({name: None if b is None else b.to(device) for name, b in own.items()})
             _fill(model, pieces)
-    return model if sharding in ("fsdp2", "zero3") else model.to(device)
+    return model if sharding == "zero3" else model.to(device)
 
 
 def with_lora(model: nn.Module, lora: Lora) -> Any:
@@ -109,8 +110,15 @@ def shard_with_fsdp2(model: PreTrainedModel, device: torch.device, bfloat16: boo
 
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16 if bfloat16 else None, torch.float32)
+    # Such as a router's bias, whose rounding would choose other experts than the engines do.
+    patterns = (model._keep_in_fp32_modules_strict or ()) if bfloat16 else ()
+    exact = {
+        parameter
+        for name, parameter in model.named_parameters()
+        if not parameter.requires_grad and any(re.search(pattern, name) for pattern in patterns)
+    }
     for module in (*blocks_of(model), model):
-        fully_shard(module, mesh=mesh, mp_policy=policy)
+        fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=exact)
 
 
 @contextlib.contextmanager

@@ -79,7 +79,7 @@ class Schedule(Generic[T]):
         self._position, self._per_step, self._max_staleness = position, per_step, max_staleness
         self._reruns_stragglers, self._clock = reruns_stragglers, clock
         self._step, self._engines_step = steps.start, -math.inf
-        self._upcoming, self._left = enumerate(position.upcoming()), len(steps) * per_step
+        self._upcoming, self._last_step = enumerate(position.upcoming()), steps.stop
         self._most_replaced = most_replaced
         self._replaced: list[_Entry[T]] = []
         self._waiting: collections.OrderedDict[Visit, _Entry[T]] = collections.OrderedDict()
@@ -93,8 +93,7 @@ class Schedule(Generic[T]):
         self._line_up((HELD_STEPS + max_staleness + 2) * (per_step + most_replaced))
 
     def _line_up(self, count: int) -> None:
-        for order, visit in itertools.islice(self._upcoming, min(count, self._left)):
-            self._left -= 1
+        for order, visit in itertools.islice(self._upcoming, count):
             self._waiting[visit] = _Entry(visit, order)
 
     def engines_have(self, step: int) -> None:
@@ -117,7 +116,12 @@ class Schedule(Generic[T]):
     def _may_start(self) -> bool:
         under_way = len(self._running) - len(self._unawaited) + len(self._ready)
         used = (self._step - self._engines_step) * self._per_step
-        return bool(self._waiting) and under_way < allowance(self._per_step, self._max_staleness, used)
+        is_needed = len(self._running) + len(self._ready) < (self._last_step - self._step) * self._per_step
+        return (
+            is_needed
+            and bool(self._waiting)
+            and under_way < allowance(self._per_step, self._max_staleness, used)
+        )
 
     def abandon(self, collector: int) -> None:
         """It has ended, perhaps before it wrote its groups."""
@@ -189,7 +193,6 @@ class Schedule(Generic[T]):
             self._remove(entry.visit)
             self._position.finish(entry.visit)
             self._replaced.append(entry)
-            self._left += 1
             self._line_up(1)
             self._changed.notify_all()
 
