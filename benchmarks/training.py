@@ -3,7 +3,7 @@
 Each trainer runs in a process of its own, with a learning rate of 0, and their gradients must have the same norm.
 Off a GPU, TRL also computes the prompts' logits. The rows "as on a GPU" have that switched off.
 
-usage: training.py [--steps N] [memory] [shared] [unshared] [fake]
+usage: training.py [memory] [shared] [unshared] [fake]
 """
 
 import argparse
@@ -194,7 +194,6 @@ def compare(title, job, baselines):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=["memory", "shared", "unshared", "fake"])
-    parser.add_argument("--steps", type=int, default=5)
     options, random = parser.parse_args(), np.random.default_rng(0)
 
     def text(length, sizes):
@@ -214,7 +213,7 @@ def main():
             )
         baselines = {"TRL": (8, False), "TRL as on a GPU": (8,), "TRL as on a GPU, row by row": (1,)}
         if "shared" in options.cases:
-            job = Job(small, [text(600, SMALL)] * 8, [text(200, SMALL) for _ in range(8)], options.steps)
+            job = Job(small, [text(600, SMALL)] * 8, [text(200, SMALL) for _ in range(8)], 7)
             compare("8 replies of 200 to a prompt of 600", job, baselines)
         if "unshared" in options.cases:
             lengths = random.permutation(np.linspace(100, 2000, 8).astype(int))
@@ -222,7 +221,7 @@ def main():
                 [text(n // 4, SMALL) for n in lengths],
                 [text(n - n // 4, SMALL) for n in lengths],
             )
-            compare("8 rows of 100 to 2000", Job(small, prompts, replies, options.steps), baselines)
+            compare("8 rows of 100 to 2000", Job(small, prompts, replies, 3), baselines)
     if "fake" in options.cases:
         apart(training_fake.main)
 

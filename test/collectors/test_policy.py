@@ -13,7 +13,7 @@ from torchrl.modules.llm import TransformersWrapper, vLLMWrapper
 from torchrl.modules.llm.policies import ChatHistory, Text, Tokens
 from torchrl.objectives.llm import GRPOLoss
 
-from torchrl_vllm import vLLMPolicy
+from torchrl_vllm import TokenActor, micro_batches, vLLMPolicy
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 
 EOS = 2
@@ -137,6 +137,19 @@ def test_a_multi_turn_chat_with_a_tool_feeds_grpo(engines, model):
     )
     loss.loss_objective.backward()
     assert model.lm_head.weight.grad.abs().sum() > 0
+    ours = TokenActor(model)
+    [(batch, _)] = micro_batches(last, ours)
+    found = ours.get_dist(batch)
+    for own, mask, row in zip(
+        found.log_prob(batch["tokens", "full"]), found.mask, last.unbind(0), strict=True
+    ):
+        expected = logprobs(model, row["tokens", "full"].tolist())[
+            row["masks", "all_assistant_mask"][1:].bool()
+        ]
+        assert len(expected) and own[mask].tolist() == pytest.approx(expected.tolist(), abs=1e-5)
+    assert GRPOLoss(ours)(batch).loss_objective.item() == pytest.approx(
+        GRPOLoss(ours)(last).loss_objective.item()
+    )
 
 
 def with_bos():
