@@ -83,7 +83,7 @@ def main():
             used = PROMPT + replies.size
             lines.append(
                 f"| {length} | {used} | {choice.gradient_checkpointing} | {found / 1e9:.1f} "
-                f"| {needs.peak(used, length, choice.gradient_checkpointing) / 1e9:.1f} |"
+                f"| {needs.peak(used, length, PROMPT, choice.gradient_checkpointing) / 1e9:.1f} |"
             )
     print("\n| rows | tokens in a pass | checkpointing | peak GB | estimate |\n|" + "---|" * 5)
     print(*lines, sep="\n", flush=True)

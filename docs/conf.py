@@ -26,5 +26,5 @@ sphinx_gallery_conf = {
 # The libraries' warnings and progress bars would bury what a tutorial prints.
 warnings.showwarning = lambda *_: None
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", DS_ACCELERATOR="cpu")
-# Two tutorials fork, which is safe only while torch has started no thread pool.
+# Some tutorials fork, which is safe only while torch has started no thread pool.
 os.environ["OMP_NUM_THREADS"] = "1"

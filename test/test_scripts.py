@@ -7,6 +7,7 @@ import runpy
 
 import pytest
 from helpers import ROOT, gap, load, run_python, snippets
+from objective_parts import mixed_rows
 from recipe_parts import rewards_of
 
 import torchrl_vllm
@@ -76,6 +77,11 @@ def test_the_manuals_agent(engines, model):
         exec(snippets("rollouts", "python")[0], names := {"engine": engines[0]})
         exec(snippets("rollouts", "python")[1], names)
     assert [len(group) for group in names["groups"]] == [4, 4] and len(names["group"].rows()) == 4
+
+
+def test_the_manuals_loop(tied):
+    exec(snippets("objectives", "python")[0], names := {"model": load(tied), "rows": mixed_rows()})
+    assert names["share"] == 1 and names["model"].lm_head.weight.grad.any()
 
 
 def test_moving_from_trl(engines, tied, tmp_path, monkeypatch):

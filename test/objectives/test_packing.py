@@ -51,6 +51,12 @@ def test_groups_that_fit_stay_whole_on_a_rank_and_in_a_micro_batch():
         assert sorted((len({index % 8 for index in part}) for part in parts), reverse=True) == sizes
 
 
+def test_short_replies_to_a_long_prompt_copy_its_keys_only_a_few_times():
+    forest = Forest.of(groups(1, 100, 6000, 130))
+    keys = sum(len(forest.ancestors(block.start)) + len(block) for block in forest.blocks(256, 10**6))
+    assert keys < 3 * len(forest.tokens)
+
+
 def test_padded_rows_are_of_about_one_length():
     rows = [np.zeros(length) for length in np.random.default_rng(0).integers(100, 2000, 64)]
     padded = sum(len(part) * max(len(rows[index]) for index in part) for part in rectangles(rows, 8192))

@@ -210,6 +210,24 @@ def test_quoted_engine_options_take_the_type_of_vllms_field():
     assert options == {**given, "max_model_len": 256, "gpu_memory_utilization": 0.5, "enforce_eager": False}
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--loss dapo", "set optimizer.loss to dapo"),
+        ("--optimizer.loss mine.py:f", "set loss to mine.py:f"),
+        ("--optimizer.ratio_mask 0.5", "must be above 1"),
+        ("--optimizer.ratio_cap 2 --optimizer.loss cispo", "Set optimizer.clip_epsilon_high"),
+        ("--optimizer.minibatches 5", "only 4 groups"),
+        ("--evaluation.samples_per_prompt 4 --evaluation.temperature 0", "all alike"),
+        ("--rollout.dynamic_sampling often", "true or false"),
+        ("--advantage math:atan2", r"must take \(rewards\)"),
+    ],
+)
+def test_keys_of_a_reasoning_run_that_cannot_work_are_refused_before_it_starts(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        Task(parse_arguments(flags.split()))
+
+
 def test_gradient_checkpointing_brings_no_dropout(tmp_path):
     path = save_tiny(tmp_path, attention_dropout=0.5)
     learner = Learner(

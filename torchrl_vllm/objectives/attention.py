@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 KINDS = ("sdpa", "eager")
 _PREFIX = "forest_"
 _MERGED = 256  # Short chains cost less in one call with a mask than in a call each.
-_MASKED_QUERIES = 1024  # The longest block where each needs a mask, so that a window's cost is linear.
+_MASKED_QUERIES = 1024  # Where each block needs a mask, it is this long, or as long as the window.
+_MASK_ALIGNMENT = 16  # Or CUDA's kernel makes a copy of the mask for each layer.
 
 Attention = Callable[..., tuple[Tensor, Tensor | None]]
 _active = contextvars.ContextVar[tuple[Forest, int] | None]("forest", default=None)
@@ -65,7 +66,8 @@ class _ForestMask:
         """The blocks, and all their keys end to end, unless each has just its own. The layers share it."""
         if self._plan is None:
             size = len(self._forest.tokens)
-            cuts = self._forest.blocks(self._merged, _MASKED_QUERIES if self._needs_masks else size)
+            longest = max(_MASKED_QUERIES, self._window or 0) if self._needs_masks else size
+            cuts = self._forest.blocks(self._merged, longest)
             keys = [self._keys(nodes) for nodes in cuts]
             blocks = [
                 _Block(len(nodes), len(own), self._mask(nodes, own, like))
@@ -90,7 +92,8 @@ class _ForestMask:
         key, end, depth = torch.tensor(own, device=like.device)
         query, query_depth, zero = key[-len(nodes) :, None], depth[-len(nodes) :, None], key.new_zeros(())
         sees = (key <= query) & (query < end) & self._allows(zero, zero, query_depth, depth)
-        return like.new_zeros(sees.shape).masked_fill_(~sees, -torch.inf)[None, None]
+        mask = like.new_zeros(len(nodes), len(keys) + -len(keys) % _MASK_ALIGNMENT)[:, : len(keys)]
+        return mask.masked_fill_(~sees, -torch.inf)[None, None]
 
 
 def _make_mask(kind: str, **options: object) -> object:

@@ -71,13 +71,18 @@ class Forest:
         return self.depths[nodes[-1]] - self.depths[nodes[0]] == len(nodes) - 1
 
     def blocks(self, merged: int, longest: int) -> list[range]:
-        """The nodes, cut into chains of at most ``longest``. Short chains are joined, up to ``merged`` nodes."""
+        """The nodes, cut into chains of at most ``longest``.
+
+        Short chains are joined: up to ``merged`` nodes, or up to half as many as they have ancestors, since each
+        block gets a copy of those.
+        """
         branches = np.flatnonzero(np.diff(self.depths) != 1) + 1
         blocks: list[range] = []
         for first, end in itertools.pairwise([0, *branches.tolist(), len(self.tokens)]):
             for start in range(first, end, longest):
                 stop = min(start + longest, end)
-                if blocks and stop - blocks[-1].start <= merged:
+                limit = max(merged, min(longest, self.depths[start] // 2))
+                if blocks and stop - blocks[-1].start <= limit:
                     blocks[-1] = range(blocks[-1].start, stop)
                 else:
                     blocks.append(range(start, stop))

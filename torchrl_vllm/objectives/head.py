@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-# Logits in a chunk. A CPU is fastest within its cache, and a GPU with few, large kernels.
+# Logits in a chunk. A GPU needs few, large kernels, where a CPU gains nothing from them.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 27
 _ALIGNMENT = 256
 
@@ -143,11 +143,10 @@ def scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, finish: Finish, temperatures: Tensor, labels: Tensor
 ) -> tuple[Tensor, Tensor]:
     """For each row of ``hidden``, its label's log-probability and the entropy."""
+    columns = labels[:, None].to(hidden.device), temperatures[:, None].to(hidden.device)
     with torch.autocast(hidden.device.type, enabled=False):
-        log_probs, entropy = _Scores.apply(
-            hidden, weight, bias, labels[:, None], temperatures[:, None], finish
-        )
-    return log_probs[:, 0], entropy[:, 0]
+        log_probs, entropy = _Scores.apply(hidden, weight, bias, *columns, finish)
+    return log_probs[:, 0].to(labels.device), entropy[:, 0].to(labels.device)
 
 
 def scores_of_logits(logits: Tensor, temperatures: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -57,7 +57,7 @@ def run_to_head(model: nn.Module, inputs: Mapping[str, Tensor], positions: Tenso
 
     def take_hidden(head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
         [hidden] = arguments
-        states.append(hidden.flatten(0, 1).index_select(0, positions))
+        states.append(_at(hidden, positions))
         if is_plain:
             return hidden[:1, :1]
         # Any other head, such as one with LoRA, shows its weights in its answers to a basis and to zero.
@@ -79,7 +79,7 @@ def run_to_head(model: nn.Module, inputs: Mapping[str, Tensor], positions: Tenso
 
     def give_all(root: nn.Module, arguments: object, output: CausalLMOutput) -> tuple[Tensor | None, ...]:
         [hidden], [(weight, bias)] = states, weights
-        return hidden.to(weight.dtype), weight, bias, output.logits.flatten()
+        return hidden.to(weight), weight, bias, output.logits.flatten()
 
     # The sharding's own hooks run between ours, and so see the outputs that will get a gradient.
     with contextlib.ExitStack() as hooks:
@@ -91,4 +91,9 @@ def run_to_head(model: nn.Module, inputs: Mapping[str, Tensor], positions: Tenso
 
 
 def run_to_logits(model: nn.Module, inputs: Mapping[str, Tensor], positions: Tensor) -> Tensor:
-    return model(**inputs, use_cache=False).logits.flatten(0, 1).index_select(0, positions)
+    return _at(model(**inputs, use_cache=False).logits, positions).to(positions.device)
+
+
+def _at(values: Tensor, positions: Tensor) -> Tensor:
+    """A model may end on another device than it begins."""
+    return values.flatten(0, 1).index_select(0, positions.to(values.device))

@@ -25,6 +25,8 @@ _USABLE = 0.9  # The rest is for the allocator and the libraries.
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32768  # A smaller pass leaves a GPU idle.
 # A layer keeps about this many values for each that enters or leaves one of its matrices.
 _KEPT_PER_WIDTH = 1.5
+# Each block of queries has its own copy of a shared prefix's keys. For each token, that makes at most these.
+_MOST_COPIES, _FEWEST_QUERIES = 4, 256
 _HEAD_BYTES = {"cpu": 0.1 * _GB, "cuda": 2 * _GB}  # A few copies of a chunk of logits.
 
 
@@ -64,6 +66,7 @@ class Needs:
         passing: What any pass holds of the weights and their gradients besides.
         casts: Autocast's copies of the layers' weights, which only checkpointing frees.
         layer: A layer's activations for one token, and ``scores`` those for a pair of tokens.
+        keys: A token's key and value in a layer, for all heads.
         between: One token's input to a layer.
     """
 
@@ -73,11 +76,13 @@ class Needs:
     layers: int
     layer: float
     scores: float
+    keys: float
     between: float
 
-    def peak(self, tokens: int, length: int, checkpointing: bool) -> float:
-        """For a micro-batch of so many tokens, in rows of this length."""
-        layer = tokens * (self.layer + self.scores * length) + self.casts / self.layers
+    def peak(self, tokens: int, length: int, shared: int, checkpointing: bool) -> float:
+        """For a micro-batch of so many tokens, in rows of this length that may share so many."""
+        copies = min(_MOST_COPIES, shared / _FEWEST_QUERIES)
+        layer = tokens * (self.layer + self.scores * length + self.keys * copies) + self.casts / self.layers
         if checkpointing:  # One layer and its gradients.
             return self.state + self.passing + 2 * layer + tokens * self.layers * self.between
         return self.state + self.passing + (self.layers + 1) * layer
@@ -106,6 +111,7 @@ def needs_of(config: Config, sharding: str | None, ranks: int, device_type: str,
         layers=len(blocks),
         layer=_KEPT_PER_WIDTH * size * sum(_widths(block, experts) for block in blocks) / len(blocks),
         scores=getattr(settings, "num_attention_heads", 0) * size if is_eager else 0,
+        keys=2 * head.shape[1] * size,
         between=head.shape[1] * (size if sharding == "fsdp2" else 4),
     )
 
@@ -147,7 +153,7 @@ def choose(config: Config, needs: Needs, room: Room, lengths: Lengths, ranks: in
 
     def peak(budget: int, checkpointing: bool, length: int) -> float:
         in_step = budget if config.agent else length * -(-config.rows_per_step // ranks)
-        return needs.peak(max(length, min(budget, in_step)), length, checkpointing)
+        return needs.peak(max(length, min(budget, in_step)), length, lengths.shared, checkpointing)
 
     choices = [(b, on) for on in ((False, True) if asked == "auto" else (asked,)) for b in budgets]
     budget, checkpointing = next((c for c in choices if peak(*c, longest) <= room.free), choices[-1])
