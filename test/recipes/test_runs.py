@@ -130,7 +130,7 @@ def test_dapo_replaces_groups_and_resumes_and_evaluation_samples(keys, tmp_path,
     lost = completions(out)
     train(config)
     records, lines = completions(out), learning.metrics(out)
-    assert records[: len(lost)] == lost
+    assert records[: len(lost)] == lost and all(line["logprob_gap"] < 1e-4 for line in lines)
     assert sorted(r["prompt"] for r in records[::4]) == sorted(prompts_in_order(config, len(records) // 4))
     assert all(record.get("replaced", False) == (record["data_source"] != "hard") for record in records)
     assert sum(line["replaced"] for line in lines) == len(records) // 4 - 4 * 2 > 0

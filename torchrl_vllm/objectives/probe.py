@@ -121,9 +121,7 @@ def _check_layers(model: nn.Module, config: PreTrainedConfig) -> None:
         raise _UnfitError(f"its attn_implementation is {attention.kind_of(config)}, and not sdpa or eager")
     if root._is_stateful:
         raise _UnfitError("it has recurrent layers")
-    sources = {
-        type(layer).forward.__module__ for layer in root.modules() if "Attention" in type(layer).__name__
-    }
+    sources = {type(layer).forward.__module__ for layer in root.modules()}
     if not any(hasattr(sys.modules.get(source), "ALL_ATTENTION_FUNCTIONS") for source in sources):
         raise _UnfitError("its attention cannot be replaced")
     kinds = set(getattr(config, "layer_types", None) or ())

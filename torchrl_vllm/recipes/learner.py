@@ -26,7 +26,7 @@ from .keys import Config
 from .loading import load_model, uses_bfloat16
 from .losses import OWN, Objective
 
-_MEANS = ("kl", "entropy", "clip_fraction", "ratio_limited", "logprob_gap")
+_MEANS = ("kl", "entropy", "clip_fraction", "ratio_limited")
 
 
 @functools.cache
@@ -126,7 +126,7 @@ class Learner:
     def step(self, minibatches: list[list[TensorDictBase]], step: int, version: int) -> dict[str, float]:
         """An optimizer step for each of this rank's minibatches in each epoch. Their rows have a ``weight``.
 
-        The result's ``fresh_gap`` is the first's ``logprob_gap``, over the tokens of this ``version`` alone.
+        The result's ``logprob_gap`` is the first's, and its ``fresh_gap`` is that over the tokens of this ``version`` alone.
         """
         options, rate = self._config.optimizer, learning_rate(self._config, step)
         for group in self._optimizer.param_groups:  # The configuration outranks a checkpoint.
@@ -153,7 +153,8 @@ class Learner:
         return {
             "loss": totals["loss"] / len(norms),
             **{name: totals[name] / max(totals["tokens"], 1) for name in means},
-            "fresh_gap": totals["fresh_gap"] / max(totals["fresh_tokens"], 1),
+            "logprob_gap": totals["gap"] / max(totals["compared"], 1),
+            "fresh_gap": totals["fresh_gap"] / max(totals["fresh"], 1),
             "grad_norm": statistics.fmean(norms),
             "lr": rate,
         }

@@ -69,7 +69,7 @@ class Objective:
 
         Args:
             reference: The starting model's log-probabilities.
-            version: That of the trainer's weights, if they have one.
+            version: That of the trainer's weights. None once they have moved on, and say nothing of the engines.
         """
         mask = batch[TRAINED]
         if self._own:
@@ -88,9 +88,10 @@ class Objective:
         log_ratio = log_probs.detach() - batch[LOG_PROBS]
         factor = _correction(self._options, log_ratio)
         terms, gaps = terms * factor, log_ratio.abs()
-        fresh = torch.zeros_like(mask) if version is None else batch["token_versions"] == version
-        found |= {"tokens": mask, "entropy": entropy, "logprob_gap": gaps, "ratio_limited": factor != 1}
-        found |= {"fresh_tokens": fresh, "fresh_gap": gaps * fresh}
+        found |= {"tokens": mask, "entropy": entropy, "ratio_limited": factor != 1}
+        if version is not None:
+            fresh = batch["token_versions"] == version
+            found |= {"compared": mask, "gap": gaps, "fresh": fresh, "fresh_gap": gaps * fresh}
         if reference is not None:
             found["kl"] = (reference - log_probs).expm1() - (reference - log_probs)
             terms = terms + self._options.kl_coeff * found["kl"]
