@@ -75,7 +75,10 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
             several = isinstance(value, list) or re.search(r":\w+\s*,", str(value))
             return _convert(key, value, list[str] if several else str) or None
         if bool in arguments:
-            return value if value == "auto" else _convert(key, value, bool)
+            value = _parse_flag(key, value) if isinstance(value, str) else value
+            if value != "auto" and not isinstance(value, bool):
+                raise ConfigError(f"{key} must be auto, true or false, not {value!r}.")
+            return value
         number = float in arguments and re.fullmatch(r"[-+\d.e]+", str(value))
         return _convert(key, value, float if number else arguments[0])
     if key == "rollout.stop" and origin is list:  # Commas and spaces are part of such a string.

@@ -126,7 +126,7 @@ class Learner:
     def step(self, minibatches: list[list[TensorDictBase]], step: int, version: int) -> dict[str, float]:
         """An optimizer step for each of this rank's minibatches in each epoch. Their rows have a ``weight``.
 
-        The result's ``logprob_gap`` is the first's, and its ``fresh_gap`` is that over the tokens of this ``version`` alone.
+        The result's ``logprob_gap`` is the first's. Its ``fresh_gap`` is over this ``version``'s tokens alone.
         """
         options, rate = self._config.optimizer, learning_rate(self._config, step)
         for group in self._optimizer.param_groups:  # The configuration outranks a checkpoint.
