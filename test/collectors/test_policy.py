@@ -137,6 +137,13 @@ def test_a_multi_turn_chat_with_a_tool_feeds_grpo(engines, model):
     )
     loss.loss_objective.backward()
     assert model.lm_head.weight.grad.abs().sum() > 0
+
+
+def test_a_policys_rows_feed_our_actor(engines, model):
+    with Updater(engines, model) as updater:
+        updater.push_weights()
+    policy = vLLMPolicy(engines, generate_kwargs={"max_new_tokens": 4}, retokenize=False)
+    last = chat_env().rollout(1, policy)[:, -1].set("advantage", torch.tensor([1.0, -0.5]).view(2, 1, 1))
     ours = TokenActor(model)
     [(batch, _)] = micro_batches(last, ours)
     found = ours.get_dist(batch)

@@ -80,5 +80,5 @@ def test_what_cannot_fit_is_refused_with_the_keys_to_change(choose, ranks, lengt
 
 
 def test_an_agent_whose_rows_only_may_be_too_long_gets_a_warning(choose, caplog):
-    assert choose(4, 500, 131_072, {"agent": "a.py:f"}).gradient_checkpointing
+    assert choose(4, 500, 131_072, {"agent": "a.py:f"}) == (2048, True)
     assert "may run out of memory" in caplog.text and "lower engine.options.max_model_len" in caplog.text

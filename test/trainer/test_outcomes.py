@@ -41,9 +41,9 @@ for _ in range(2):
 
 ranks, pickle.Pickler, pickle.loads = Ranks(torch.device("cpu")), None, None
 dist.distributed_c10d._pickler = dist.distributed_c10d._unpickler = None
-shares = [([TensorDict({("tokens", "full"): torch.arange(9 * r), "advantage": 0.5})], 7) for r in range(2)]
-[row], fresh = ranks.deal_rows(None if rank else shares)
-said = [len(row["tokens", "full"]), fresh, ranks.from_first({"a": rank}), ranks.from_each("x" * rank)]
+rows = [TensorDict({("tokens", "full"): torch.arange(9) + r, "advantage": r + 0.5}) for r in range(2)]
+[row] = ranks.deal_rows(None if rank else rows)
+said = [len(row["tokens", "full"]), float(row["advantage"]), ranks.from_first({"a": rank}), ranks.from_each("x" * rank)]
 dist.barrier()
 print(json.dumps([seen, said]) if rank else "", flush=True)
 if pid:
@@ -59,4 +59,4 @@ def test_two_ranks(tmp_path):
     ).stdout
     seen, said = json.loads(output.strip().splitlines()[-1])
     assert len(seen) == 8 and all(own == got for own, got in seen)
-    assert said == [9, 7, {"a": 0}, ["", "x"]]
+    assert said == [9, 1.5, {"a": 0}, ["", "x"]]

@@ -148,15 +148,16 @@ def choose(config: Config, needs: Needs, room: Room, lengths: Lengths, ranks: in
         budgets = [config.optimizer.micro_batch_tokens]
     else:  # A long prefix is computed once in each pass, so its rows need room beside it.
         budgets = [max(MAX_TOKENS, min(4 * lengths.shared, _MOST_TOKENS))]
-        while budgets[-1] > max(longest, _FEWEST_TOKENS):
-            budgets.append(max(budgets[-1] // 2, longest, _FEWEST_TOKENS))
+        while budgets[-1] > (fewest := max(lengths.certain, _FEWEST_TOKENS)):
+            budgets.append(max(budgets[-1] // 2, fewest))
 
     def peak(budget: int, checkpointing: bool, length: int) -> float:
         in_step = budget if config.agent else length * -(-config.rows_per_step // ranks)
         return needs.peak(max(length, min(budget, in_step)), length, lengths.shared, checkpointing)
 
     choices = [(b, on) for on in ((False, True) if asked == "auto" else (asked,)) for b in budgets]
-    budget, checkpointing = next((c for c in choices if peak(*c, longest) <= room.free), choices[-1])
+    fitting = [choice for choice in choices if peak(*choice, longest) <= room.free]
+    budget, checkpointing = fitting[0] if fitting else choices[-1]
     if (least := peak(budget, checkpointing, lengths.certain)) > room.total:
         raise ConfigError(
             f"A rank needs about {least / _GB:.3g} GB for rows of {lengths.certain} tokens, and has "
@@ -177,10 +178,8 @@ def choose(config: Config, needs: Needs, room: Room, lengths: Lengths, ranks: in
 
 
 def _advice(config: Config, needs: Needs, has_slack: bool, ranks: int) -> str:
-    options, shorter = (
-        config.optimizer,
-        "engine.options.max_model_len" if config.agent else "rollout.max_new_tokens",
-    )
+    options = config.optimizer
+    shorter = "engine.options.max_model_len" if config.agent else "rollout.max_new_tokens"
     for_state = {
         "set lora.rank": not config.lora.rank,
         "set trainer.sharding to fsdp2": config.trainer.sharding in ("ddp", "zero2"),
