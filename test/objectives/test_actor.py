@@ -39,7 +39,7 @@ SHARING = {
 }
 PADDED = {
     "lfm2": "type conv",
-    "qwen3_next": "recurrent",
+    "qwen3_next": "type linear_attention",
     "gptj": "cannot be replaced",
     "llama4_text": "place",
 }
@@ -68,7 +68,10 @@ def several_chunks(monkeypatch):
     monkeypatch.setattr(head, "_CPU_CHUNK", 1)
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=pytest.mark.newest) for k in [*SHARING, *PADDED]])
+# The newest transformers can replace GPT-J's attention.
+@pytest.mark.parametrize(
+    "kind", [k if k == "gptj" else pytest.param(k, marks=pytest.mark.newest) for k in SHARING | PADDED]
+)
 def test_family(kind, caplog):
     model, rows = tiny(kind, **SHARING.get(kind, {})), mixed_rows()
     expected, actor = plain_gradient(model, rows), TokenActor(model)

@@ -161,6 +161,7 @@ def test_minibatches_and_epochs_are_optimizer_steps_in_turn(tied):
     assert error_of(ours, plain) < 1e-2
 
 
+@pytest.mark.newest
 def test_in_bfloat16_the_experts_products_are_too(tmp_path):
     path = save_tiny(tmp_path, "qwen3_moe", num_experts=3, num_experts_per_tok=2, moe_intermediate_size=32)
     learner = Learner(make_config({"model": path, "trainer.precision": "bfloat16"}), torch.device("cpu"))

@@ -55,6 +55,7 @@ def choose(tmp_path_factory):
     return choose
 
 
+@pytest.mark.newest
 def test_checkpointing_comes_on_only_where_smaller_passes_do_not_help(choose, caplog):
     assert choose(4, 8000) == (8192, True)
     assert choose(4, 5000, 5000) == (20_000, True)

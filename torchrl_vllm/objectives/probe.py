@@ -116,17 +116,14 @@ def _prove_head(model: nn.Module, row: dict[str, Tensor], logits: Tensor, roundi
 
 def _check_layers(model: nn.Module, config: PreTrainedConfig) -> None:
     """For what a few tokens would not show, or only by an error in the middle of a sharded pass."""
-    root = unwrapped(model)
     if attention.kind_of(config) not in attention.KINDS:
         raise _UnfitError(f"its attn_implementation is {attention.kind_of(config)}, and not sdpa or eager")
-    if root._is_stateful:
-        raise _UnfitError("it has recurrent layers")
-    sources = {type(layer).forward.__module__ for layer in root.modules()}
-    if not any(hasattr(sys.modules.get(source), "ALL_ATTENTION_FUNCTIONS") for source in sources):
-        raise _UnfitError("its attention cannot be replaced")
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
         raise _UnfitError(f"it has layers of the type {min(others)}")
+    sources = {type(layer).forward.__module__ for layer in model.modules()}
+    if not any(hasattr(sys.modules.get(source), "ALL_ATTENTION_FUNCTIONS") for source in sources):
+        raise _UnfitError("its attention cannot be replaced")
     if getattr(config, "attn_temperature_tuning", False):
         raise _UnfitError("its attention is scaled by a token's place in the input, and not by its position")
 
