@@ -117,6 +117,7 @@ def centred(rewards):
 """
 
 
+@pytest.mark.slow
 def test_dapo_replaces_groups_and_resumes_and_evaluation_samples(keys, tmp_path, capsys):
     keys, out = with_code(keys, tmp_path, "reward", REASONING), tmp_path / "out"
     rows = [{"prompt": f"say {n}", "data_source": "hard" if n % 2 else "../easy"} for n in range(40)]
@@ -167,6 +168,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_loads_and_one_that_is_tight_
     assert "gradient checkpointing on" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_in_one_line(keys, tmp_path):
     (tmp_path / "out").mkdir()
     small = [
@@ -235,6 +237,7 @@ def test_a_server_that_reports_other_log_probabilities_is_refused(keys):
         train(make_config(keys, {"rollout.temperature": 0.7}))
 
 
+@pytest.mark.slow
 def test_an_agent_of_many_rows(keys, tmp_path):
     source = """
 async def f(episode, row):
@@ -250,6 +253,7 @@ async def f(episode, row):
     assert not any("!" in record["prompt"] for record in completions(tmp_path / "out"))
 
 
+@pytest.mark.slow
 def test_an_agents_tools_are_read_by_the_parser_that_is_named(keys, tmp_path):
     source = """
 async def f(episode, row):
@@ -268,6 +272,7 @@ async def f(episode, row):
     assert {record["reward"] for record in completions(tmp_path / "out")} == {1}
 
 
+@pytest.mark.slow
 def test_an_agent_that_never_succeeds_ends_the_run(keys, tmp_path):
     keys = with_code(keys, tmp_path, "agent", "def f(episode, row): sys.exit()")
     with pytest.raises(EpisodeError, match="16 episodes in a row failed, the last with SystemExit"):
@@ -275,6 +280,7 @@ def test_an_agent_that_never_succeeds_ends_the_run(keys, tmp_path):
     assert len(completions(tmp_path / "out")) == 16
 
 
+@pytest.mark.slow
 def test_a_reward_with_state_gets_the_completions_in_the_order_of_their_lines(keys, tmp_path):
     keys = with_code(
         keys, tmp_path, "reward", "def f(completion, calls=itertools.count()): return next(calls)"
@@ -293,6 +299,7 @@ def f(solution_str, prompt):
 """
 
 
+@pytest.mark.slow
 def test_async_steps_go_on_beside_a_sleeping_reward_and_a_resumed_run_trains_on_each_prompt_once(
     keys, tmp_path
 ):
@@ -316,6 +323,7 @@ def test_what_a_reward_raises_in_a_collector_reaches_the_user(keys, tmp_path, co
         train(make_config(keys, {"mode": "async", "held_out": 0}))
 
 
+@pytest.mark.slow
 def test_a_run_that_resumes_with_more_prompts_and_larger_steps(keys, tmp_path):
     source = "def f(completion, prompt):\n print(prompt, file=open(__file__ + '.seen', 'a'), flush=True)\n return 0"
     keys = with_code(keys, tmp_path, "reward", source) | {"checkpoint_every": 1}
@@ -328,6 +336,7 @@ def test_a_run_that_resumes_with_more_prompts_and_larger_steps(keys, tmp_path):
     assert sorted(trained + seen[-4:]) == sorted(f"say {n}" for n in range(22))
 
 
+@pytest.mark.slow
 def test_a_run_holds_its_folder_and_is_unfinished_until_its_last_output(keys, tmp_path, monkeypatch, capsys):
     config, out = make_config(keys, {"steps": 1}), tmp_path / "out"
 
@@ -349,6 +358,7 @@ def test_a_run_holds_its_folder_and_is_unfinished_until_its_last_output(keys, tm
 
 
 @pytest.mark.parametrize("run", ["first", "second", "second_async"])
+@pytest.mark.slow
 def test_runs_of_earlier_releases_resume(keys, tmp_path, monkeypatch, tied, run):
     """``format_1.tar.xz`` has what the first two releases left after 3 of 8 steps; ``order`` is their prompts'."""
     with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
