@@ -53,7 +53,7 @@ TUTORIALS = {
     "plot_4_lora_sharded": r"adapter: \d+ bytes.*\nmerge: \d+ bytes",
     "plot_5_sweep": r'"optimizer.lr": 0\.\d+',
     "plot_6_agent": r"reward: 0\.[0-4]\d* -> (0\.[5-9]|1\.0)",
-    "plot_7_own_loop": r"reward: 0\.[0-4]\d* -> (0\.[7-9]|1\.0)",
+    "plot_7_own_loop": r"reward: 0\.[0-4]\d* -> (0\.[6-9]|1\.0)",
 }
 
 

@@ -38,7 +38,7 @@ from torchrl_vllm import (
     vLLMRemoteWeightUpdater,
 )
 
-RANKS, STEPS, GROUPS_PER_RANK = 2, 16, 2
+RANKS, STEPS, GROUPS_PER_RANK = 2, 28, 2
 
 
 def start_rollouts(engine, stack):
