@@ -142,7 +142,8 @@ class Run:
             for step in range(done + 1, config.steps + 1):
                 line = self._step(step)
                 is_due = config.eval_every and step % config.eval_every == 0
-                line |= (after := self._evaluate(step, f"after step {step}") if is_due else {})
+                after = self._evaluate(step, f"after step {step}") if is_due else {}
+                line |= after
                 if leader and progress:
                     leader.supervisor.step = step
                     leader.outputs.log(line)

@@ -15,13 +15,14 @@ from tensordict import TensorDict, TensorDictBase, lazy_stack
 
 from .. import Group
 from ..net.messages import Json
+from ..objectives.rows import LOG_PROBS, TOKENS, TRAINED
 from .keys import Config
 from .schedule import HELD_STEPS, MOST_RERUNS, Ticket
 
 _FOR_EACH_TOKEN = {
-    ("tokens", "full"): torch.int64,
-    ("log_probs", "full"): torch.float32,
-    ("masks", "all_assistant_mask"): torch.bool,
+    TOKENS: torch.int64,
+    LOG_PROBS: torch.float32,
+    TRAINED: torch.bool,
     "token_versions": torch.int64,
 }
 _FOR_EACH_ROW = {"temperature": torch.float32, "advantage": torch.float32}
@@ -72,7 +73,7 @@ def pack(group: Group, note: Note, records: list[Json]) -> TensorDictBase:
             name: torch.cat([torch.empty(0, dtype=dtype), *(row[name].reshape(-1) for row in own)])
             for name, dtype in (_FOR_EACH_TOKEN | _FOR_EACH_ROW).items()
         }
-        slot["lengths"] = torch.tensor([len(row["tokens", "full"]) for row in own], dtype=torch.int64)
+        slot["lengths"] = torch.tensor([len(row[TOKENS]) for row in own], dtype=torch.int64)
         slots.append(TensorDict({**slot, "group": key, "about": json.dumps([note, record], default=str)}))
     return lazy_stack(slots)
 

@@ -45,7 +45,7 @@ class Task:
         else:
             self.file = read_prompt_file(config.prompts, config.prompt_column, "train", config.encoding)
         self.agent = import_agent(config.agent) if config.agent else None
-        self.advantage = import_advantage(config.advantage) if config.advantage else None
+        advantage = import_advantage(config.advantage) if config.advantage else None
         if config.loss:
             import_loss(config.loss)
         self.longest_prompt = 0
@@ -65,8 +65,8 @@ class Task:
             "reward": digest(own) if sources and all(source for source, _ in sources) else "",
             "reward files": digest("".join(whole for _, whole in sources)),
         }
-        if self.advantage:  # Stored rollouts have their advantages.
-            self.digests["advantage"] = digest(sources_of(self.advantage)[1])
+        if advantage:  # Stored rollouts have their advantages.
+            self.digests["advantage"] = digest(sources_of(advantage)[1])
 
     def __enter__(self) -> Self:
         return self
