@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # With a GPU, the official vLLM. Without one, the locked CPU set.
 HARDWARE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
-NEWEST_VLLM := 0.35.0
+NEWEST_VLLM := 0.36.0
 # uv does not read pip's configuration, so pass on the index that pip would use.
 INDEX = $(or $(PIP_INDEX_URL),$(shell $(BIN)/pip config get global.index-url 2>/dev/null))
 UV = $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python $(if $(INDEX),--default-index $(INDEX))

@@ -11,7 +11,7 @@ engine's log-probabilities are compared with the trainer's. A family ends as one
 A second engine, started from the trainer's last weights, must agree too. Where vLLM and transformers compute
 differently even without a sync, that is the only oracle.
 
-usage: families.py [--results FILE] [--jobs N] [--table] [MODEL_TYPE ...]
+usage: families.py [--results FILE] [--jobs N] [--table] [--gpu-layout] [MODEL_TYPE ...]
 """
 
 import argparse
@@ -28,6 +28,7 @@ from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", HF_HUB_OFFLINE="1")
 
+import gpu_layout
 import torch
 from tiny_configs import tiny_config
 
@@ -79,6 +80,8 @@ def start(folder, dtype):
 
     from torchrl_vllm.engines.attached import as_engine
 
+    if gpu_layout.VARIABLE in os.environ:
+        gpu_layout.install()
     options = {"kv_cache_memory_bytes": 64 << 20} if not torch.cuda.is_available() else {}
     return as_engine(
         LLM(
@@ -237,7 +240,10 @@ def main():
     parser.add_argument("--results", type=Path, help="a JSON file to add to; logs go beside it")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--table", action="store_true", help="only print the table of --results")
+    parser.add_argument("--gpu-layout", action="store_true", help="keep a CPU's weights as a GPU does")
     options = parser.parse_args()
+    if options.gpu_layout:
+        os.environ[gpu_layout.VARIABLE] = "1"
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
     context = multiprocessing.get_context("forkserver")  # The imports are most of an engine's start.
     context.set_forkserver_preload(["families", "families_preload"])

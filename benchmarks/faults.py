@@ -13,6 +13,7 @@ import time
 import typing
 from pathlib import Path
 
+import gpu_layout
 import psutil
 
 PHASES = ("agree", "receive", "load", "finish")
@@ -112,6 +113,8 @@ class Hooks:
     """vLLM imports this class in each worker, which is all that it is for."""
 
 
+if gpu_layout.VARIABLE in os.environ:
+    gpu_layout.install()
 if VARIABLE in os.environ:
     install(Path(os.environ[VARIABLE]))
     _install_silent_faults(Path(os.environ[VARIABLE]))

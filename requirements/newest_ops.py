@@ -1,4 +1,4 @@
-"""The bookkeeping that vLLM 0.35 does in its CPU extension, for kernels that are older than that.
+"""The bookkeeping that the newest vLLM does in its CPU extension, for kernels that are older than that.
 
 ``newest.py`` appends this file to the overlay's ``_cpu_ops.py``. A batch is a list of request slots, and
 ``starts`` has the offset of each one's tokens in it. Speculative decoding is not covered.

@@ -22,6 +22,7 @@ os.environ.setdefault("TP_SOCKET_IFNAME", "lo")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Keeps Ray on loopback.
 
 import faults
+import gpu_layout
 import pytest
 import torch
 import warm
@@ -59,12 +60,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("scripted"))
         else:
             item.add_marker(pytest.mark.xdist_group(path.stem))
-
-
-def pytest_runtest_setup(item):
-    for mark in item.iter_markers("gpu"):
-        if torch.cuda.device_count() < mark.args[0]:
-            pytest.skip(f"needs {mark.args[0]} CUDA devices")
 
 
 @pytest.fixture(autouse=True)
@@ -134,19 +129,28 @@ def start_engines():
     return start
 
 
+def as_on_a_gpu(options):
+    env = {**options.get("env", {}), gpu_layout.VARIABLE: "1"}
+    return {**options, "worker_extension_cls": "faults.Hooks", "env": env}
+
+
 @pytest.fixture(scope="session")
 def engines(start_engines, tied, fault_folder):
-    """Two engines on the tied model, at TP=1 and TP=2. They and the ``server`` start as a user's do."""
+    """Two engines on the tied model, at TP=1 and TP=2. They and the ``server`` start as a user's do.
+
+    The second has its weights laid out as on a GPU. Of the ``lora_engines``, the first has.
+    """
     options = faults.options(fault_folder)
     options["env"] |= COLD_UNLESS_NEWEST
-    with start_engines(*((tied, size, options) for size in (1, 2))) as started:
+    with start_engines((tied, 1, options), (tied, 2, as_on_a_gpu(options))) as started:
         yield started
 
 
 @pytest.fixture(scope="session")
 def lora_engines(start_engines, untied):
     """Two engines on the untied model, at TP=1 and TP=2, with LoRA enabled."""
-    with start_engines(*((untied, size, {"enable_lora": True}) for size in (1, 2))) as started:
+    options = {"enable_lora": True}
+    with start_engines((untied, 1, as_on_a_gpu(options)), (untied, 2, options)) as started:
         yield started
 
 

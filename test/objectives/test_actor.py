@@ -96,7 +96,6 @@ def test_a_model_that_also_takes_images(caplog):
     assert "probe.py" not in caplog.text
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(1))])
 @pytest.mark.parametrize("changes", [{"sliding_window": None}, {"sliding_window": 300}])
 def test_long_rows_take_every_kind_of_block_and_none_has_keys_that_it_cannot_see(
     changes, device, monkeypatch
@@ -135,7 +134,6 @@ def test_lora_and_checkpointing(lora, caplog):
     assert model.training and "probe.py" not in caplog.text
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(1))])
 @pytest.mark.parametrize("is_autocast", [False, True])
 def test_bfloat16_is_as_close_to_float32_as_the_plain_computation(is_autocast, device, caplog):
     model, rows = tiny("gemma2", sliding_window=8).to(device), mixed_rows()

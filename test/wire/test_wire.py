@@ -26,12 +26,7 @@ CHUNK = 1024
 LISTEN = Listen("token", "127.0.0.1", "127.0.0.1", None)
 
 
-def gpus(count):
-    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} CUDA devices")
-
-
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu(1), gpus(1)])]
-BACKENDS = ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu(3), gpus(3)])]
+BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu(3))]
 SHAPES = [(), (0,), (3,), (5, 7), (300, 33), (2, 0, 3), (4, 6, 8)]
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.float64, torch.uint8]
 
@@ -105,7 +100,6 @@ def stack():
     fault_points.planted.clear()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(15))
 def test_streamed_boxes_arrive_exactly(seed, device, stack):
     tensors, rng = random_tensors(seed), random.Random(seed)
@@ -224,7 +218,6 @@ def test_one_percent_of_bfloat16_costs_two_percent_and_keeps_the_sign_of_zero():
     assert old.view(torch.int16).equal(new.view(torch.int16))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("portable", [False, True])
 def test_checksums_see_flips_and_swaps(portable, device):
     data = torch.randint(256, (9000,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -277,7 +270,7 @@ def test_slurms_limit_counts_without_a_cgroup(monkeypatch):
 
 
 @pytest.fixture(params=BACKENDS)
-def groups(request):
+def groups(request, cuda):
     rendezvous = Rendezvous("127.0.0.1", request.param, 3, 30)
     with ThreadPoolExecutor() as pool:
         made = list(

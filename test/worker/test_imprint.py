@@ -1,14 +1,10 @@
 """The sum by which a worker on a GPU notices that its parameters have changed."""
 
-import pytest
 import torch
 
 from torchrl_vllm.worker.imprint import weighted_sum
 
-ON_GPU = [pytest.mark.gpu(1), pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
 def test_any_flipped_bit_and_a_moved_page_change_it(device):
     data = torch.randint(256, (3 * 4096 + 5,), dtype=torch.uint8, generator=torch.manual_seed(0)).to(device)
     before = int(weighted_sum(data))

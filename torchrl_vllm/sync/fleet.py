@@ -21,7 +21,7 @@ from .options import Options
 from .remote import Remote
 from .session import Session
 
-TESTED_VLLM = ((0, 32), (0, 35))
+TESTED_VLLM = ((0, 32), (0, 36))
 _PROBE_SECONDS = 3.0
 
 
@@ -124,7 +124,7 @@ class Fleet:
         release = tuple(int(part) for part in (session.vllm_version or "").split(".")[:2] if part.isdigit())
         if session.vllm_version and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
             warnings.warn(
-                f"{session.engine!r} runs vLLM {session.vllm_version}, outside the supported 0.32 to 0.35. "
+                f"{session.engine!r} runs vLLM {session.vllm_version}, outside the supported 0.32 to 0.36. "
                 "Run `torchrl-vllm check` on your model before you rely on it.",
                 stacklevel=1,
             )

@@ -14,6 +14,8 @@ from torch.nn.functional import pad
 
 from ..errors import WeightsError
 
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Renamed in torch 2.13.
+
 
 def is_a(value: object, *class_names: str) -> bool:
     """``isinstance`` by name, for classes of packages that must not be imported just to ask."""
@@ -92,7 +94,7 @@ class _Split(NamedTuple):
             for rank, part in enumerate(parts):
                 dist.broadcast(part, group=self.group, group_src=rank)
         else:
-            dist.all_gather_into_tensor(full, own, group=self.group)
+            _all_gather(full, own, group=self.group)
         return full[: math.prod(self.shape)].view(self.shape)
 
 

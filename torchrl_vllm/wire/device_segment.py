@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 
 import torch
 
@@ -43,7 +44,7 @@ class DeviceSegment(Segment):
             header, torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[:nbytes], address
         )
 
-    def pin(self) -> None:
+    def pin(self, device: torch.device, ranges: Iterable[tuple[int, int]] | None = None) -> None:
         pass
 
 

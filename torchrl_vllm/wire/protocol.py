@@ -65,7 +65,7 @@ class Restore(Message):
 class WorkerState(NamedTuple):
     """``label`` is None until a sync first touches the worker, and ``asleep`` None where it is not known.
 
-    ``unfit`` names a setting under which the engine is known to sample wrongly.
+    ``unfit`` says why the engine cannot be used: it samples wrongly, or its vLLM lacks something.
     """
 
     label: str | None

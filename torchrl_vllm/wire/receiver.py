@@ -6,7 +6,7 @@ import gc
 import queue
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ from .protocol import (
 from .segment import Segment
 from .shadow import Shadow
 from .transports import Outgoing, Reader, Transport, open_transport
+from .upload import Uploader
 
 Work = tuple[Request[Any], Future[Any]]
 
@@ -73,6 +74,9 @@ class Receiver(Node):
         device: The worker's.
         handle: Serves further requests on the staging thread.
         on_lost: Runs there last.
+
+    Attributes:
+        boxes: The part of each tensor that the worker loads, once it has agreed.
     """
 
     def __init__(
@@ -85,11 +89,13 @@ class Receiver(Node):
         super().__init__(device, invitation.timeout)
         self.key, self.trainer = invitation.key, invitation.trainer
         self.layouts: dict[Slot, Layout] = {}
+        self.boxes: dict[str, Box] = {}
         self.pulled = 0
         self._handle_more, self._on_lost = handle, on_lost
         self._partitions: dict[Slot, Partition] = {}
         self._shadows: dict[Slot, Shadow] = {}
         self._mapped: dict[Slot, list[Mapped]] = {}  # The latest first.
+        self._uploader: Uploader | None = None
         self._staging: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._turns: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._progress: float | None = None
@@ -140,13 +146,14 @@ class Receiver(Node):
         self.rest()
 
     def _stage_until_lost(self) -> None:
+        if self.device.type == "cuda":  # A new thread starts on the first GPU, which may be another worker's.
+            torch.cuda.set_device(self.device)
         while (work := self._staging.get()) is not None:
             settle(work[1], self._handle, work[0])
             self.rest()
             del work
         self.close()
-        self._shadows.clear()
-        self._mapped.clear()
+        self._forget()
         self._on_lost()
         gc.collect()  # The traceback of a failed fetch may still hold a shadow.
 
@@ -161,9 +168,13 @@ class Receiver(Node):
             case Join():
                 self.join(request)
             case Forget():
-                self._shadows.clear()
-                self._mapped.clear()
+                self._forget()
         return self._handle_more(request)
+
+    def _forget(self) -> None:
+        self._shadows.clear()
+        self._mapped.clear()
+        self._uploader = None
 
     def _learn(self, request: Learn) -> None:
         layout = self.layouts[request.slot] = Layout.from_json(request.layout)
@@ -180,11 +191,7 @@ class Receiver(Node):
         fetch = Fetch(order, shadow, self.timeout, self.tick)
         abort = weakref.WeakMethod(fetch.abort)  # Or the record of attempts would keep the shadow alive.
         self.aborted(order.attempt).add_done_callback(lambda _: (alive := abort()) and alive())
-        staged = fetch.run()
-        if self.device.type == "cuda" and shadow.dense:
-            with torch.cuda.device(self.device):
-                shadow.segment.pin()
-        return staged
+        return fetch.run()
 
     def outgoing(self, want: Want) -> Iterator[Outgoing | None] | None:
         return next(
@@ -204,6 +211,9 @@ class Receiver(Node):
         # The last few stay mapped: the trainer takes turns between its snapshots.
         others = [mapped for mapped in recent if mapped.segment is not segment][:2]
         self._mapped[slot] = [Mapped(request.id, self.layouts[slot], segment), *others]
+        if slot == "weights" and self.device.type == "cuda":
+            self._uploader = self._uploader or Uploader(self.device)
+            self._uploader.prepare(segment, self.layouts[slot], self.boxes)
 
     def staged(self, slot: Slot, number: int) -> Mapped:
         mapped = next(iter(self._mapped.get(slot, ())), None)
@@ -211,6 +221,12 @@ class Receiver(Node):
             raise ResendError(f"the {slot} to commit are not staged")
         mapped.check()
         return mapped
+
+    def staged_tensors(self, mapped: Mapped, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        views = mapped.segment.views(mapped.layout)
+        if self._uploader is None:
+            return ((name, views[name]) for name in names)
+        return self._uploader.tensors(views, ((name, self.boxes[name]) for name in names))
 
     def streamed(
         self, number: int, order: Stream, boxes: Mapping[str, Box]

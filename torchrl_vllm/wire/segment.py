@@ -7,6 +7,7 @@ import os
 import secrets
 import warnings
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ import torch
 from ..errors import NoRoomError, ResendError
 from .layout import Layout
 from .memory import check_memory
+from .pinning import Pins
 
 _HEADER = mmap.PAGESIZE
 DIRTY = 0
@@ -53,7 +55,7 @@ class Segment:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             self.data = torch.frombuffer(self._map, dtype=torch.uint8)[_HEADER:]
-        self._pinned = False
+        self._writable, self._pinned = writable, False
 
     @classmethod
     def create(cls, nbytes: int, sparse: bool = False) -> Segment:
@@ -114,10 +116,9 @@ class Segment:
             self._views = layout, {name: layout.tensor(self.data, name) for name in layout.spans}
         return self._views[1]
 
-    def pin(self) -> None:
-        """Page-lock a writable segment, so that copies to and from a GPU are asynchronous."""
-        if not self._pinned and len(self.data):
-            runtime = torch.cuda.cudart()
-            torch.cuda.check_error(runtime.cudaHostRegister(self.data.data_ptr(), len(self.data), 0))
-            weakref.finalize(self, lambda data: runtime.cudaHostUnregister(data.data_ptr()), self.data)
-            self._pinned = True
+    def pin(self, device: torch.device, ranges: Iterable[tuple[int, int]] | None = None) -> None:
+        """Page-lock these bytes, or all, for as long as this process maps them. Only the first call counts."""
+        if not self._pinned:
+            self._pinned, pins = True, Pins(self.data, device)
+            weakref.finalize(self, pins.release).atexit = False
+            pins.lock([(0, len(self.data))] if ranges is None else ranges, self._writable)

@@ -124,7 +124,7 @@ class Snapshot:
     def _copy_from_device(self, name: str, target: torch.Tensor, tensor: torch.Tensor) -> None:
         if self._stream is None or self._stream.device != tensor.device:
             self._advance(self._written)
-            self.segment.pin()
+            self.segment.pin(tensor.device)
             self._stream = torch.cuda.Stream(tensor.device)
         tensor = tensor.to(target.dtype).contiguous()
         self._add_up(name, tensor)

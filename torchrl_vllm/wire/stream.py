@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -50,6 +51,7 @@ class Boxed(torch.Tensor):
         box = (*self.box[:dim], (low - start, high - start), *self.box[dim + 1 :])
         return Boxed.of(part, box, (*self.shape[:dim], stop - start, *self.shape[dim + 1 :]))
 
+    @functools.cached_property
     def _full(self) -> torch.Tensor:
         full = self.part.new_empty(self.shape)
         full[tuple(slice(*side) for side in self.box)] = self.part
@@ -63,7 +65,7 @@ class Boxed(torch.Tensor):
             return args[0]._sliced(args[1], args[2], args[2] + args[3])
         if func is _aten.slice.Tensor and not kwargs and args[4:] in ((), (1,)):
             return args[0]._sliced(*args[1:4])
-        args, kwargs = tree_map_only(Boxed, Boxed._full, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Boxed, lambda boxed: boxed._full, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import copy
 import dataclasses
 import functools
 import os
@@ -18,7 +17,7 @@ from ..net.threads import spawn
 from ..wire import fault_points
 from ..wire.checksum import matches
 from ..wire.endpoint import Endpoint
-from ..wire.label import ADAPTER_PATH, BROKEN, STALE, Label
+from ..wire.label import BROKEN, STALE, Label
 from ..wire.layout import Manifest
 from ..wire.protocol import (
     Adopt,
@@ -32,6 +31,7 @@ from ..wire.protocol import (
     ModelInfo,
     Restore,
     Server,
+    Share,
     TensorSums,
     Watch,
     WorkerState,
@@ -63,8 +63,8 @@ class Agent(Endpoint):
         self.pristine = True
         self._worker = worker
         self._loader: Loader | None = None
-        self._adapter: adapters.MemoryAdapter | None = None
-        self._stash: tuple[Stash, dict[str, torch.Tensor]] | None = None
+        self._adapters = adapters.Adapters(worker)
+        self._stash: tuple[Stash, adapters.MemoryAdapter | None] | None = None
         self._lent_server: Server | None = None  # It gets the stash back if the trainer dies.
         self._paused_server: Server | None = None
         self._server: Server | None = None
@@ -117,6 +117,10 @@ class Agent(Endpoint):
             case Watch():  # The trainer is about to pause our server over HTTP, or has resumed it.
                 self._paused_server = request.server
                 self._server = request.server or self._server
+            case Share(slot="adapter") if self._session is not None:
+                staged = self._session.staged("adapter", request.id)
+                self._adapters.prepare(request.id, staged.segment.views(staged.layout))
+                staged.check()
             case Adopt():
                 adopted = self._compare(request.checksums) == []
                 self.loaded = request.id if adopted else self.loaded
@@ -128,8 +132,7 @@ class Agent(Endpoint):
             case Forget():
                 self.forget()
             case KeepStash():
-                adapter = copy.deepcopy(self._adapter.tensors if self._adapter else {})
-                self._stash = Stash(compat.model_of(self._worker)), adapter
+                self._stash = Stash(compat.model_of(self._worker)), self._adapters.copy_of_served()
                 self._lent_server = None if compat.rank_of(self._worker) else request.server
             case Restore():
                 adapter = self._restore(str(Label.parse(request.label)._replace(state=BROKEN)))
@@ -142,6 +145,8 @@ class Agent(Endpoint):
         loader = Loader(self._worker, Manifest.from_json(request.manifest))
         loader.keep_step = self._ballot.unanimous
         self._loader = loader
+        if self._session is not None:
+            self._session.boxes = {name: use.box for name, use in loader.plan.uses.items()}
         problem = adapters.adapter_problem(self._worker, request.adapter) if request.adapter else None
         return Agreement(dataclasses.asdict(loader.plan), problem)
 
@@ -174,8 +179,7 @@ class Agent(Endpoint):
 
     def _commit(self, session: Receiver, order: Commit, broken: str) -> None:
         """Whatever can fail without touching the model comes first."""
-        shadow = session.staged("adapter", order.adapter) if order.adapter else None
-        adapter = shadow.segment.views(shadow.layout) if shadow else {}
+        adapter = self._adapters.prepared(order.adapter) if order.adapter else None
         self._notice_foreign_weights(order)
         if order.restore:
             adapter = self._restore(broken)
@@ -186,8 +190,6 @@ class Agent(Endpoint):
         self.label = broken
         self.loaded = order.weights
         self._finish(order.label, adapter)
-        if shadow:
-            shadow.check()
         self.label = order.label
 
     def _notice_foreign_weights(self, order: Commit) -> None:
@@ -200,21 +202,21 @@ class Agent(Endpoint):
         if self._imprint.changed(but={layer for name in names for layer in plan.uses[name].layers}):
             self.forget()
 
-    def _restore(self, broken: str) -> dict[str, torch.Tensor]:
+    def _restore(self, broken: str) -> adapters.MemoryAdapter | None:
         """Returns the adapter that goes with the stash. If there is none, it has been put back before."""
         if self._stash is None:
-            return copy.deepcopy(self._adapter.tensors) if self._adapter else {}
+            return self._adapters.served
         self._touch(broken)
         self._stash[0].restore()
         adapter, self._stash, self._lent_server = self._stash[1], None, None
         return adapter
 
-    def _finish(self, label: str, adapter: dict[str, torch.Tensor]) -> None:
+    def _finish(self, label: str, adapter: adapters.MemoryAdapter | None) -> None:
         fault_points.passing("finish")
         self._imprint = self._imprint or Imprint(compat.model_of(self._worker))
         compat.drop_adapters(self._worker)
-        if Label.parse(label).adapter and not (self._adapter and self._adapter.refill(adapter)):
-            self._adapter = adapters.MemoryAdapter(self._worker, ADAPTER_PATH, adapter)
+        if Label.parse(label).adapter and adapter is not None:
+            self._adapters.serve(adapter)
 
     def _touch(self, broken: str) -> None:
         self.forget()
@@ -226,14 +228,14 @@ class Agent(Endpoint):
         incremental = self._ballot.unanimous(order.base is not None and order.base == self.loaded)
         names = self._loader.plan.with_whole_layers(order.changed if incremental else None)
         self._touch(broken)
-        self._loader.load(names, ((name, shadow.tensor(name)) for name in names), session.tick)
+        self._loader.load(names, session.staged_tensors(shadow, names), session.tick)
         shadow.check()  # A worker that froze half-way may have read on in a later version.
 
     def _load_stream(self, session: Receiver, order: Commit, broken: str) -> None:
         assert self._loader is not None and order.weights is not None and order.stream is not None
         if order.base not in (None, self.loaded):
             raise ResendError("the stream leaves out layers that this worker lacks")
-        boxes = {name: self._loader.plan.uses[name].box for name in order.stream.names}
+        boxes = {name: session.boxes[name] for name in order.stream.names}
         tensors = session.streamed(order.weights, order.stream, boxes)
         self._touch(broken)
         self._loader.load(boxes, tensors, session.tick)

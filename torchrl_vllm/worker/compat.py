@@ -9,7 +9,6 @@ import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -153,15 +152,17 @@ def _optional(module: str, name: str) -> Any:
 @contextlib.contextmanager
 def loading(worker: Worker) -> Iterator[None]:
     """Around ``load_weights``. Some models demand a whole checkpoint unless they know of an update."""
-    lifecycle = _optional("vllm.model_executor.model_loader.reload", "lifecycle")
+    reload = importlib.import_module("vllm.model_executor.model_loader.reload")
     with current_config(worker), contextlib.ExitStack() as stack:
-        if lifecycle is not None:
-            stack.enter_context(mock.patch.object(lifecycle, "_weight_update_active", True))
+        if hasattr(reload, "weight_update_active"):
+            nothing = _Layers([])  # An update of the model itself would want every parameter.
+            reload.start_reload(nothing)
+            stack.callback(reload.finish_reload, nothing, worker.vllm_config.model_config, worker.device)
         yield
 
 
 def borrowing_kv_cache(worker: Worker, is_empty: bool) -> contextlib.AbstractContextManager[None]:
-    """vLLM 0.35 gives the whole GPU to its cache, and lends it back for an update if it holds nothing."""
+    """From 0.35 on, vLLM gives the whole GPU to its cache, and lends it back for an update if it holds nothing."""
     lend = _optional("vllm.v1.worker.extensible_kv_cache", "kv_cache_lent_for_weight_update")
     if lend is None:
         return contextlib.nullcontext()
@@ -289,7 +290,7 @@ def unsupported(worker: Worker) -> list[str]:
             "Start it without enable_eplb"
         )
     connector = get_kv_transfer_group() if has_kv_transfer_group() else None
-    for each in getattr(connector, "_connectors", [connector]) if connector else ():
+    for each in getattr(connector, "sub_connectors", [connector]) if connector else ():
         kind = type(each)
         # NIXL hands a request's blocks to another engine, and keeps none.
         if kind.reset_cache is KVConnectorBase_V1.reset_cache and not kind.__name__.startswith("Nixl"):

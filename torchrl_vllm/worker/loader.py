@@ -87,7 +87,7 @@ class Loader:
             compat.model_of(self._worker).load_weights(feed())
             for layer in reload.unfinished:
                 finish(layer)
-        if torch.accelerator.is_available():
+        if self._worker.device.type != "cpu":  # The copies have read their source, and other streams are done.
             torch.accelerator.synchronize()
 
 

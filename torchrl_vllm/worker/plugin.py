@@ -7,12 +7,15 @@ import json
 from ..net import process
 from ..net.messages import Json
 from ..wire.label import WORKER_METHOD
-from . import compat
+from . import compat, internals
 
 
 def _call(worker: object, message: str) -> Json:
+    from ..wire.protocol import VERSION, WorkerState
     from .agent import agent_of
 
+    if refusal := internals.refusal(worker):
+        return WorkerState(None, protocol=VERSION, unfit=refusal)._asdict()
     return agent_of(worker).call(json.loads(message))
 
 

@@ -145,10 +145,10 @@ class Reload:
     def _check(self) -> None:
         if not self._found:
             return
-        lost = torch.cat([values for _, values in self._found]).isnan().tolist()
-        sources = [source for names, _ in self._found for source in names]
-        if any(lost):
+        lost = torch.cat([values for _, values in self._found]).isnan()
+        if lost.any():
+            sources = [source for names, _ in self._found for source in names]
             raise SyncError(
-                f"{sources[lost.index(True)]} did not reach the engine's parameters, although its loader "
+                f"{sources[lost.tolist().index(True)]} did not reach the engine's parameters, although its loader "
                 "took it. Report this model; until then, restart the engine from a checkpoint."
             )

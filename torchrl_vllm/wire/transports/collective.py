@@ -106,7 +106,6 @@ class Group:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timedelta(days=365)
         options.config.blocking = 0
-        self._stream = torch.cuda.Stream(self.device)
         with mock.patch.dict(os.environ, _NO_WATCHDOG):
             self._backend = dist.ProcessGroupNCCL(store, self.rank, self._size, options)
         # NCCL connects in its first operation. That must happen here, under the deadline and before any pause.
@@ -122,10 +121,9 @@ class Group:
             if self.device.type == "cpu":
                 self._backend.broadcast([data], options).wait()
                 return
-            self._stream.wait_stream(torch.cuda.current_stream(self.device))
-            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            # NCCL's own stream waits for the current one, and we wait for NCCL's.
+            with torch.cuda.device(self.device):
                 self._await(self._backend.broadcast([data], options))
-                self._stream.synchronize()
 
     def _await(self, work: dist.Work) -> None:
         deadline = time.monotonic() + self._timeout

@@ -1,0 +1,71 @@
+"""With ``worker_extension_cls="simulated_gpu.worker.Extension"``, each of our calls to a worker finds it on a GPU.
+
+vLLM's own steps run on the CPU as ever, on the same memory. Worker N has ``cuda:N+1``, so that a thread which never
+chose its device shows, unless ``TORCHRL_VLLM_FIRST_GPU`` names another for the first.
+"""
+
+import functools
+import os
+import types
+from unittest import mock
+
+import gpu_layout
+import torch
+
+from torchrl_vllm.worker import agent, compat
+
+from . import memory, runtime, streams
+
+_agent_of, _commit, _prepare, _swap_in = agent.agent_of, agent.Agent.commit, compat.prepare, compat.swap_in
+_installed = runtime.installed()
+pauses = []
+
+
+def _as_on_the_cpu(function):
+    """The CPU's kernels still need what we do for them."""
+
+    def run(worker, *arguments):
+        with mock.patch.object(worker, "device", torch.device("cpu")):
+            return function(worker, *arguments)
+
+    return run
+
+
+def _call(worker, message):
+    device = torch.device("cuda", int(os.environ.get("TORCHRL_VLLM_FIRST_GPU", 1)) + worker.rank)
+    with runtime.simulating(install=False), mock.patch.object(worker, "device", device):
+        torch.cuda.set_device(device)
+        runtime.declare(compat.model_of(worker), device.index)
+        return _agent_of(worker).call(message)
+
+
+def _counted_commit(self, *arguments):
+    before = memory.traffic.copy()
+    _commit(self, *arguments)
+    assert not streams.unfinished(), "The engine would go on while another stream still writes its weights."
+    pauses.append(dict(memory.traffic - before))
+
+
+class Extension:
+    def last_pause(self):
+        """The bytes that moved in it, and the devices on which this worker has a context."""
+        return pauses[-1], sorted(memory.contexts)
+
+    def repack_on_another_stream(self):
+        """As some of the GPU's kernel libraries do."""
+        layer = compat.model_of(self).model.layers[0].mlp.down_proj
+        method = getattr(layer, "base_layer", layer).quant_method
+
+        def process(layer, process=method.process_weights_after_loading):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.zeros(1, device="cuda")
+            process(layer)
+
+        method.process_weights_after_loading = process
+
+
+gpu_layout.install()
+_installed.__enter__()
+agent.agent_of = lambda worker: types.SimpleNamespace(call=functools.partial(_call, worker))
+agent.Agent.commit = _counted_commit
+compat.prepare, compat.swap_in = _as_on_the_cpu(_prepare), _as_on_the_cpu(_swap_in)

@@ -1,0 +1,71 @@
+"""From a staged version to a worker's GPU. All the host's work is done before the engine pauses.
+
+Each worker pins the bytes that it reads. A slice of columns, as a row-parallel layer takes, lies in a piece for each
+row: torch would first gather those on the host, so they are packed beforehand into memory of the worker's own.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+
+from ..errors import NoRoomError
+from .layout import Box, Layout, Spec
+from .segment import Segment
+from .stream import Boxed
+
+logger = logging.getLogger("torchrl_vllm")
+
+
+def _part(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    return tensor[tuple(slice(*side) for side in box)]
+
+
+class Uploader:
+    """Holds the packed slices of the version that it prepared last."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._layout, self._memory = Layout([]), Segment.create(1)
+        self._packed: dict[tuple[str, Box], torch.Tensor] = {}
+
+    def prepare(self, segment: Segment, layout: Layout, boxes: Mapping[str, Box]) -> None:
+        """While the engine generates."""
+        self._packed = {}
+        if not segment.data.is_cpu:
+            return
+        views = segment.views(layout)
+        parts = {name: _part(views[name], box) for name, box in boxes.items()}
+        scattered = {name: part for name, part in parts.items() if not part.is_contiguous()}
+        segment.pin(self._device, [layout.bytes_around(n, boxes[n]) for n in boxes if n not in scattered])
+        if scattered and self._make_room(scattered):
+            places = self._memory.views(self._layout)
+            self._packed = {(name, boxes[name]): places[name].copy_(part) for name, part in scattered.items()}
+
+    def _make_room(self, parts: Mapping[str, torch.Tensor]) -> bool:
+        layout = Layout(Spec.of(name, part.dtype, part.shape) for name, part in parts.items())
+        if layout != self._layout:
+            try:
+                self._layout, self._memory = layout, Segment.create(layout.nbytes)
+            except NoRoomError:
+                logger.warning(
+                    "There are no %.1f GB of host memory to pack this worker's slices in, so it pauses for longer.",
+                    layout.nbytes / 1e9,
+                )
+                return False
+            self._memory.pin(self._device)
+        return True
+
+    def tensors(
+        self, views: Mapping[str, torch.Tensor], boxes: Iterable[tuple[str, Box]]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each has its box on the GPU, in the order of the current stream. Wait for that before the host's bytes change."""
+        for name, box in boxes:
+            part = self._packed.get((name, box), _part(views[name], box))
+            try:
+                part = part.to(self._device, non_blocking=True)
+            except torch.OutOfMemoryError:
+                logger.debug("The GPU has no room for a copy of %s, so its loader reads it from the host.", name)
+            yield name, Boxed.of(part, box, views[name].shape)
