@@ -1,9 +1,10 @@
 """Whether ``torchrl-vllm train`` learns, seed by seed, also while its processes are killed.
 
-    python benchmarks/learning.py [--seeds 0 1 2] [--kills] [--output_dir DIR] [train's own flags]
+    python benchmarks/learning.py [--seeds 0 1 2] [--kills] [--rounded] [--output_dir DIR] [train's own flags]
 
 Prints a JSON line for each seed. With ``--kills``, which needs ``--mode async``, the replay node, a collector
-and an engine are each killed once on the way.
+and an engine are each killed once on the way. With ``--rounded``, the engines and the forward pass have weights
+that are rounded to bfloat16, as on a GPU.
 """
 
 import argparse
@@ -53,16 +54,9 @@ def quarters(lines):
     return [statistics.fmean(line["reward"] for line in part) for part in (lines[:size], lines[-size:])]
 
 
-def run(folder, seed, kills, flags):
-    command = [
-        sys.executable,
-        "-m",
-        "torchrl_vllm",
-        "train",
-        *flags,
-        f"--seed={seed}",
-        f"--output_dir={folder}",
-    ]
+def run(folder, seed, kills, flags, rounded=False):
+    program = [Path(__file__).with_name("rounded_training.py")] if rounded else ["-m", "torchrl_vllm"]
+    command = [sys.executable, *program, "train", *flags, f"--seed={seed}", f"--output_dir={folder}"]
     start = time.monotonic()
     with subprocess.Popen(command, stdout=sys.stderr) as process, contextlib.ExitStack() as stack:
         stack.callback(process.terminate)
@@ -74,6 +68,7 @@ def run(folder, seed, kills, flags):
         "seed": seed,
         **json.loads((folder / "summary.json").read_text()),
         "quarters": [round(reward, 2) for reward in quarters(lines)],
+        "changed_share": round(statistics.median(line.get("changed_share", 0) for line in lines), 4),
         "most_staleness": max(line["staleness"] for line in lines),
         "step_seconds": round(statistics.median(line["seconds"] for line in lines), 1),
         "seconds": round(time.monotonic() - start),
@@ -86,9 +81,10 @@ if __name__ == "__main__":
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--kills", action="store_true")
+    parser.add_argument("--rounded", action="store_true")
     parser.add_argument("--output_dir", help="keep the runs here")
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         for seed in options.seeds:
             folder = Path(options.output_dir or scratch) / f"seed-{seed}"
-            print(json.dumps(run(folder, seed, options.kills, flags)), flush=True)
+            print(json.dumps(run(folder, seed, options.kills, flags, options.rounded)), flush=True)

@@ -53,7 +53,9 @@ def is_pinned(tensor):
     for first, last in list(registered.items()):
         if first <= start < last:
             if stop > last:
-                raise RuntimeError("CUDA error: invalid argument (a copy runs past the end of a pinned range)")
+                raise RuntimeError(
+                    "CUDA error: invalid argument (a copy runs past the end of a pinned range)"
+                )
             return True
     return hasattr(storage_of(tensor), "pinned")
 

@@ -129,7 +129,9 @@ def _copy(target, source, non_blocking=False):
         is_direct = is_dense and target.dtype == source.dtype
         is_pinned = is_direct and memory.is_pinned(host)
         traffic["host to host"] += 0 if is_direct else host.nbytes
-        traffic[f"{'pinned' if is_pinned else 'pageable'} to {'device' if ends[0] else 'host'}"] += host.nbytes
+        traffic[f"{'pinned' if is_pinned else 'pageable'} to {'device' if ends[0] else 'host'}"] += (
+            host.nbytes
+        )
         non_blocking = non_blocking and is_pinned
     moment = stream.launch(list(filter(None, ends[1:])), list(filter(None, ends[:1])))
     if None not in ends:
@@ -175,7 +177,11 @@ def _run(function, arguments, options):
     for tensor in checked:
         if mark_of(tensor) is UNDECIDED:
             place(tensor, index)
-        elif where(tensor) != index and storage_of(tensor) is not None and (tensor.ndim or allocation_of(tensor)):
+        elif (
+            where(tensor) != index
+            and storage_of(tensor) is not None
+            and (tensor.ndim or allocation_of(tensor))
+        ):
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {function} found cuda:{index} and {tensor.device}"
             )

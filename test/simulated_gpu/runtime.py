@@ -74,11 +74,14 @@ def _on_the_cpu(real):
     def rename(value):
         return "cpu" if isinstance(value, str) and value == "cuda" else value
 
-    return lambda *arguments, **options: real(*map(rename, arguments), **{k: rename(v) for k, v in options.items()})
+    return lambda *arguments, **options: real(
+        *map(rename, arguments), **{k: rename(v) for k, v in options.items()}
+    )
 
 
 def _replacements():
-    wrapper, start, backward = torch.Tensor._make_wrapper_subclass, threading.Thread.start, torch.autograd._engine_run_backward
+    wrapper, start = torch.Tensor._make_wrapper_subclass, threading.Thread.start
+    backward = torch.autograd._engine_run_backward
 
     def start_inside(thread):
         thread.run = _inside()(thread.run)
@@ -96,11 +99,16 @@ def _replacements():
         "synchronize": streams.synchronize,
         "empty_cache": lambda: None,
     }
-    yield torch.accelerator, shared | {"current_accelerator": lambda check_available=False: torch.device("cuda")}
+    yield (
+        torch.accelerator,
+        shared | {"current_accelerator": lambda check_available=False: torch.device("cuda")},
+    )
     yield (
         torch.cuda,
         shared
-        | dict.fromkeys(("memory_allocated", "memory_reserved", "max_memory_allocated"), lambda device=None: 0)
+        | dict.fromkeys(
+            ("memory_allocated", "memory_reserved", "max_memory_allocated"), lambda device=None: 0
+        )
         | {
             "is_initialized": lambda: True,
             "is_current_stream_capturing": lambda: False,
@@ -114,7 +122,10 @@ def _replacements():
             "cudart": Runtime,
         },
     )
-    yield torch, {name: _on_the_cpu(getattr(torch, name)) for name in ("is_autocast_enabled", "get_autocast_dtype")}
+    yield (
+        torch,
+        {name: _on_the_cpu(getattr(torch, name)) for name in ("is_autocast_enabled", "get_autocast_dtype")},
+    )
     yield torch.autocast, {"__init__": _on_the_cpu(torch.autocast.__init__)}
     yield torch.autograd, {"_engine_run_backward": backward_inside}
     yield torch.UntypedStorage, {"_share_cuda_": export, "_new_shared_cuda": imported}

@@ -88,7 +88,9 @@ class Stream:
         memory.contexts.add(self.device.index)
         with _lock:
             if any(read.written and not self.follows(*read.written) for read in reads):
-                raise RuntimeError("A kernel reads what another stream writes, without waiting for that stream.")
+                raise RuntimeError(
+                    "A kernel reads what another stream writes, without waiting for that stream."
+                )
             for allocation in (*reads, *writes):
                 while allocation.arriving:
                     allocation.arriving[0].land()

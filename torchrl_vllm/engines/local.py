@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import json
+import logging
 import os
 import secrets
 from collections.abc import Mapping
@@ -17,9 +18,11 @@ from ..errors import EngineError, require
 from ..net.channel import LOOPBACK
 from ..net.process import Child, ChildError
 from ..net.ray import RayChild
-from . import placement
+from . import budget, placement
 from .base import Engine
 from .hosted import HostedBackend
+
+logger = logging.getLogger("torchrl_vllm")
 
 # A launcher's variables describe the trainer's process group, and vLLM would take them for its own.
 _LAUNCHER_VARIABLES = ("TORCHELASTIC_USE_AGENT_STORE",)
@@ -34,7 +37,7 @@ def engine_defaults(model: str, ranks: int, eager: bool = True) -> tuple[dict[st
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     }
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_available() and not placement.other_accelerator():
         # bfloat16 is several times slower than float32 on processors without native support.
         options |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 512 << 20}
         options["max_model_len"] = _short_context(model)
@@ -55,14 +58,12 @@ def _short_context(model: str) -> int:
         return -1
 
 
-def launch(
-    model: str,
-    env: Mapping[str, str] | None,
-    host: str,
-    options: dict[str, Any],
-    gpus_for: contextlib.ExitStack | None,
-) -> Child:
-    """Start vLLM's process. Its GPUs are chosen here and held until ``gpus_for`` ends, unless that is None."""
+def ranks_of(options: Mapping[str, Any]) -> int:
+    return options["tensor_parallel_size"] * options.get("pipeline_parallel_size", 1)
+
+
+def launch(model: str, env: Mapping[str, str] | None, host: str, options: dict[str, Any]) -> Child:
+    """Start vLLM's process."""
     require("vllm", "vllm")
     if not importlib.metadata.entry_points(group="vllm.general_plugins", name="torchrl_vllm"):
         raise EngineError("vLLM cannot find our plug-in. Install the package: pip install -e .")
@@ -71,18 +72,28 @@ def launch(
             "A LocalEngine is one replica. Start several, or use vllm serve --data-parallel-size "
             "with an HTTPEngine."
         )
-    ranks = options["tensor_parallel_size"] * options.get("pipeline_parallel_size", 1)
-    defaults, variables = engine_defaults(model, ranks, options.get("enforce_eager", True))
+    if other := placement.other_accelerator():
+        logger.warning(
+            "This host has an accelerator of the type %s. The engine gets vLLM's own defaults for it, and we choose "
+            "neither its devices nor its share of their memory. Run `torchrl-vllm check` before you rely on it.",
+            other,
+        )
+    defaults, variables = engine_defaults(model, ranks_of(options), options.get("enforce_eager", True))
     variables |= dict.fromkeys(_LAUNCHER_VARIABLES, "False")
     variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
     defaults["seed"] = secrets.randbelow(2**31)  # vLLM's is 0, which makes all engines draw alike.
-    if torch.cuda.is_available() and gpus_for is not None:
-        gpus, shared = gpus_for.enter_context(placement.placed(ranks, variables.get("CUDA_VISIBLE_DEVICES")))
-        variables.setdefault("CUDA_VISIBLE_DEVICES", ",".join(gpus))
-        if shared:
-            defaults["gpu_memory_utilization"] = placement.SHARED_BUDGET
+    for source in (os.environ, env or {}):
+        if (gpus := placement.named_in(source)) is not None:
+            variables |= placement.showing(gpus)
     arguments = {"host": host, "options": {**defaults, **options, "model": model}}
     return Child("torchrl_vllm.worker.service:run_engine", arguments, variables, keep_log=True)
+
+
+def fitted(model: str, options: dict[str, Any], gpus: list[str]) -> dict[str, Any]:
+    """The options for an engine that shares these GPUs."""
+    if memory := placement.memory_of(gpus):
+        return budget.beside_others(model, options, *memory) | options
+    return {"gpu_memory_utilization": budget.USUAL_SHARE} | options
 
 
 def await_address(child: Child | RayChild, model: object, timeout: float) -> str:
@@ -104,8 +115,8 @@ class LocalEngine(Engine):
         timeout: Seconds without progress after which a call fails.
         startup_timeout: Seconds that vLLM may take to start.
         **options: Passed to ``vllm.LLM``. Without a GPU, the defaults are float32, eager mode and a
-            512 MiB cache. On a GPU that it shares, ``gpu_memory_utilization`` defaults to 0.3. ``seed``
-            defaults to a random one.
+            512 MiB cache. On a GPU that it shares, it gets 30% or what its weights and a short
+            context need, and the longest context that fits. ``seed`` defaults to a random one.
 
     Attributes:
         pid: The engine's process id.
@@ -123,9 +134,16 @@ class LocalEngine(Engine):
         startup_timeout: float = 1800.0,
         **options: Any,
     ) -> None:
-        with contextlib.ExitStack() as stack:
-            options["tensor_parallel_size"] = tensor_parallel_size
-            child = launch(os.fspath(model), env, host, options, stack)
+        model, env = os.fspath(model), dict(env or {})
+        options["tensor_parallel_size"] = tensor_parallel_size
+        with contextlib.ExitStack() as stack, contextlib.ExitStack() as starting:
+            if torch.cuda.is_available():
+                named = placement.named_in(env)
+                gpus, shared = stack.enter_context(placement.placed(ranks_of(options), named))
+                starting.enter_context(placement.starting_alone(gpus, startup_timeout))
+                env |= placement.showing(",".join(gpus) if named is None else named)
+                options = fitted(model, options, gpus) if shared else options
+            child = launch(model, env, host, options)
             address = await_address(child, model, startup_timeout)
             stack.callback(child.close)
             self.pid: int = child.pid

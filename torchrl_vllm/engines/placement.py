@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import logging
 import os
+import socket
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-# Of a GPU's memory. Left alone, vLLM takes nearly all of it.
-SHARED_BUDGET = 0.3
+logger = logging.getLogger("torchrl_vllm")
 
 _engines: collections.Counter[str] = collections.Counter()  # On each GPU, those that this process started.
 _lock = threading.Lock()
@@ -25,8 +27,28 @@ class Placement(NamedTuple):
     shared: bool
 
 
+def other_accelerator() -> str | None:
+    """Its type, on a host that has one but no CUDA or ROCm device."""
+    found = None if torch.cuda.is_available() else torch.accelerator.current_accelerator(check_available=True)
+    return None if found is None else found.type
+
+
+def _visibility_variables() -> tuple[str, ...]:
+    """ROCm reads the first before the second, and vLLM refuses to start if they differ."""
+    return ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if torch.version.hip else ("CUDA_VISIBLE_DEVICES",)
+
+
+def named_in(env: Mapping[str, str]) -> str | None:
+    return next((env[name] for name in _visibility_variables() if name in env), None)
+
+
+def showing(gpus: str) -> dict[str, str]:
+    """The environment in which a process sees just these."""
+    return dict.fromkeys(_visibility_variables(), gpus)
+
+
 def visible_gpus() -> list[str]:
-    named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    named = (named_in(os.environ) or "").split(",")
     return [
         named[i].strip() if i < len(named) and named[i] else str(i) for i in range(torch.cuda.device_count())
     ]
@@ -55,7 +77,7 @@ def choose(
 
 @contextlib.contextmanager
 def placed(ranks: int, named: str | None) -> Iterator[Placement]:
-    """Holds GPUs for an engine. ``named`` is the user's CUDA_VISIBLE_DEVICES for it."""
+    """Holds GPUs for an engine. ``named`` is the user's own list of them."""
     with _lock:
         candidates = visible_gpus() if named is None else [g.strip() for g in named.split(",") if g][:ranks]
         placement = choose(candidates, trainer_gpus(), _engines, ranks)
@@ -65,3 +87,39 @@ def placed(ranks: int, named: str | None) -> Iterator[Placement]:
     finally:
         with _lock:
             _engines.subtract(placement.gpus)
+
+
+def memory_of(gpus: Sequence[str]) -> tuple[int, int] | None:
+    """The free and the total bytes of the fullest of them. None if this process sees none."""
+    visible = visible_gpus()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    return min((torch.cuda.mem_get_info(visible.index(gpu)) for gpu in gpus if gpu in visible), default=None)
+
+
+@contextlib.contextmanager
+def starting_alone(gpus: Sequence[str], timeout: float) -> Iterator[None]:
+    """vLLM measures its use over the whole device, so engines that start together are charged for each other.
+
+    The lock is a socket's name. It holds among all processes of this host, leaves no file, and ends with its holder.
+    """
+    deadline = time.monotonic() + timeout
+    with contextlib.ExitStack() as stack:
+        for gpu in sorted(gpus):
+            lock = stack.enter_context(socket.socket(socket.AF_UNIX))
+            while not _could_bind(lock, f"\0torchrl-vllm-starting-on-{gpu}"):
+                if time.monotonic() > deadline:
+                    logger.warning(
+                        "Another engine is still starting on GPU %s. This one starts beside it.", gpu
+                    )
+                    break
+                time.sleep(0.1)
+        yield
+
+
+def _could_bind(lock: socket.socket, name: str) -> bool:
+    try:
+        lock.bind(name)
+    except OSError:
+        return False
+    return True

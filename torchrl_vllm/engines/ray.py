@@ -89,8 +89,10 @@ def _built_for_gpus() -> bool:
     return True  # Only the workers have it.
 
 
-def _launch(model: str, options: dict[str, Any]) -> Child:
-    return local.launch(model, options.pop("env", None), node_address(), options, None)
+def _launch(model: str, options: dict[str, Any], shared: bool) -> Child:
+    """In the actor, which sees only the GPUs that Ray has given it."""
+    options = local.fitted(model, options, placement.visible_gpus()) if shared else options
+    return local.launch(model, options.pop("env", None), node_address(), options)
 
 
 class RayEngine(Engine):
@@ -138,15 +140,17 @@ class RayEngine(Engine):
         )
         if not fits and is_private():
             raise EngineError(f"No node of this Ray cluster has {bundle}. Lower num_cpus or the TP size.")
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, contextlib.ExitStack() as starting:
             strategy: Any = "DEFAULT"
+            shared = False
             if any(bundle.values()):
                 group, shared = _reserve(bundle, startup_timeout, stack)
-                if shared:
-                    options.setdefault("gpu_memory_utilization", placement.SHARED_BUDGET)
                 strategy = PlacementGroupSchedulingStrategy(group)
+            if num_gpus % 1:  # Ray puts several such engines on one GPU, and does not say which.
+                shared = True
+                starting.enter_context(placement.starting_alone(["of Ray's"], startup_timeout))
             launch = functools.partial(
-                _launch, model, {**options, "tensor_parallel_size": tensor_parallel_size}
+                _launch, model, {**options, "tensor_parallel_size": tensor_parallel_size}, shared
             )
             child = RayChild(
                 launch, num_cpus=bundle["CPU"], num_gpus=bundle["GPU"], scheduling_strategy=strategy

@@ -42,9 +42,12 @@ class GRPOTrainer(trl.GRPOTrainer):
         engines: Any,
         **options: Any,
     ) -> None:
-        if args is not None:
-            args = copy.copy(args)
-            args.use_vllm = False  # Or TRL would start a vLLM of its own, or wait for its server.
+        if args is None:
+            name = model if isinstance(model, str) else model.config.name_or_path
+            args = trl.GRPOConfig(f"{name.split('/')[-1]}-GRPO")  # As TRL names it.
+        args = copy.copy(args)
+        args.use_vllm = False  # Or TRL would start a vLLM of its own, or wait for its server.
+        _keep_to_one_gpu(args, loads_a_model=isinstance(model, str) or bool(args.beta))
         super().__init__(model, reward_funcs, args, *more, **options)
         # From here on TRL takes the path of a vLLM beside it that all processes share. There it corrects the
         # log-probabilities, and asks that vLLM how long a conversation may grow.
@@ -63,6 +66,18 @@ class GRPOTrainer(trl.GRPOTrainer):
     def evaluation_loop(self, *args: Any, **options: Any) -> Any:
         with self.vllm_generation.connected():
             return super().evaluation_loop(*args, **options)
+
+
+def _keep_to_one_gpu(args: trl.GRPOConfig, loads_a_model: bool) -> None:
+    """A lone process would spread its models over all GPUs that it sees, those that engines have filled too."""
+    if args.n_gpu <= 1:
+        return
+    if loads_a_model:
+        args.model_init_kwargs = {
+            "device_map": {"": args.device.index or 0},
+            **(args.model_init_kwargs or {}),
+        }
+    args._n_gpu = 1  # As transformers does for a model that is placed by a map. TRL refuses any other count.
 
 
 class _Generation:

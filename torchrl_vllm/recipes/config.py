@@ -17,7 +17,7 @@ import yaml
 
 from ..errors import ConfigError, require
 from ..textfiles import nearest, parse_yaml, read_yaml
-from .keys import Config
+from .keys import DEMO_LR, Config
 
 _FREE = "engine.options."
 _TEMPLATE = "rollout.chat_template_kwargs."
@@ -149,7 +149,8 @@ def _parse_flag(key: str, text: str) -> Any:
 def make_config(*layers: Mapping[str, Any]) -> Config:
     """The defaults, overridden by each layer in turn. Keys may be nested or dotted."""
     config, hints = Config(), dict(keys())
-    for key, value in (item for layer in layers for item in _flatten(layer)):
+    given = [item for layer in layers for item in _flatten(layer)]
+    for key, value in given:
         if key.startswith(_FREE):
             config.engine.options[key.removeprefix(_FREE)] = _engine_option(key, value)
             continue
@@ -160,6 +161,8 @@ def make_config(*layers: Mapping[str, Any]) -> Config:
             raise _no_such_key(key)
         section, _, name = key.rpartition(".")
         setattr(getattr(config, section) if section else config, name, _convert(key, value, hints[key]))
+    if config.prompts is None and not config.agent and "optimizer.lr" not in dict(given):
+        config.optimizer.lr = DEMO_LR
     if config.rollout.samples_per_prompt < 2:
         raise ConfigError("rollout.samples_per_prompt must be at least 2: GRPO compares a prompt's samples.")
     if config.held_out >= 1:

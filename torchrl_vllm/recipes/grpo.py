@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 
 from .. import SyncReport, vLLMRemoteWeightUpdater
@@ -18,7 +19,7 @@ from ..disk import explaining_full_disk
 from ..errors import loading_model, require
 from ..net.messages import Json
 from ..trainer.export import save_merged
-from . import memory, metrics
+from . import memory, metrics, sharing
 from .config import make_config
 from .keys import Config
 from .leader import Leader
@@ -76,13 +77,14 @@ class Run:
             self._tokenizer = AutoTokenizer.from_pretrained(config.model)
         self._on_first(lambda first: first.read_position(self._tokenizer))
         # First, so that the model is in the cache by the time the engines look for it.
-        self._learner = Learner(self._fitted(), ranks.device)
+        self._plan = self._planned()
+        self._learner = Learner(self._plan.choice.applied_to(config), ranks.device)
         self._on_first(lambda first: first.outputs.check_resumable("layout", self._learner.layout))
         resumed = leader.outputs.resumed if leader else {}
         self._resumed: Json = ranks.from_first({key: resumed[key] for key in resumed.keys() - {"position"}})
         if self._resumed["step"]:
             self._learner.load(Path(config.output_dir, self._resumed["folder"]))
-        self._on_first(Leader.start)
+        self._on_first(lambda first: first.start(self._plan.engine_options))
         in_flight = config.sync.in_flight
         self._updater = stack.enter_context(
             vLLMRemoteWeightUpdater(
@@ -97,21 +99,35 @@ class Run:
             )
         )
         self._version, self._sync_seconds = 0, 0.0
+        self._changed: float | None = None
         self._syncing: Future[SyncReport] | None = None
 
-    def _fitted(self) -> Config:
-        """All ranks take the first's choice, which goes by the one with the least memory."""
+    def _planned(self) -> sharing.Plan:
+        """All ranks take the first's plan, which goes by the one with the least memory."""
         config, ranks, sharding = self._config, self._ranks, sharding_of(self._config)
-        room = min(memory.Room(*own) for own in ranks.from_each(list(memory.room_on(config, ranks.device))))
+        on_gpu = ranks.device.type == "cuda"
+        own = (
+            [torch.cuda.get_device_properties(ranks.device).total_memory]
+            if on_gpu
+            else memory.room_on_host(config)
+        )
+        least = min(ranks.from_each(list(own)))
 
-        def choose() -> memory.Choice:
+        def plan() -> Json:
             assert self._leader is not None
-            bfloat16 = uses_bfloat16(config, ranks.device)
+            bfloat16, lengths = uses_bfloat16(config, ranks.device), self._leader.lengths()
             needs = memory.needs_of(config, sharding, ranks.count, ranks.device.type, bfloat16)
-            return memory.choose(config, needs, room, self._leader.lengths(), ranks.count)
+            if on_gpu:
+                engines = sharing.engines_beside_a_rank(config)
+                made = sharing.plan(config, needs, least[0], lengths, ranks.count, engines)
+            else:
+                made = sharing.Plan(
+                    memory.choose(config, needs, memory.Room(*least), lengths, ranks.count), {}
+                )
+            return {**made._asdict(), "choice": list(made.choice)}
 
-        tokens, checkpointing = ranks.from_first(list(ranks.on_first(choose) or ()))
-        return memory.Choice(tokens, bool(checkpointing)).applied_to(config)
+        made = ranks.from_first(ranks.on_first(plan) or {})
+        return sharing.Plan(memory.Choice(*made["choice"]), made["engine_options"], made["sleeps"])
 
     def _on_first(self, work: Callable[[Leader], object]) -> None:
         self._ranks.on_first(lambda: self._leader and work(self._leader))
@@ -130,7 +146,7 @@ class Run:
         ):  # A sweep counts a trial's steps from the start.
             report(earlier)
         if config.sync.enabled:
-            self._synced(self._updater.push_weights())
+            self._push()
         if not done:
             before = self._evaluate(0, "before training")
         else:  # Format 1 kept only the mean reward.
@@ -175,6 +191,10 @@ class Run:
                 line |= described
                 if not self._config.sync.enabled:  # The engines stay on the version that they had.
                     version = line["weight_version"]
+                if (
+                    self._plan.sleeps
+                ):  # The other ranks are still waiting for their rows. The sync wakes them.
+                    leader.put_engines_to_sleep()
             own, version = list(map(self._ranks.deal_rows, minibatches)), self._ranks.from_first(version)
         with self._timed("train"):
             line |= self._learner.step(own, step, version)
@@ -183,6 +203,10 @@ class Run:
             leader.check_gap(fresh_gap, step, self._learner.bfloat16, self._ranks.device.type == "cuda")
         with self._timed("sync"):
             self._sync(step)
+        if self._changed is not None:  # In async mode, that of the sync before.
+            line["changed_share"] = self._changed
+            if leader:
+                leader.check_rounding(line)
         return {**line, "sync_seconds": self._sync_seconds, "seconds": time.time() - began}
 
     def _sync(self, step: int) -> None:
@@ -192,16 +216,23 @@ class Run:
             self._syncing.add_done_callback(functools.partial(self._after_background_sync, step))
             self._version += 1
         elif self._config.sync.enabled:
-            self._synced(self._updater.push_weights())
+            self._push()
+
+    def _push(self) -> None:
+        self._synced(report := self._updater.push_weights())
+        self._note(report)
 
     def _finish_sync(self) -> None:
         if self._syncing is not None:
             report, self._syncing = self._syncing.result(), None
-            self._version, self._sync_seconds = report.version, report.seconds
+            self._synced(report)
 
     def _synced(self, report: SyncReport) -> None:
-        self._version, self._sync_seconds = report.version, report.seconds
-        self._note(report)
+        self._version, self._sync_seconds, self._changed = (
+            report.version,
+            report.seconds,
+            report.changed_share,
+        )
 
     def _after_background_sync(self, step: int, future: Future[SyncReport]) -> None:
         if self._leader and future.exception() is None:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
+# The demo has a dozen steps. At the usual rate they add up to less than bfloat16 can show in most of its weights.
+DEMO_LR = 3e-5
 
 
 def _key(default: T, meaning: str, may_be_zero: bool = False) -> T:
@@ -62,7 +64,7 @@ class Evaluation:
 
 @dataclass
 class Optimizer:
-    lr: float = _key(1e-5, "AdamW's learning rate", True)
+    lr: float = _key(1e-5, f"AdamW's learning rate; {DEMO_LR:g} for the built-in task", True)
     warmup_steps: int = _key(0, "steps over which the learning rate rises to lr", True)
     schedule: Literal["constant", "linear", "cosine"] = _key(
         "constant", "how it then falls until the last step"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import statistics
 import time
 from concurrent.futures import Future
 from pathlib import Path
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("torchrl_vllm")
 _FEWEST_FAILURES = 32  # In a row, before the agent is taken for broken.
+_STEPS_TO_JUDGE, _FEWEST_CHANGES = 3, 0.2  # The second is for each value, in a whole run.
 
 
 class Leader:
@@ -47,7 +49,8 @@ class Leader:
         self.outputs = Outputs(config, self._task.digests)
         self._filling: Future[None] = Future()
         self._reruns = self._empty_steps = 0
-        self._warned_of_gap = self._warned_of_replacements = False
+        self._warned_of_gap = self._warned_of_replacements = self._judged_rounding = False
+        self._changed: list[float] = []
 
     def read_position(self, tokenizer: PreTrainedTokenizerBase) -> None:
         config, task, resumed = self._config, self._task, self.outputs.resumed
@@ -65,11 +68,13 @@ class Leader:
             return Lengths(length, self._context, self._context)
         return Lengths(length, length, self._task.longest_prompt)
 
-    def start(self) -> None:
-        """The engines and the replay node."""
+    def start(self, engine_options: Json) -> None:
+        """The engines and the replay node. The configuration's own options outrank these."""
         config, stack, task = self._config, self._stack, self._task
         stack.enter_context(self.outputs.writing(self._position.state()))
-        self.supervisor = stack.enter_context(contextlib.closing(Supervisor(config, self.outputs)))
+        self.supervisor = stack.enter_context(
+            contextlib.closing(Supervisor(config, self.outputs, engine_options))
+        )
         print(f"Starting vLLM on {config.model} ...", flush=True)
         self.supervisor.start()
         check_logprobs(self.supervisor.engines, config.evaluation_temperature)
@@ -169,6 +174,26 @@ class Leader:
         if is_lasting or self._empty_steps == step == config.steps:
             last = arrivals[-1].group.records[-1]["error"]
             raise EpisodeError(f"{count} episodes in a row failed, the last with {last}")
+
+    def put_engines_to_sleep(self) -> None:
+        """The next sync loads all weights, so they are dropped. LoRA's slots are no weights, and must be kept."""
+        for engine in self.supervisor.engines:
+            engine.sleep(level=1 if self._config.lora.rank else 2)
+
+    def check_rounding(self, line: Json) -> None:
+        """A step that changes few values is sound in a long run, where the rest have time to follow."""
+        config = self._config
+        if line["grad_norm"] and line["lr"] and line["step"] > config.optimizer.warmup_steps:
+            self._changed.append(line["changed_share"])
+        if len(self._changed) != _STEPS_TO_JUDGE or self._judged_rounding:
+            return
+        self._judged_rounding, share = True, statistics.fmean(self._changed)
+        if share * config.steps < _FEWEST_CHANGES:
+            logger.warning(
+                "Steps are being rounded away: each changes %.2g%% of the values that the engines compute with, so "
+                "in %d steps about %.2g%% of them will move at all. Raise optimizer.lr (now %g) or steps.",
+                *(100 * share, config.steps, 100 * share * config.steps, config.optimizer.lr),
+            )
 
     def check_gap(self, gap: float, step: int, in_bfloat16: bool, on_gpu: bool) -> None:
         """``gap`` is over tokens that the trainer's present weights generated, so their ratio should be 1."""

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import psutil
-import torch
 from torch import nn
 
-from ..engines.placement import SHARED_BUDGET
+from ..engines.budget import GB, USUAL_SHARE
 from ..errors import ConfigError
 from ..objectives.batches import MAX_TOKENS
 from .keys import Config
@@ -20,14 +19,13 @@ from .loading import blocks_of, outline
 
 logger = logging.getLogger("torchrl_vllm")
 
-_GB = 1e9
-_USABLE = 0.9  # The rest is for the allocator and the libraries.
+USABLE = 0.9  # The rest is for the allocator and the libraries.
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32768  # A smaller pass leaves a GPU idle.
 # A layer keeps about this many values for each that enters or leaves one of its matrices.
 _KEPT_PER_WIDTH = 1.5
 # Each block of queries has its own copy of a shared prefix's keys. For each token, that makes at most these.
 _MOST_COPIES, _FEWEST_QUERIES = 4, 256
-_HEAD_BYTES = {"cpu": 0.1 * _GB, "cuda": 2 * _GB}  # A few copies of a chunk of logits.
+_HEAD_BYTES = {"cpu": 0.1 * GB, "cuda": 2 * GB}  # A few copies of a chunk of logits.
 
 
 class Lengths(NamedTuple):
@@ -57,12 +55,21 @@ class Choice(NamedTuple):
         )
 
 
+class Fit(NamedTuple):
+    """The bytes that a choice takes: for rows that the run will surely meet, and for the longest that it may."""
+
+    choice: Choice
+    least: float
+    most: float
+
+
 @dataclass(frozen=True)
 class Needs:
     """In bytes, for one rank.
 
     Attributes:
         state: Weights, gradients and the optimizer.
+        at_rest: What stays of that between steps.
         passing: What any pass holds of the weights and their gradients besides.
         casts: Autocast's copies of the layers' weights, which only checkpointing frees.
         layer: A layer's activations for one token, and ``scores`` those for a pair of tokens.
@@ -71,6 +78,7 @@ class Needs:
     """
 
     state: float
+    at_rest: float
     passing: float
     casts: float
     layers: int
@@ -106,6 +114,7 @@ def needs_of(config: Config, sharding: str | None, ranks: int, device_type: str,
     experts = getattr(settings, "num_experts_per_tok", None) or 1
     return Needs(
         state=state,
+        at_rest=state - 4 * trained / ranks if sharding in (None, "fsdp2") else state,
         passing=passing,
         casts=2 * in_blocks if bfloat16 and weight_shards == 1 else 0,
         layers=len(blocks),
@@ -126,23 +135,23 @@ def _widths(block: nn.Module, experts: int) -> int:
     return sum(sum(p.shape[-2:]) * (experts if p.ndim == 3 else 1) for p in matrices)
 
 
-def room_on(config: Config, device: torch.device) -> Room:
+def room_in(config: Config, total: float, engines_share: float) -> Room:
     if config.trainer.memory_gb:
-        return Room(config.trainer.memory_gb * _GB, config.trainer.memory_gb * _GB)
-    neighbours, engine = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), config.engine
-    if device.type == "cuda":
-        total = float(torch.cuda.get_device_properties(device).total_memory)
-        is_shared = neighbours + engine.count * engine.tensor_parallel_size > torch.cuda.device_count()
-    else:
-        total, is_shared = psutil.virtual_memory().total / neighbours, True
-    engines = (
-        engine.options.get("gpu_memory_utilization", SHARED_BUDGET) if is_shared and not engine.urls else 0
+        return Room(config.trainer.memory_gb * GB, config.trainer.memory_gb * GB)
+    return Room(total, total * (USABLE - engines_share))
+
+
+def room_on_host(config: Config) -> Room:
+    """For a rank that trains on the CPU."""
+    total = psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    engine = config.engine
+    return room_in(
+        config, total, 0 if engine.urls else engine.options.get("gpu_memory_utilization", USUAL_SHARE)
     )
-    return Room(total, total * (_USABLE - engines))
 
 
-def choose(config: Config, needs: Needs, room: Room, lengths: Lengths, ranks: int) -> Choice:
-    """What the configuration leaves open. Smaller passes cost less than recomputing."""
+def fit(config: Config, needs: Needs, free: float, lengths: Lengths, ranks: int) -> Fit:
+    """The best that fits, or else the least that the configuration allows. Recomputing is the last resort."""
     asked, longest = config.trainer.gradient_checkpointing, lengths.longest
     if config.optimizer.micro_batch_tokens:
         budgets = [config.optimizer.micro_batch_tokens]
@@ -156,28 +165,33 @@ def choose(config: Config, needs: Needs, room: Room, lengths: Lengths, ranks: in
         return needs.peak(max(length, min(budget, in_step)), length, lengths.shared, checkpointing)
 
     choices = [(b, on) for on in ((False, True) if asked == "auto" else (asked,)) for b in budgets]
-    fitting = [choice for choice in choices if peak(*choice, longest) <= room.free]
-    budget, checkpointing = fitting[0] if fitting else choices[-1]
-    if (least := peak(budget, checkpointing, lengths.certain)) > room.total:
+    choice = next((choice for choice in choices if peak(*choice, longest) <= free), choices[-1])
+    return Fit(Choice(*choice), peak(*choice, lengths.certain), peak(*choice, longest))
+
+
+def choose(config: Config, needs: Needs, room: Room, lengths: Lengths, ranks: int) -> Choice:
+    """Says what it has chosen, and refuses what cannot fit."""
+    (budget, checkpointing), least, most = fit(config, needs, room.free, lengths, ranks)
+    longest = lengths.longest
+    if least > room.total:
         raise ConfigError(
-            f"A rank needs about {least / _GB:.3g} GB for rows of {lengths.certain} tokens, and has "
-            f"{room.total / _GB:.3g} GB. {_advice(config, needs, budget > lengths.certain, ranks)}"
+            f"A rank needs about {least / GB:.3g} GB for rows of {lengths.certain} tokens, and has "
+            f"{room.total / GB:.3g} GB. {advice(config, needs, budget > lengths.certain, ranks)}"
         )
-    most = peak(budget, checkpointing, longest)
     if most > room.free:
         logger.warning(
             "A rank may run out of memory: it needs about %.3g GB for rows of %d tokens, and can count on %.3g GB. %s",
-            *(most / _GB, longest, room.free / _GB, _advice(config, needs, budget > longest, ranks)),
+            *(most / GB, longest, room.free / GB, advice(config, needs, budget > longest, ranks)),
         )
     print(
-        f"A rank needs up to {most / _GB:.3g} GB of its {room.total / _GB:.3g} GB, with {budget} tokens in a "
+        f"A rank needs up to {most / GB:.3g} GB of its {room.total / GB:.3g} GB, with {budget} tokens in a "
         f"micro-batch and gradient checkpointing {'on' if checkpointing else 'off'}.",
         flush=True,
     )
     return Choice(budget, checkpointing)
 
 
-def _advice(config: Config, needs: Needs, has_slack: bool, ranks: int) -> str:
+def advice(config: Config, needs: Needs, has_slack: bool, ranks: int) -> str:
     options = config.optimizer
     shorter = "engine.options.max_model_len" if config.agent else "rollout.max_new_tokens"
     for_state = {
@@ -196,6 +210,6 @@ def _advice(config: Config, needs: Needs, has_slack: bool, ranks: int) -> str:
         ", or ".join(text for text, helps in own.items() if helps) for own in (for_state, for_rows)
     )
     return (
-        f"Weights, gradients and the optimizer take {needs.state / _GB:.3g} GB; for less, {state}. For the rest, "
+        f"Weights, gradients and the optimizer take {needs.state / GB:.3g} GB; for less, {state}. For the rest, "
         f"{rows}. If it has more memory than that, say so in trainer.memory_gb."
     )

@@ -12,7 +12,7 @@ NAMES = (
     *("reward", "reward_std", "no_advantage", "unscored", "failed"),
     *("completion_length", "truncated", "rows_per_episode", "tokens_per_second"),
     *("loss", "kl", "entropy", "clip_fraction", "ratio_limited", "grad_norm", "lr", "logprob_gap"),
-    *("held_out_reward", "sync_seconds", "staleness", "reruns", "replaced", "seconds"),
+    *("held_out_reward", "sync_seconds", "changed_share", "staleness", "reruns", "replaced", "seconds"),
 )
 PREFIXES = ("rewards/", "reward/", "loss/", "held_out_reward/", "held_out_pass@")
 """Of the names that depend on the task."""

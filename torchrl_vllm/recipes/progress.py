@@ -51,8 +51,9 @@ class Progress(contextlib.ExitStack):
             self._bar.update()
             return
         left = (time.monotonic() - self._began) / (step - self._first) * (self._steps - step)
+        changed = f"changed {100 * line['changed_share']:.3g}%  " if "changed_share" in line else ""
         say(
             f"step {step:>3}/{self._steps}  {about}  version {line['weight_version']}  "
-            f"sync {line['sync_seconds']:.2f} s  log-prob gap {line['logprob_gap']:.1e}  {line['seconds']:.1f} s  "
-            f"{tqdm.format_interval(left)} left"
+            f"sync {line['sync_seconds']:.2f} s  {changed}log-prob gap {line['logprob_gap']:.1e}  "
+            f"{line['seconds']:.1f} s  {tqdm.format_interval(left)} left"
         )

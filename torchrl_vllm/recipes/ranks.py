@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import secrets
 import socket
@@ -16,11 +17,14 @@ import torch
 import torch.distributed as dist
 from tensordict import TensorDictBase
 
+from ..engines.placement import other_accelerator
 from ..errors import ConfigError
 from ..net.collectives import Collectives
 from ..objectives.forest import even_parts
 from ..objectives.rows import tokens_of
 from ..replay.rows import values
+
+logger = logging.getLogger("torchrl_vllm")
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=4)  # For the first rank to start engines, evaluate, or get a batch.
@@ -85,6 +89,10 @@ def joined() -> Iterator[Ranks]:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
+    elif other := other_accelerator():
+        logger.warning(
+            "The trainer runs on the CPU: it can use a CUDA or ROCm device, and this host has %s.", other
+        )
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         yield Ranks(device)
         return

@@ -20,11 +20,11 @@ from .. import (
     ReplayError,
     vLLMRemoteWeightUpdater,
 )
-from ..engines import placement
 from ..engines.local import engine_defaults
 from ..errors import from_message, loading_model
 from ..net import rpc
 from ..net.channel import reserved_port
+from ..net.messages import Json
 from ..net.process import Child, ChildError
 from ..net.ray import RayChild, node_address, start_ray
 from ..net.threads import background, spawn
@@ -46,8 +46,8 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values of max_lora_rank
 class Supervisor:
     """Lives on the trainer's first rank. Everything that it starts ends with :meth:`close`."""
 
-    def __init__(self, config: Config, outputs: Outputs) -> None:
-        self._config, self._outputs = config, outputs
+    def __init__(self, config: Config, outputs: Outputs, engine_options: Json) -> None:
+        self._config, self._outputs, self._engine_options = config, outputs, engine_options
         self.engines: list[Engine] = []
         self.error: BaseException | None = None
         self.step = outputs.resumed["step"]
@@ -89,6 +89,7 @@ class Supervisor:
         options: dict[str, Any] = {
             "seed": config.seed + 1000 * index + self.step,
             "logprobs_mode": "processed_logprobs",
+            **self._engine_options,
         }
         if config.lora.rank and config.sync.lora != "merge" and config.lora.rank <= _LORA_RANKS[-1]:
             options |= {
@@ -97,9 +98,6 @@ class Supervisor:
             }
         if config.ray_address:
             return self._stack.enter_context(RayEngine(config.model, size, **options | config.engine.options))
-        gpus = len(placement.visible_gpus())
-        if gpus and (wanted := config.engine.count * size) > gpus:  # Engines share GPUs with each other too.
-            options["gpu_memory_utilization"] = placement.SHARED_BUDGET / -(-wanted // gpus)
         return self._stack.enter_context(LocalEngine(config.model, size, **options | config.engine.options))
 
     def _start_node(self) -> str:

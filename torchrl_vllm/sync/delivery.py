@@ -70,6 +70,11 @@ class Delivery:
     def bytes_sent(self) -> int:
         return sum(self._sent) + sum(self._mapped.values())
 
+    @property
+    def changed(self) -> list[str] | None:
+        """The tensors that differ from the previous version's, if that is known."""
+        return self._sealed.result()
+
     def run(self, sessions: list[Session]) -> None:
         self._fleet.each([s for s in sessions if self._options.transport != "auto"], self._check_transport)
         if self._version.adapter is not None:

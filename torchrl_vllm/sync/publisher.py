@@ -10,12 +10,13 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from ..engines.destination import Destination
-from ..net.threads import spawn
+from ..net.threads import background, spawn
 from . import agreement
 from .delivery import Delivery
 from .fleet import Fleet
 from .options import Options
 from .report import SyncReport, summary
+from .rounding import RoundingWatch
 from .versions import Version
 
 logger = logging.getLogger("torchrl_vllm")
@@ -41,7 +42,7 @@ class Publisher:
         self.current: Version | None = None
         self._fleet, self._options = fleet, options
         self.last_report: SyncReport | None = None
-        self._number = 0
+        self._number, self._rounding = 0, RoundingWatch()
         self._running: _Job | None = None
         self._queued: _Job | None = None
         self._last: Future[SyncReport] | None = None
@@ -106,8 +107,10 @@ class Publisher:
         fleet.require(len(fleet.sessions), "could be reached")
         version.number = 1 + max(self._number, 0, *(session.label.version for session in fleet.sessions))
         delivery = Delivery(fleet, version, self.current, self._options, job.blocking)
+        counting = background(version.changed_share, self.current)
         try:
             delivery.run(fleet.sessions)
+            share = None if counting.exception() else counting.result()  # A rank may be lost by now.
         finally:
             # An engine that went silent may have committed: its number must never mean other weights.
             if delivery.ordered:
@@ -124,7 +127,10 @@ class Publisher:
             failed=dict(fleet.failed),
             bytes_relayed=delivery.bytes_relayed,
             phases=dict(version.phases),
+            changed_share=share,
         )
+        if share is not None and delivery.changed:
+            self._rounding.note(version.contract.layout, delivery.changed, share)
         logger.info("%s", summary(report))
         return report
 

@@ -25,6 +25,8 @@ class SyncReport:
         bytes_relayed: Payload bytes that engine hosts passed on to each other.
         phases: The seconds of ``agree``, ``capture``, ``stage``, ``seal`` and ``commit``, each for the slowest
             who took part. They overlap, so their sum may exceed ``seconds``.
+        changed_share: The share of values that differ from the last version's, in the engines' dtype; of the
+            adapter's values, if only that was sent. It is estimated from 65,536 on each rank. None for a first sync.
     """
 
     version: int
@@ -34,6 +36,7 @@ class SyncReport:
     failed: dict[Any, Exception] = field(default_factory=dict)
     bytes_relayed: int = 0
     phases: dict[str, float] = field(default_factory=dict)
+    changed_share: float | None = None
 
 
 def report_to_json(report: SyncReport) -> Json:
@@ -46,7 +49,10 @@ def report_from_json(value: Json) -> SyncReport:
 
 def summary(report: SyncReport) -> str:
     phases = ", ".join(f"{name} {seconds:.3f}" for name, seconds in report.phases.items())
+    changed = (
+        "" if report.changed_share is None else f" {100 * report.changed_share:.3g}% of the values changed."
+    )
     return (
         f"Version {report.version} took {report.seconds:.3f} s ({phases}) and paused an engine for "
-        f"{report.stall_seconds:.3f} s; {report.bytes_sent:,} bytes sent, {report.bytes_relayed:,} relayed."
+        f"{report.stall_seconds:.3f} s; {report.bytes_sent:,} bytes sent, {report.bytes_relayed:,} relayed.{changed}"
     )

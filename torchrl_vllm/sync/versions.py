@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from ..wire.chunks import Partition
-from ..wire.protocol import Checksums, Seal, Slot, TensorSums
+from ..wire.protocol import Checksums, CountChanges, Seal, Slot, TensorSums
 from .agreement import Contract
 from .report import PHASES
 from .team import Rank, ask_all
@@ -29,6 +29,13 @@ class Snapshots:
 
     def checksums(self) -> TensorSums:
         return [row for rows in ask_all(self.ranks, Checksums(self.id)) for row in rows]
+
+    def changed_share(self, base: Snapshots | None) -> float | None:
+        """Of its values. None if the two cannot be compared."""
+        if base is None or base.partition is not self.partition or base.ranks != self.ranks:
+            return None
+        changed = sum(ask_all(self.ranks, CountChanges(self.id, base.id)))
+        return min(1.0, changed / max(1, sum(spec.numel for spec in self.partition.layout.specs)))
 
     def seal(self, base: Snapshots | None, ties: Ties) -> list[str] | None:
         """Have every rank vouch for its part. Returns the tensors that differ from ``base``, if that is known."""
@@ -60,6 +67,15 @@ class Version:
     @property
     def ids(self) -> list[int]:
         return [snapshots.id for snapshots in (self.weights, self.adapter) if snapshots]
+
+    def changed_share(self, previous: Version | None) -> float | None:
+        """Of the adapter, if the base under it is the same."""
+        self.captured.result()
+        if previous is None:
+            return None
+        if self.adapter is not None and self.weights is previous.weights:
+            return self.adapter.changed_share(previous.adapter)
+        return self.weights.changed_share(previous.weights)
 
     def note(self, phase: str, began: float) -> None:
         self.phases[phase] = max(self.phases[phase], time.monotonic() - began)

@@ -7,6 +7,7 @@ contiguous there, and lands in one or more *spans* of an engine host's shadow.
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from typing import NamedTuple
 import torch
 
 from .layout import ALIGN, Layout, Spec
+
+_SAMPLE = 1 << 16  # Values. A share of 1% is then known to a twentieth of itself.
 
 
 class Held(NamedTuple):
@@ -70,6 +73,24 @@ class Portion:
         return self._ordered[
             bisect.bisect(self._offsets, start) - 1 : bisect.bisect_left(self._offsets, stop)
         ]
+
+    @functools.cached_property
+    def sample(self) -> list[tuple[torch.Tensor, float]]:
+        """For each size of value: where some lie, with a column of bytes for each; and how many each stands for."""
+        found, generator = [], torch.Generator().manual_seed(0)
+        for size in sorted({held.spec.dtype.itemsize for held in self._ordered}):
+            own = [(held.offset, held.elements) for held in self._ordered if held.spec.dtype.itemsize == size]
+            offsets, counts = torch.tensor(own).unbind(1)
+            ends, total = counts.cumsum(0), int(counts.sum())
+            # One at random from each stretch. A fixed stride might meet the same few columns in every row.
+            edges = torch.arange(min(total, _SAMPLE) + 1) * total // max(1, min(total, _SAMPLE))
+            chosen = (
+                edges[:-1] + torch.randint(1 << 62, (len(edges) - 1,), generator=generator) % edges.diff()
+            )
+            tensor = torch.searchsorted(ends, chosen, right=True)
+            firsts = offsets[tensor] + (chosen - (ends - counts)[tensor]) * size
+            found.append((firsts + torch.arange(size)[:, None], total / max(1, len(chosen))))
+        return found
 
     def width(self, chunk: int) -> int:
         """The widest integers in which this chunk can be compared and patched."""

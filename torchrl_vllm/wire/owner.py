@@ -12,7 +12,7 @@ from . import fault_points
 from .checksum import checksum
 from .chunks import Portion
 from .node import Node
-from .protocol import Abort, Broadcast, Checksums, Discard, Join, Listen, Seal, Slot, Want
+from .protocol import Abort, Broadcast, Checksums, CountChanges, Discard, Join, Listen, Seal, Slot, Want
 from .segment import Segment
 from .snapshot import Snapshot
 from .transports import Outgoing, collective
@@ -58,6 +58,8 @@ class Owner(Node):
         match request:
             case Seal():
                 return self._seal(request)
+            case CountChanges():
+                return self.snapshot(request.id).count_changes(self.snapshot(request.base))
             case Discard():
                 if request.id in self._snapshots:
                     self.snapshot(request.id).fail(SyncError("the push was given up"))

@@ -370,6 +370,13 @@ class Seal(Request[list[str] | None]):
     ties: list[list[str]]
 
 
+class CountChanges(Request[float]):
+    """About how many of a whole snapshot's values differ from those of ``base``, which has the same portion."""
+
+    id: int
+    base: int
+
+
 class Discard(Request[None]):
     id: int
 

@@ -222,3 +222,11 @@ class Snapshot:
             for name, held in self.portion.held.items()
             if _memcmp(new + held.offset, old + held.offset, held.nbytes)
         ]
+
+    def count_changes(self, base: Snapshot) -> float:
+        """From the portion's sample of values."""
+        changed = 0.0
+        for places, weight in self.portion.sample:
+            differ = self.segment.data[places] != base.segment.data[places]
+            changed += weight * int(differ.any(0).sum())
+        return changed

@@ -61,11 +61,13 @@ class Uploader:
     def tensors(
         self, views: Mapping[str, torch.Tensor], boxes: Iterable[tuple[str, Box]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each has its box on the GPU, in the order of the current stream. Wait for that before the host's bytes change."""
+        """Each has its box on the GPU. The current stream must be waited for before the host's bytes change."""
         for name, box in boxes:
             part = self._packed.get((name, box), _part(views[name], box))
             try:
                 part = part.to(self._device, non_blocking=True)
             except torch.OutOfMemoryError:
-                logger.debug("The GPU has no room for a copy of %s, so its loader reads it from the host.", name)
+                logger.debug(
+                    "The GPU has no room for a copy of %s, so its loader reads it from the host.", name
+                )
             yield name, Boxed.of(part, box, views[name].shape)

@@ -22,7 +22,12 @@ ALWAYS = {
     f"{_LAYERS}.vocab_parallel_embedding": ["UnquantizedEmbeddingMethod", "VocabParallelEmbedding"],
     "vllm.model_executor.model_loader": ["get_model_loader"],
     _RELOAD: ["finalize_layerwise_processing", "initialize_layerwise_reload"],
-    f"{_RELOAD}.layerwise": ["_get_original_loader", "_layerwise_process", "_place_kernel_tensors", "get_layerwise_info"],
+    f"{_RELOAD}.layerwise": [
+        "_get_original_loader",
+        "_layerwise_process",
+        "_place_kernel_tensors",
+        "get_layerwise_info",
+    ],
     f"{_RELOAD}.meta": ["SKIP_TENSORS"],
     f"{_RELOAD}.sanitize": ["restore_layer_refs"],
     f"{_RELOAD}.utils": ["get_layer_params_buffers"],
@@ -69,13 +74,17 @@ def _missing(worker: compat.Worker) -> list[str]:
         of_worker.append("model_runner.on_target_weights_replaced")
     if worker.vllm_config.lora_config is not None:
         tables.append(WITH_LORA)
-        of_worker += [f"model_runner.lora_manager.{name}" for name in ("_load_adapter", "remove_all_adapters")]
+        of_worker += [
+            f"model_runner.lora_manager.{name}" for name in ("_load_adapter", "remove_all_adapters")
+        ]
     missing = [name for table in tables for name in _lacking_in_modules(table)]
     if missing := missing + list(_lacking(worker, "Worker", of_worker)):
         return missing
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
-    return list(_lacking(get_layerwise_info(compat.model_of(worker)), "LayerReloadingInfo", _OF_A_LAYERS_INFO))
+    return list(
+        _lacking(get_layerwise_info(compat.model_of(worker)), "LayerReloadingInfo", _OF_A_LAYERS_INFO)
+    )
 
 
 @functools.cache

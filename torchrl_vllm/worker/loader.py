@@ -87,7 +87,9 @@ class Loader:
             compat.model_of(self._worker).load_weights(feed())
             for layer in reload.unfinished:
                 finish(layer)
-        if self._worker.device.type != "cpu":  # The copies have read their source, and other streams are done.
+        if (
+            self._worker.device.type != "cpu"
+        ):  # The copies have read their source, and other streams are done.
             torch.accelerator.synchronize()
 
 
