@@ -105,13 +105,11 @@ def ours(job, rows):
     longest = max(len(row[TOKENS]) for row in rows)
     needs = memory.needs_of(config, None, 1, DEVICE.type, DEVICE.type == "cuda")
     with contextlib.redirect_stdout(io.StringIO()):
-        choice = memory.choose(
-            config,
-            needs,
-            memory.room_on(config, DEVICE),
-            memory.Lengths(longest, longest, max(map(len, job.prompts))),
-            1,
-        )
+        room = memory.room_on_host(config)
+        if DEVICE.type == "cuda":
+            room = memory.room_in(config, torch.cuda.get_device_properties(DEVICE).total_memory, 0)
+        lengths = memory.Lengths(longest, longest, max(map(len, job.prompts)))
+        choice = memory.choose(config, needs, room, lengths, 1)
     learner = Learner(choice.applied_to(config), DEVICE)
     meter = Meter(learner.model)
     for step in range(job.steps):

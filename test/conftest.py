@@ -26,7 +26,7 @@ import gpu_layout
 import pytest
 import torch
 import warm
-from helpers import OVERLAY, SMALL, load, perturb, save_tiny, tidying_after_vllm, wait_until
+from helpers import LLAMA_8B, OVERLAY, SMALL, load, perturb, save_tiny, tidying_after_vllm, wait_until
 from hypothesis import settings
 
 from torchrl_vllm import HTTPEngine, LocalEngine
@@ -90,6 +90,15 @@ def tied(tmp_path_factory):
 @pytest.fixture(scope="session")
 def untied(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("untied"), "qwen2", tie_word_embeddings=False)
+
+
+@pytest.fixture(scope="session")
+def llama_8b(tmp_path_factory):
+    """The configuration of Llama 3.1 8B, without weights."""
+    from transformers import AutoConfig
+
+    AutoConfig.for_model("llama", **LLAMA_8B).save_pretrained(folder := tmp_path_factory.mktemp("8b"))
+    return str(folder)
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,8 @@ SIZES = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
+LLAMA_8B = {"vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131_072}
 SMALL = {"kv_cache_memory_bytes": 16 << 20, "max_model_len": 256, "max_num_seqs": 32}
 
 
@@ -113,7 +115,7 @@ def own_llm(path, size=1, **options):
     with mock.patch.dict(os.environ, env), tidying_after_vllm() as (_, note_files):
         from vllm import LLM
 
-        options = {**defaults, **SMALL, **options, "worker_extension_cls": "spies.Spies"}
+        options = {**defaults, **SMALL, "worker_extension_cls": "spies.Spies", **options}
         llm = LLM(path, tensor_parallel_size=size, **options)
         note_files()
         try:

@@ -171,3 +171,26 @@ if __name__ == "__main__":
     ranked.train()
     assert ranked.accelerator.num_processes == 2
     check_in_step(ranked)
+
+
+def test_a_lone_process_keeps_its_models_off_the_gpus_of_its_engines(simulated, tied, tmp_path, monkeypatch):
+    """There are four. TRL would spread over all, and refuses a model that is on only one."""
+    from accelerate.state import AcceleratorState
+
+    asked = []
+
+    def load_on_first(path, **options):
+        asked.append(options.get("device_map", "auto"))
+        return load(path).cuda()
+
+    monkeypatch.setattr("trl.trainer.grpo_trainer.create_model_from_path", load_on_first)
+    monkeypatch.setattr("transformers.training_args.is_torch_cuda_available", lambda: True, raising=False)
+    data = datasets.Dataset.from_dict({"prompt": ["a", "b"]})
+    AcceleratorState._reset_state(reset_partial_state=True)
+    try:
+        settings = GRPOConfig(str(tmp_path), beta=0.1, **QUIET)
+        assert settings.n_gpu == 4
+        trainer = GRPOTrainer(tied, letters, settings, train_dataset=data, engines=["unused"])
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert asked == [{"": 0}] * 2 and trainer.args.n_gpu == 1 and settings.model_init_kwargs is None

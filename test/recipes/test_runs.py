@@ -384,3 +384,19 @@ def test_runs_of_earlier_releases_resume(keys, tmp_path, monkeypatch, tied, run)
     assert sorted(trained) == sorted(rest[:10])  # What was left of the first epoch.
     assert [line["step"] for line in learning.metrics(tmp_path / run)] == list(range(1, 14))
     assert main(["export", run, "exported"]) == 0
+
+
+@pytest.mark.parametrize(("rate", "is_lost"), [(1e-11, True), (1e-3, False)])
+def test_a_run_says_when_its_steps_are_rounded_away(keys, rate, is_lost, caplog, capsys):
+    lines = []
+    train(make_config({**keys, "steps": 3, "optimizer.lr": rate}), lines.append)
+    assert (
+        all((line["changed_share"] < 0.05) == is_lost for line in lines)
+        and "%  log-prob" in capsys.readouterr().out
+    )
+    assert ("Steps are being rounded away" in caplog.text) == is_lost
+
+
+def test_only_the_built_in_task_has_the_demos_learning_rate():
+    given = [{}, {"prompts": "mine.jsonl"}, {"optimizer": {"lr": 1e-5}}]
+    assert [make_config(keys).optimizer.lr for keys in given] == [3e-5, 1e-5, 1e-5]

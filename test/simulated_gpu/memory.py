@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from pathlib import Path
 
 import torch
@@ -29,10 +30,15 @@ class Allocation:
     arriving: list = dataclasses.field(default_factory=list)
 
 
+@functools.cache
+def is_wrapper(kind):
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def storage_of(tensor):
     """None if it has none. A wrapper, such as a DTensor, is where its contents are."""
     with torch._C.DisableTorchFunction():
-        while type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        while is_wrapper(type(tensor)):
             inner = (getattr(tensor, name, None) for name in ("_local_tensor", "elem", "part", "_values"))
             if (tensor := next((t for t in inner if isinstance(t, torch.Tensor)), None)) is None:
                 return None

@@ -1,5 +1,7 @@
 """Two of torch's modes. One takes ``device=`` out of the calls of Python, and one follows each kernel."""
 
+import functools
+
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -78,7 +80,12 @@ def _to_numpy(tensor, force=False):
     return torch.Tensor.numpy(to(tensor, "cpu"), force=force)
 
 
-def _pinned_copy(tensor):
+def _address(tensor):
+    """As on a GPU, a process that reads a device's address crashes."""
+    return torch.Tensor.data_ptr(tensor) + (1 << 62 if allocation_of(tensor) else 0)
+
+
+def pinned_copy(tensor):
     storage_of(copy := tensor.clone()).pinned = True
     return copy
 
@@ -88,9 +95,9 @@ METHODS = {
     torch.Tensor.cpu: lambda tensor: to(tensor, "cpu"),
     torch.Tensor.cuda: lambda tensor, device=None: to(tensor, torch.device("cuda", index_of(device))),
     torch.Tensor.type_as: lambda tensor, other: to(tensor, other),
+    torch.Tensor.data_ptr: _address,
     torch.Tensor.tolist: _to_list,
     torch.Tensor.numpy: _to_numpy,
-    torch.Tensor.pin_memory: _pinned_copy,
     torch.Tensor.is_pinned: memory.is_pinned,
     torch.Tensor.record_stream: lambda tensor, stream: None,
 }
@@ -125,7 +132,7 @@ def _copy(target, source, non_blocking=False):
     if None in ends:
         host = source if ends[0] else target
         # Torch goes through a temporary on the host unless one memcpy will do.
-        is_dense = host.is_contiguous() or (host.stride() == target.stride() == source.stride())
+        is_dense = host.is_contiguous() or host.stride() == torch.empty_like(host).stride() == target.stride()
         is_direct = is_dense and target.dtype == source.dtype
         is_pinned = is_direct and memory.is_pinned(host)
         traffic["host to host"] += 0 if is_direct else host.nbytes
@@ -144,15 +151,21 @@ def _copy(target, source, non_blocking=False):
     return target.copy_(source)
 
 
+@functools.cache
+def _writable(function):
+    own = enumerate(function._schema.arguments)
+    return [(place, each.name) for place, each in own if each.alias_info and each.alias_info.is_write]
+
+
 def _written(function, arguments, options):
-    given = {**dict(zip((a.name for a in function._schema.arguments), arguments, strict=False)), **options}
-    names = [a.name for a in function._schema.arguments if a.alias_info and a.alias_info.is_write]
-    return list(tensors_in(*(given.get(name) for name in names)))
+    return tensors_in(
+        *(arguments[n] if n < len(arguments) else options.get(name) for n, name in _writable(function))
+    )
 
 
 class Kernels(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        if any(kind.__name__ not in ("Tensor", "FakeTensor") for kind in types):
+        if any(memory.is_wrapper(kind) and kind.__name__ != "FakeTensor" for kind in types):
             return NotImplemented  # A wrapper comes back here with its contents.
         with torch._C.DisableTorchFunction():
             if not here.active or function.is_view:
@@ -162,7 +175,9 @@ class Kernels(TorchDispatchMode):
 
 def _run(function, arguments, options):
     inputs, kind = list(tensors_in(*arguments, *options.values())), function.overloadpacket
-    allocations = list(filter(None, map(allocation_of, inputs)))
+    storages = [storage_of(tensor) for tensor in inputs]
+    marks = [getattr(storage, "simulated", None) for storage in storages]
+    allocations = [mark for mark in marks if isinstance(mark, Allocation)]
     if function.namespace == "c10d":
         nccl.check_collective(function, arguments, inputs)
     if not allocations:
@@ -174,7 +189,8 @@ def _run(function, arguments, options):
         return _copy(*arguments, **options)
     index = allocations[0].index
     checked = [arguments[0], *tensors_in(*arguments[2:])] if kind in TAKE_HOST_INDICES else inputs
-    for tensor in checked:
+    is_plain = len(allocations) == len(inputs) and all(each.index == index for each in allocations)
+    for tensor in () if is_plain else checked:
         if mark_of(tensor) is UNDECIDED:
             place(tensor, index)
         elif (
@@ -191,9 +207,8 @@ def _run(function, arguments, options):
         result = arguments[0].to(arguments[2]) @ arguments[1].to(arguments[2])
     else:
         result = function(*arguments, **options)
-    known = [storage_of(tensor) for tensor in inputs]
     for tensor in tensors_in(result):
-        if not any(storage_of(tensor) is storage for storage in known):
+        if id(storage_of(tensor)) not in map(id, storages):
             place(tensor, index)
     if kind in ANSWER_THE_HOST:
         stream.synchronize()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from . import memory, nccl, streams
-from .operations import Calls, Kernels, place, where
+from .operations import Calls, Kernels, pinned_copy, place, where
 from .streams import here, index_of
 
 COUNT, MEMORY = 4, 80 * 10**9
@@ -119,6 +119,7 @@ def _replacements():
             "get_device_properties": properties,
             "get_device_name": lambda device=None: properties(device).name,
             "stream": streams.on_stream,
+            "mem_get_info": lambda device=None: (MEMORY, MEMORY),
             "cudart": Runtime,
         },
     )
@@ -129,7 +130,7 @@ def _replacements():
     yield torch.autocast, {"__init__": _on_the_cpu(torch.autocast.__init__)}
     yield torch.autograd, {"_engine_run_backward": backward_inside}
     yield torch.UntypedStorage, {"_share_cuda_": export, "_new_shared_cuda": imported}
-    yield torch.Tensor, {"set_": set_storage}
+    yield torch.Tensor, {"set_": set_storage, "pin_memory": pinned_copy}
     yield torch.Tensor, {"_make_wrapper_subclass": lambda *a, **k: wrapper(*a, **_without_cuda(k))}
     yield dist, {"init_process_group": nccl.init_process_group, "is_nccl_available": lambda: True}
     yield threading.Thread, {"start": start_inside}

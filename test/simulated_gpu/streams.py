@@ -132,9 +132,8 @@ class Copy:
 
 def current_stream(device=None):
     index = index_of(device)
-    with _lock:
-        if index not in _defaults:
-            _defaults[index] = Stream(index)
+    if index not in _defaults:
+        _defaults.setdefault(index, Stream(index))
     return here.streams.get(index, _defaults[index])
 
 

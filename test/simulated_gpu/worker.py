@@ -4,6 +4,7 @@ vLLM's own steps run on the CPU as ever, on the same memory. Worker N has ``cuda
 chose its device shows, unless ``TORCHRL_VLLM_FIRST_GPU`` names another for the first.
 """
 
+import contextlib
 import functools
 import os
 import types
@@ -17,7 +18,7 @@ from torchrl_vllm.worker import agent, compat
 from . import memory, runtime, streams
 
 _agent_of, _commit, _prepare, _swap_in = agent.agent_of, agent.Agent.commit, compat.prepare, compat.swap_in
-_installed = runtime.installed()
+_patches = contextlib.ExitStack()
 pauses = []
 
 
@@ -31,7 +32,14 @@ def _as_on_the_cpu(function):
     return run
 
 
+@functools.cache
+def _install():
+    """Not on import: vLLM's CPU worker has yet to put stand-ins of its own into ``torch.cuda``."""
+    _patches.enter_context(runtime.installed())
+
+
 def _call(worker, message):
+    _install()
     device = torch.device("cuda", int(os.environ.get("TORCHRL_VLLM_FIRST_GPU", 1)) + worker.rank)
     with runtime.simulating(install=False), mock.patch.object(worker, "device", device):
         torch.cuda.set_device(device)
@@ -51,6 +59,9 @@ class Extension:
         """The bytes that moved in it, and the devices on which this worker has a context."""
         return pauses[-1], sorted(memory.contexts)
 
+    def bytes_to_host(self):
+        return memory.traffic["pageable to host"]
+
     def repack_on_another_stream(self):
         """As some of the GPU's kernel libraries do."""
         layer = compat.model_of(self).model.layers[0].mlp.down_proj
@@ -65,7 +76,6 @@ class Extension:
 
 
 gpu_layout.install()
-_installed.__enter__()
 agent.agent_of = lambda worker: types.SimpleNamespace(call=functools.partial(_call, worker))
 agent.Agent.commit = _counted_commit
 compat.prepare, compat.swap_in = _as_on_the_cpu(_prepare), _as_on_the_cpu(_swap_in)

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("torchrl_vllm")
 _FEWEST_FAILURES = 32  # In a row, before the agent is taken for broken.
-_STEPS_TO_JUDGE, _FEWEST_CHANGES = 3, 0.2  # The second is for each value, in a whole run.
+_STEPS_TO_JUDGE, _FEWEST_CHANGES = 3, 1 / 3  # The second is for each value, in a whole run.
 
 
 class Leader:

@@ -78,7 +78,7 @@ def load_model(config: Config, sharding: str | None, device: torch.device, refer
             buffers = [(module, dict(module._buffers)) for module in model.modules()]
             model.to_empty(device=device)
             for module, own in buffers:
-                module._buffers.update({name: None if b is None else b.to(device) for name, b in own.items()})
+                module._buffers.update(own)
             _fill(model, pieces)
     return model if sharding == "zero3" else model.to(device)
 

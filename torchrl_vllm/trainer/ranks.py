@@ -72,8 +72,7 @@ def supervise(work: Callable[[Callable[[], None]], T], check: Callable[[], None]
 
     def run() -> T:
         if stream is not None:
-            torch.cuda.set_device(stream.device)
-            torch.cuda.set_stream(stream)
+            torch.cuda.set_stream(stream)  # That also chooses its device.
         with torch.no_grad():
             return work(tick)
 

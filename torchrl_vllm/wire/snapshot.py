@@ -90,8 +90,6 @@ class Snapshot:
     def _copy(self, held: Held, target: torch.Tensor, values: torch.Tensor) -> None:
         name = held.spec.name
         values = values if values.shape == target.shape else values.reshape(target.shape)
-        if target.is_cuda:
-            values = values.to(target.device)
         if values.is_cuda:
             self._copy_from_device(name, target, values)
         elif held.nbytes > 4 * _STEP_BYTES:

@@ -53,7 +53,7 @@ class MemoryAdapter:
         manager, mapper = worker.model_runner.lora_manager, _name_mapper(worker)
         rank = max(len(tensor) for name, tensor in tensors.items() if "lora_A" in name)
         helper = PEFTHelper(r=rank, lora_alpha=rank, target_modules=[])
-        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        copies = {name: tensor.clone() for name, tensor in tensors.items()}
         self._template = template = LoRAModel.from_lora_tensors(
             1, copies, helper, device="cpu", dtype=manager.lora_config.lora_dtype, weights_mapper=mapper
         )
