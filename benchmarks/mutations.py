@@ -2,7 +2,7 @@
 
 usage: mutations.py [--list] [--jobs N] [FILE[:LINE] ...]
 
-It works on a copy, prints the test that noticed, and exits with 1 if a removal went unnoticed.
+``test/gpu`` must pass first. It works on a copy, prints the test that noticed, and exits with 1 if a removal went unnoticed.
 """
 
 import argparse

@@ -20,6 +20,9 @@ from torchrl_vllm.net.channel import reserved_port
 ROOT = Path(__file__).parent.parent
 # The newest vLLM, under `make test-newest`.
 OVERLAY = [path for path in sys.path if Path(path) == ROOT / ".venv" / "newest"]
+INHERITED_PATH = [
+    os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path
+]
 VOCAB = 300
 PROBES = [[5, 9, 200, 17, 33, 4, 8, 150, 290, 12, 64, 7], [250, 6, 77, 31, 19]]
 CHAT_TEMPLATE = (
@@ -178,7 +181,7 @@ def tidying_after_vllm():
 
 def run_python(*arguments, timeout=500, env=None, check=True, prefix=(), **options):
     """Run a script with the test helpers importable, and return the finished process."""
-    path = os.pathsep.join([str(ROOT / "test"), str(ROOT / "benchmarks"), *OVERLAY])
+    path = os.pathsep.join([str(ROOT / "test"), str(ROOT / "benchmarks"), *INHERITED_PATH])
     done = subprocess.run(
         [*prefix, sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": path, **(env or {})},

@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 
+import first_gpu
 import pytest
 from helpers import ROOT, gap, load, run_python, snippets
 from objective_parts import mixed_rows
@@ -115,3 +116,16 @@ def test_the_manuals_snippets(tmp_path, monkeypatch):
         assert rewards_of(task, ["It is paris."]) == [1]
     (tmp_path / "sweep.yml").write_text(snippets("sweeps", "yaml")[0])
     assert main(["sweep", "--config", "sweep.yml", "--dry_run"]) == 0
+
+
+def test_the_first_gpus_command_names_each_file_whose_gpu_tests_need_no_engine():
+    marked = re.compile(r"mark\.gpu\(|def test_\w+\([^)]*\bdevice\b")
+    texts = {str(path.relative_to(ROOT)): path.read_text() for path in (ROOT / "test").rglob("test_*.py")}
+    files = {name for name, text in texts.items() if marked.search(text) and "start_engines" not in text}
+    assert files == first_gpu.TESTS.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpu_pause", "gpu_step"])
+def test_the_gpus_benchmarks_end(name):
+    assert json.loads(run_python("-c", first_gpu.ON_A_GPU, name).stdout.splitlines()[-1])

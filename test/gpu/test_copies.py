@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import run_python
 
+from torchrl_vllm.net.frames import memory_of
 from torchrl_vllm.wire import memory
 from torchrl_vllm.wire.checksum import checksum
 from torchrl_vllm.wire.chunks import Portion, whole_claim
@@ -40,6 +41,10 @@ def holds(segment, layout, tensors):
     return all(segment.views(layout)[name].cpu().equal(t.bfloat16().cpu()) for name, t in tensors.items())
 
 
+def is_locked(tensor):
+    return torch.frombuffer(memory_of(tensor), dtype=torch.uint8).is_pinned()
+
+
 def uploaded(uploader, segment, layout):
     """As a worker's loaders would slice them."""
     found = {}
@@ -64,9 +69,9 @@ def test_ranges_become_pages_that_neither_overlap_nor_touch(monkeypatch):
 def test_a_snapshot_is_pinned_for_as_long_as_it_lives(cuda):
     snapshot, layout = snapshot_of(tensors := weights(cuda))
     data = snapshot.segment.data
-    assert holds(snapshot.segment, layout, tensors) and data.is_pinned()
+    assert holds(snapshot.segment, layout, tensors) and is_locked(data)
     del snapshot
-    assert not data.is_pinned()
+    assert not is_locked(data)
 
 
 @on_a_gpu
@@ -90,7 +95,7 @@ def test_a_worker_pins_its_own_rows_of_a_read_only_mapping_and_packs_its_columns
         snapshot, layout = snapshot_of(tensors := weights("cpu"))
         uploader.prepare(mapped := Segment.open(snapshot.segment.address), layout, BOXES)
         rows = mapped.views(layout)["rows"]
-        assert rows[512:1024].is_pinned() and not rows[:8].is_pinned() and not caplog.text
+        assert is_locked(rows[512:1024]) and not is_locked(rows[:8]) and not caplog.text
         snapshot.segment.views(layout)["columns"].zero_()
         found = uploaded(uploader, mapped, layout)
         assert all(tensor.is_cuda for tensor in found.values())

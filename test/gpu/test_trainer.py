@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -102,7 +103,10 @@ def test_an_export_waits_on_the_host(cuda, path, tmp_path, monkeypatch):
     assert places == {"cpu"}
 
 
-def test_ranks_know_equal_weights_wherever_they_are(cuda, path):
+def test_ranks_know_equal_weights_wherever_they_are(cuda, path, monkeypatch):
+    monkeypatch.setattr(
+        "torch.distributed.distributed_c10d._get_default_group", Mock(side_effect=RuntimeError)
+    )
     model = load(path)
     on_the_host = outcomes._Mark.of(model)
     for part in (model.lm_head, model):

@@ -399,4 +399,4 @@ def test_a_run_says_when_its_steps_are_rounded_away(keys, rate, is_lost, caplog,
 
 def test_only_the_built_in_task_has_the_demos_learning_rate():
     given = [{}, {"prompts": "mine.jsonl"}, {"optimizer": {"lr": 1e-5}}]
-    assert [make_config(keys).optimizer.lr for keys in given] == [3e-5, 1e-5, 1e-5]
+    assert [make_config(keys).optimizer.lr for keys in given] == [2e-5, 1e-5, 1e-5]

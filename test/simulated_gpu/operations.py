@@ -98,7 +98,8 @@ METHODS = {
     torch.Tensor.data_ptr: _address,
     torch.Tensor.tolist: _to_list,
     torch.Tensor.numpy: _to_numpy,
-    torch.Tensor.is_pinned: memory.is_pinned,
+    # Torch asks about the first byte of the storage.
+    torch.Tensor.is_pinned: lambda tensor: memory.is_pinned(tensor.as_strided((1,), (1,), 0)),
     torch.Tensor.record_stream: lambda tensor, stream: None,
 }
 FROM_VALUES = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}

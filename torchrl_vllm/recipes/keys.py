@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
-# The demo has a dozen steps. At the usual rate they add up to less than bfloat16 can show in most of its weights.
-DEMO_LR = 3e-5
+# At the usual rate, the demo's dozen steps add up to less than bfloat16 can show. At 3e-5, float32 overshoots.
+DEMO_LR = 2e-5
 
 
 def _key(default: T, meaning: str, may_be_zero: bool = False) -> T:
