@@ -2,7 +2,8 @@
 
 usage: mutations.py [--list] [--jobs N] [FILE[:LINE] ...]
 
-``test/gpu`` must pass first. It works on a copy, prints the test that noticed, and exits with 1 if a removal went unnoticed.
+``test/gpu`` must pass first. This works on a copy, prints the test that noticed each removal, and exits with 1 if
+one went unnoticed.
 """
 
 import argparse

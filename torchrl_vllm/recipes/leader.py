@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("torchrl_vllm")
 _FEWEST_FAILURES = 32  # In a row, before the agent is taken for broken.
-_STEPS_TO_JUDGE, _FEWEST_CHANGES = 3, 1 / 3  # The second is for each value, in a whole run.
+_STEPS_TO_JUDGE, _FEWEST_CHANGES = 3, 0.2  # The second is for each value, in a whole run.
 
 
 class Leader:
@@ -191,7 +191,7 @@ class Leader:
         if share * config.steps < _FEWEST_CHANGES:
             logger.warning(
                 "Steps are being rounded away: each changes %.2g%% of the values that the engines compute with, so "
-                "in %d steps about %.2g%% of them will move at all. Raise optimizer.lr (now %g) or steps.",
+                "in %d steps only about %.2g%% of them will move. Raise optimizer.lr (now %g) or steps.",
                 *(100 * share, config.steps, 100 * share * config.steps, config.optimizer.lr),
             )
 

@@ -123,8 +123,9 @@ class Fleet:
         session.label = session.engine._status(timeout).label
         release = tuple(int(part) for part in (session.vllm_version or "").split(".")[:2] if part.isdigit())
         if session.vllm_version and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
+            supported = " to ".join(f"{major}.{minor}" for major, minor in TESTED_VLLM)
             warnings.warn(
-                f"{session.engine!r} runs vLLM {session.vllm_version}, outside the supported 0.32 to 0.36. "
+                f"{session.engine!r} runs vLLM {session.vllm_version}, outside the supported {supported}. "
                 "Run `torchrl-vllm check` on your model before you rely on it.",
                 stacklevel=1,
             )
