@@ -28,7 +28,7 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._layout, self._memory = Layout([]), Segment.create(1)
+        self._room: tuple[Layout, Segment] | None = None
         self._packed: dict[tuple[str, Box], torch.Tensor] = {}
 
     def prepare(self, segment: Segment, layout: Layout, boxes: Mapping[str, Box]) -> None:
@@ -40,23 +40,25 @@ class Uploader:
         parts = {name: _part(views[name], box) for name, box in boxes.items()}
         scattered = {name: part for name, part in parts.items() if not part.is_contiguous()}
         segment.pin(self._device, [layout.bytes_around(n, boxes[n]) for n in boxes if n not in scattered])
-        if scattered and self._make_room(scattered):
-            places = self._memory.views(self._layout)
+        if scattered and (places := self._places_for(scattered)):
             self._packed = {(name, boxes[name]): places[name].copy_(part) for name, part in scattered.items()}
 
-    def _make_room(self, parts: Mapping[str, torch.Tensor]) -> bool:
+    def _places_for(self, parts: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor] | None:
+        """In pinned memory, which serves every version of the same layout."""
         layout = Layout(Spec.of(name, part.dtype, part.shape) for name, part in parts.items())
-        if layout != self._layout:
+        if self._room is None or self._room[0] != layout:
+            self._room = None
             try:
-                self._layout, self._memory = layout, Segment.create(layout.nbytes)
+                self._room = layout, Segment.create(layout.nbytes)
             except NoRoomError:
                 logger.warning(
-                    "There are no %.1f GB of host memory to pack this worker's slices in, so it pauses for longer.",
+                    "This worker lacks %.1f GB of host memory to pack its slices in, so it pauses for longer.",
                     layout.nbytes / 1e9,
                 )
-                return False
-            self._memory.pin(self._device)
-        return True
+                return None
+        layout, memory = self._room
+        memory.pin(self._device)
+        return memory.views(layout)
 
     def tensors(
         self, views: Mapping[str, torch.Tensor], boxes: Iterable[tuple[str, Box]]

@@ -44,8 +44,12 @@ from .loader import Loader, Stash
 from .rescue import announce, rescue, restore
 
 
+def has_agent(worker: compat.Worker) -> bool:
+    return hasattr(worker, "_torchrl_vllm_agent")
+
+
 def agent_of(worker: compat.Worker) -> Agent:
-    if not hasattr(worker, "_torchrl_vllm_agent"):
+    if not has_agent(worker):
         worker._torchrl_vllm_agent = Agent(worker)
     return worker._torchrl_vllm_agent
 

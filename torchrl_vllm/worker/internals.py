@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import pkgutil
 import re
@@ -87,7 +86,6 @@ def _missing(worker: compat.Worker) -> list[str]:
     )
 
 
-@functools.cache
 def refusal(worker: compat.Worker) -> str | None:
     if not (missing := _missing(worker)):
         return None

@@ -12,9 +12,9 @@ from . import compat, internals
 
 def _call(worker: object, message: str) -> Json:
     from ..wire.protocol import VERSION, WorkerState
-    from .agent import agent_of
+    from .agent import agent_of, has_agent
 
-    if refusal := internals.refusal(worker):
+    if not has_agent(worker) and (refusal := internals.refusal(worker)):
         return WorkerState(None, protocol=VERSION, unfit=refusal)._asdict()
     return agent_of(worker).call(json.loads(message))
 
