@@ -77,7 +77,8 @@ def test_lora(pair, simulated, untied, how):
             perturb(trained)
             updater.push_weights()
             assert exact(engine, model)
-        assert all(moved.keys() <= {"pinned to device"} for moved, _ in llm.collective_rpc("last_pause"))
+        for rank, (moved, contexts) in enumerate(llm.collective_rpc("last_pause")):
+            assert moved.keys() <= {"pinned to device"} and contexts == [1 + rank]
         assert updater.verify()[engine] < 1e-4
 
 

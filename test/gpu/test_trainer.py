@@ -56,10 +56,16 @@ def test_a_steps_gradient_is_the_one_by_hand(cuda, path, keys, tolerance):
     assert error_of(found, {name: plain.get_parameter(name).grad for name in trained}) < tolerance
 
 
-def test_an_actor_takes_rows_from_the_host(cuda, path):
-    row, actor = make_row(*ROWS[0]), TokenActor(load(path).to(cuda))
+def with_own_logits(model):
+    model.register_forward_hook(lambda _, given, out: type(out)(logits=out.logits.sin() * 9))
+    return model
+
+
+@pytest.mark.parametrize("change", [lambda model: model, with_own_logits], ids=["our head", "its own logits"])
+def test_an_actor_takes_rows_from_the_host(cuda, path, change):
+    row, actor = make_row(*ROWS[0]), TokenActor(change(load(path)).to(cuda))
     with torch.no_grad():
-        expected = TokenActor(load(path)).get_dist(row[None]).entropy()
+        expected = TokenActor(change(load(path))).get_dist(row[None]).entropy()
         for batch in (row[None], row[None].exclude("temperature").to(cuda)):
             torch.testing.assert_close(actor.get_dist(batch).entropy().cpu(), expected, rtol=1e-3, atol=1e-3)
 
@@ -69,7 +75,7 @@ def test_a_model_that_ends_on_another_device_than_it_begins(cuda, path, is_plain
     """As under a ``device_map``, with its head elsewhere than its embedding."""
     model, rows = load(path), [make_row(*row) for row in ROWS]
     if not is_plain:
-        model.register_forward_hook(lambda _, given, out: type(out)(logits=out.logits.sin() * 9))
+        with_own_logits(model)
     expected = plain_gradient(model, rows)
     model.lm_head.to(cuda).register_forward_pre_hook(lambda _, given: given[0].to(cuda))
     assert error_of(actors_gradient(TokenActor(model), rows), expected) < 5e-3

@@ -10,13 +10,23 @@ import torch.distributed as dist
 from .memory import allocation_of
 from .streams import current_stream
 
-_real_init = dist.init_process_group
-_worlds = []
+_real_init, _real_new_group = dist.init_process_group, dist.new_group
+_for_the_host = set()
 
 
-def init_process_group(backend=None, *arguments, **options):
+def _note(group, backend):
+    if backend == "gloo":
+        _for_the_host.add(group.group_name)
+    return group
+
+
+def init_process_group(backend, *arguments, **options):
     _real_init("gloo", *arguments, **options)
-    _worlds[:] = [dist.group.WORLD.group_name] if backend == "nccl" else []
+    _note(dist.group.WORLD, backend)
+
+
+def new_group(*arguments, backend=None, **options):
+    return _note(_real_new_group(*arguments, backend="gloo", **options), backend)
 
 
 def _refuse_the_hosts(tensors):
@@ -25,8 +35,10 @@ def _refuse_the_hosts(tensors):
 
 
 def check_collective(function, arguments, tensors):
-    group = next(argument for argument in arguments if isinstance(argument, torch.ScriptObject))
-    if dist.ProcessGroup.unbox(group).group_name in _worlds and "barrier" not in function.__name__:
+    """A functional collective has its group's name last. The others have the group as their first object."""
+    boxed = next((each for each in arguments if isinstance(each, torch.ScriptObject)), None)
+    name = arguments[-1] if boxed is None else dist.ProcessGroup.unbox(boxed).group_name
+    if isinstance(name, str) and name not in _for_the_host and "barrier" not in function.__name__:
         _refuse_the_hosts(tensors)
 
 

@@ -98,6 +98,7 @@ METHODS = {
     torch.Tensor.data_ptr: _address,
     torch.Tensor.tolist: _to_list,
     torch.Tensor.numpy: _to_numpy,
+    torch.Tensor.__array__: lambda tensor, dtype=None: _to_numpy(tensor).__array__(dtype),
     # Torch asks about the first byte of the storage.
     torch.Tensor.is_pinned: lambda tensor: memory.is_pinned(tensor.as_strided((1,), (1,), 0)),
     torch.Tensor.record_stream: lambda tensor, stream: None,
@@ -179,7 +180,7 @@ def _run(function, arguments, options):
     storages = [storage_of(tensor) for tensor in inputs]
     marks = [getattr(storage, "simulated", None) for storage in storages]
     allocations = [mark for mark in marks if isinstance(mark, Allocation)]
-    if function.namespace == "c10d":
+    if function.namespace in ("c10d", "_c10d_functional"):
         nccl.check_collective(function, arguments, inputs)
     if not allocations:
         return _run_on_host(function, arguments, options, inputs)

@@ -132,7 +132,14 @@ def _replacements():
     yield torch.UntypedStorage, {"_share_cuda_": export, "_new_shared_cuda": imported}
     yield torch.Tensor, {"set_": set_storage, "pin_memory": pinned_copy}
     yield torch.Tensor, {"_make_wrapper_subclass": lambda *a, **k: wrapper(*a, **_without_cuda(k))}
-    yield dist, {"init_process_group": nccl.init_process_group, "is_nccl_available": lambda: True}
+    yield (
+        dist,
+        {
+            "init_process_group": nccl.init_process_group,
+            "new_group": nccl.new_group,
+            "is_nccl_available": lambda: True,
+        },
+    )
     yield threading.Thread, {"start": start_inside}
 
 

@@ -13,12 +13,13 @@ from unittest import mock
 import gpu_layout
 import torch
 
-from torchrl_vllm.worker import agent, compat
+from torchrl_vllm.worker import adapters, agent, compat
 
 from . import memory, runtime, streams
 
 _agent_of, _commit, _prepare, _swap_in = agent.agent_of, agent.Agent.commit, compat.prepare, compat.swap_in
 _patches = contextlib.ExitStack()
+_prepare_adapter = adapters.Adapters.prepare
 pauses = []
 
 
@@ -54,6 +55,12 @@ def _counted_commit(self, *arguments):
     pauses.append(dict(memory.traffic - before))
 
 
+def _prepare_pinned_adapter(*arguments):
+    """On a GPU, vLLM pins an adapter's tensors, and that takes a context."""
+    memory.contexts.add(torch.cuda.current_device())
+    _prepare_adapter(*arguments)
+
+
 class Extension:
     def last_pause(self):
         """The bytes that moved in it, and the devices on which this worker has a context."""
@@ -77,5 +84,5 @@ class Extension:
 
 gpu_layout.install()
 agent.agent_of = lambda worker: types.SimpleNamespace(call=functools.partial(_call, worker))
-agent.Agent.commit = _counted_commit
+agent.Agent.commit, adapters.Adapters.prepare = _counted_commit, _prepare_pinned_adapter
 compat.prepare, compat.swap_in = _as_on_the_cpu(_prepare), _as_on_the_cpu(_swap_in)

@@ -134,7 +134,7 @@ def _prove_forests(model: nn.Module, logits: Tensor, rounding: float) -> None:
     strangers, nodes = (torch.tensor(forest.paths[n], device=logits.device) for n in (0, -1))
 
     def spoil(module: nn.Module, arguments: object, embeddings: Tensor) -> Tensor:
-        return embeddings.index_fill(1, strangers.to(embeddings.device), torch.nan)
+        return embeddings.index_fill(1, strangers, torch.nan)
 
     embedding = unwrapped(model).get_input_embeddings()
     with embedding.register_forward_hook(spoil), attention.over(forest, logits.device, merged=0) as inputs:
