@@ -2,7 +2,7 @@
 
 usage: mutations.py [--list] [--jobs N] [FILE[:LINE] ...]
 
-``test/gpu`` must pass first. This works on a copy, prints the test that noticed each removal, and exits with 1 if
+It works on a copy, prints the test that noticed each removal, and exits with 1 if
 one went unnoticed.
 """
 
@@ -74,15 +74,19 @@ def without(site, source):
     return before + site.replacement.encode() + after
 
 
-def noticed_by(site):
+def tests_of(site):
+    return TESTS.get(site.file.parts[0], [ENGINES])
+
+
+def first_failure(tests, site=None):
     with tempfile.TemporaryDirectory() as folder:
         for name in ("test", "benchmarks"):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
         # Every process of the tests has that folder on its path.
         package = shutil.copytree(ROOT / "torchrl_vllm", Path(folder, "test", "torchrl_vllm"))
-        (package / site.file).write_bytes(without(site, (package / site.file).read_bytes()))
-        tests = TESTS.get(site.file.parts[0], [ENGINES])
+        if site:
+            (package / site.file).write_bytes(without(site, (package / site.file).read_bytes()))
         command = [sys.executable, "-P", "-m", "pytest", "-xq", "--tb=no", "--timeout=120", *tests]
         env = {
             **os.environ,
@@ -106,9 +110,11 @@ def main():
     if options.list:
         return print(*chosen, sep="\n")
     warm.install()
+    if failure := first_failure(sorted({file for site in chosen for file in tests_of(site)})):
+        sys.exit(f"{failure} fails with nothing taken out.")
     missed = 0
     with ThreadPoolExecutor(options.jobs) as pool:
-        for site, test in zip(chosen, pool.map(noticed_by, chosen), strict=True):
+        for site, test in zip(chosen, pool.map(first_failure, map(tests_of, chosen), chosen), strict=True):
             print(f"{site}\n    {test or 'UNNOTICED'}", flush=True)
             missed += test is None
     print(f"{len(chosen) - missed} of {len(chosen)} were noticed.")

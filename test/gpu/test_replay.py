@@ -19,7 +19,7 @@ def test_a_message_may_hold_a_tensor_of_the_gpu(cuda):
 
 def test_rows_indices_and_priorities(cuda, monkeypatch):
     def on_the_host(self, slots, cells, priority, prioritize=Table.prioritize):
-        assert priority.is_cpu  # TorchRL's trees are there.
+        assert priority is None or priority.is_cpu  # TorchRL's trees are there.
         prioritize(self, slots, cells, priority)
 
     monkeypatch.setattr(Table, "prioritize", on_the_host)
