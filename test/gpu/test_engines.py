@@ -41,6 +41,11 @@ def exact(engine, model):
 
 
 @pytest.mark.newest
+def test_with_a_gpus_layout_only_layers_with_a_bias_are_swapped_to_load(pair):
+    assert all("qkv_proj" in name for name in pair[0].collective_rpc("layers_that_are_swapped")[0])
+
+
+@pytest.mark.newest
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_a_pause_copies_each_workers_share_from_pinned_memory_and_nothing_else(
     pair, simulated, untied, transport

@@ -66,6 +66,13 @@ class Extension:
         """The bytes that moved in it, and the devices on which this worker has a context."""
         return pauses[-1], sorted(memory.contexts)
 
+    def layers_that_are_swapped(self):
+        """Those with parameters that cannot be loaded in place."""
+        layers = compat.model_of(self).named_modules()
+        return [
+            name for name, layer in layers if layer._parameters and not compat.loads_in_place(self, layer)
+        ]
+
     def bytes_to_host(self):
         return memory.traffic["pageable to host"]
 

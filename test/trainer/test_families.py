@@ -26,6 +26,7 @@ FAMILIES = {
     # Its router's bias is a persistent buffer.
     "glm4_moe": (1, {"n_routed_experts": 4, "first_k_dense_replace": 1, "head_dim": 32, **MOE}),
 }
+ON_A_GPU = ("gpt2", "phi3")  # One's loader transposes what is uploaded for it, and the other's splits it.
 STREAMING = {"transport": "gloo", "staging": "none", "bucket_bytes": 100_000}
 
 
@@ -54,7 +55,10 @@ def test_family(start_engines, tmp_path, family):
     size, changes = FAMILIES[family]
     path = save_tiny(tmp_path, family, **changes)
     model = load(path, attn_implementation="eager")
-    with start_engines((path, size, {})) as [engine]:
+    options = {}
+    if family in ON_A_GPU and not torch.cuda.is_available():
+        options["worker_extension_cls"] = "simulated_gpu.worker.Extension"
+    with start_engines((path, size, options)) as [engine]:
         check_syncs(engine, model)
         lora = {
             "gpt2": {

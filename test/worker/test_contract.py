@@ -1,16 +1,18 @@
 """The versions of vLLM that we claim are the ones that the tests run."""
 
 import ast
+import functools
 import importlib.metadata
 import re
 
 import pytest
+import torch
 from helpers import OVERLAY, ROOT, SMALL
 
 from torchrl_vllm import EngineError, LocalEngine
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 from torchrl_vllm.sync.fleet import TESTED_VLLM
-from torchrl_vllm.worker import internals
+from torchrl_vllm.worker import compat, internals
 
 
 @pytest.mark.newest
@@ -51,3 +53,14 @@ def test_a_vllm_that_lacks_a_name_is_refused_at_the_start(tied, tmp_path, monkey
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(EngineError, match=f"has no {module}._place_kernel_tensors, which a sync needs"):
         LocalEngine(tied, worker_extension_cls="later.Vllm", **SMALL)
+
+
+@pytest.mark.newest
+def test_a_loader_may_be_a_partial():
+    """As the norms of MiniMax-M2 have one."""
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+
+    layer = torch.nn.LayerNorm(4)
+    layer.weight.weight_loader = loader = functools.partial(print, end="")
+    record_metadata_for_reloading(layer)
+    assert compat.checkpoint_format(layer)["weight"].weight_loader is loader

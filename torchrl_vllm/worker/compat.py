@@ -406,6 +406,8 @@ def checkpoint_format(layer: nn.Module) -> dict[str, torch.Tensor]:
         tensor.__class__, tensor.__dict__ = recorded.__class__, recorded.__dict__.copy()
         restore_layer_refs(tensor, layer)
         if hasattr(tensor, "weight_loader"):
+            if isinstance(tensor.weight_loader, functools.partial):  # vLLM's reload reads each loader's name.
+                vars(tensor.weight_loader).setdefault("__name__", "weight_loader")
             tensor.weight_loader = _get_original_loader(tensor)
         tensors[name] = tensor
     return tensors
