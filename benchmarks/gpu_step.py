@@ -58,7 +58,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         keys = {"optimizer.lr": 0, "rollout.prompts_per_step": 1, "rollout.samples_per_prompt": ROWS}
         config = make_config({"model": save_tiny(folder, "qwen3", tie_word_embeddings=True, **sizes), **keys})
-        room = memory.room_in(config, torch.cuda.get_device_properties(0).total_memory, 0)
+        room = memory.room_on_gpu(torch.device("cuda", 0))
         needs, lengths = (
             memory.needs_of(config, None, 1, "cuda", True),
             memory.Lengths(2 * half, 2 * half, half),

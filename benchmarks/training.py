@@ -105,9 +105,7 @@ def ours(job, rows):
     longest = max(len(row[TOKENS]) for row in rows)
     needs = memory.needs_of(config, None, 1, DEVICE.type, DEVICE.type == "cuda")
     with contextlib.redirect_stdout(io.StringIO()):
-        room = memory.room_on_host(config)
-        if DEVICE.type == "cuda":
-            room = memory.room_in(config, torch.cuda.get_device_properties(DEVICE).total_memory, 0)
+        room = memory.room_on_gpu(DEVICE) if DEVICE.type == "cuda" else memory.room_on_host(config)
         lengths = memory.Lengths(longest, longest, max(map(len, job.prompts)))
         choice = memory.choose(config, needs, room, lengths, 1)
     learner = Learner(choice.applied_to(config), DEVICE)

@@ -120,7 +120,7 @@ def test_an_engine_resumes_only_when_its_other_streams_are_done(pair, simulated,
 
 @pytest.mark.slow
 def test_a_run_whose_engine_shares_its_gpu_by_turns(simulated, untied, tmp_path, monkeypatch, capsys):
-    """The model is tiny, so the GPU is too: it holds the engine or the trainer's head, but not both."""
+    """A GPU of 4 GB holds a step of 2 GB or a waking engine, but not both."""
     started, local_engine = [], supervisor.LocalEngine
 
     def on_the_cpu(model, size, **options):
@@ -135,6 +135,7 @@ def test_a_run_whose_engine_shares_its_gpu_by_turns(simulated, untied, tmp_path,
     monkeypatch.setattr(supervisor, "LocalEngine", on_the_cpu)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr("simulated_gpu.runtime.MEMORY", 4 * 10**9)
+    monkeypatch.setattr("torchrl_vllm.recipes.memory.Needs.peak", lambda *_: 2e9)
     keys = {
         "steps": 3,
         "sync.transport": "ipc",

@@ -65,7 +65,7 @@ def test_two_engines_on_a_gpu_each_have_their_weights(plan):
 
 def test_an_agent_gets_the_context_that_fits(plan):
     made, engine, _, _ = plan({**LORA, "agent": "a.py:f"}, lengths=(500, 131_072, 131_072))
-    assert made.engine_options["max_model_len"] == -1 and engine > WEIGHTS + 8192 * TOKEN + 2e9
+    assert made.engine_options["max_model_len"] == -1 and engine > WEIGHTS + 32_768 * TOKEN + 5e9
 
 
 def test_the_users_own_figures_count(plan):

@@ -55,30 +55,31 @@ def footprint(model: str, options: Json) -> Footprint | None:
     """For these options of ``vllm.LLM``. None if transformers does not know the model, which vLLM still may."""
     from transformers import AutoConfig
 
-    size = 4 if str(options.get("dtype")).removeprefix("torch.") in ("float", "float32") else 2
-    tensor, stages = (options.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
     try:
-        whole = AutoConfig.from_pretrained(model, revision=options.get("revision"), trust_remote_code=False)
-        config = whole.get_text_config()
-        weights, width, heads = (
-            _weight_bytes(whole, size, options),
-            config.hidden_size,
-            config.num_attention_heads,
-        )
-    except (OSError, ValueError, AttributeError) as error:
+        config = AutoConfig.from_pretrained(model, revision=options.get("revision"), trust_remote_code=False)
+        return _footprint_of(config, options)
+    except Exception as error:  # A model's own code may raise anything.
         logger.debug("The size of %s is not known: %s", model, error)
         return None
+
+
+def _footprint_of(whole: PretrainedConfig, options: Json) -> Footprint:
+    size = 4 if str(options.get("dtype")).removeprefix("torch.") in ("float", "float32") else 2
+    tensor, stages = (options.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+    config = whole.get_text_config()
+    usual = config.to_dict()  # As attributes, those that vary from layer to layer would raise.
+    width, heads = config.hidden_size, config.num_attention_heads
     if rank := getattr(config, "kv_lora_rank", None):  # Latent attention: each worker has all of it.
         cached = rank + config.qk_rope_head_dim
     else:
-        own_heads = math.ceil((getattr(config, "num_key_value_heads", None) or heads) / tensor)
-        cached = 2 * own_heads * (getattr(config, "head_dim", None) or width // heads)
-    inner = getattr(config, "intermediate_size", None)
+        own_heads = math.ceil((usual.get("num_key_value_heads") or heads) / tensor)
+        cached = 2 * own_heads * (usual.get("head_dim") or width // heads)
+    inner = usual.get("intermediate_size")
     activations = 6 * width + 3 * (inner if isinstance(inner, int) else 4 * width) / tensor
     working = KEPT_ASLEEP + (options.get("max_num_batched_tokens") or _PASS_TOKENS) * activations * size
     working += (options.get("max_num_seqs") or SEQUENCES) * config.vocab_size * 4 * _LOGIT_COPIES
     return Footprint(
-        weights / tensor / stages,
+        _weight_bytes(whole, size, options) / tensor / stages,
         working,
         config.num_hidden_layers / stages * cached * size,
         getattr(config, "max_position_embeddings", None) or FEWEST_TOKENS,

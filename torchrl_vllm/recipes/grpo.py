@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 
 from .. import SyncReport, vLLMRemoteWeightUpdater
@@ -106,12 +105,8 @@ class Run:
         """All ranks take the first's plan, which goes by the one with the least memory."""
         config, ranks, sharding = self._config, self._ranks, sharding_of(self._config)
         on_gpu = ranks.device.type == "cuda"
-        own = (
-            [torch.cuda.get_device_properties(ranks.device).total_memory]
-            if on_gpu
-            else memory.room_on_host(config)
-        )
-        least = min(ranks.from_each(list(own)))
+        own = memory.room_on_gpu(ranks.device) if on_gpu else memory.room_on_host(config)
+        room = min(memory.Room(*each) for each in ranks.from_each(list(own)))
 
         def plan() -> Json:
             assert self._leader is not None
@@ -119,11 +114,9 @@ class Run:
             needs = memory.needs_of(config, sharding, ranks.count, ranks.device.type, bfloat16)
             if on_gpu:
                 engines = sharing.engines_beside_a_rank(config)
-                made = sharing.plan(config, needs, least[0], lengths, ranks.count, engines)
+                made = sharing.plan(config, needs, room.total, lengths, ranks.count, engines)
             else:
-                made = sharing.Plan(
-                    memory.choose(config, needs, memory.Room(*least), lengths, ranks.count), {}
-                )
+                made = sharing.Plan(memory.choose(config, needs, room, lengths, ranks.count), {})
             return {**made._asdict(), "choice": list(made.choice)}
 
         made = ranks.from_first(ranks.on_first(plan) or {})
@@ -191,9 +184,7 @@ class Run:
                 line |= described
                 if not self._config.sync.enabled:  # The engines stay on the version that they had.
                     version = line["weight_version"]
-                if (
-                    self._plan.sleeps
-                ):  # The other ranks are still waiting for their rows. The sync wakes them.
+                if self._plan.sleeps:  # Before the other ranks get their rows; and until the sync.
                     leader.put_engines_to_sleep()
             own, version = list(map(self._ranks.deal_rows, minibatches)), self._ranks.from_first(version)
         with self._timed("train"):
@@ -228,11 +219,8 @@ class Run:
             self._synced(report)
 
     def _synced(self, report: SyncReport) -> None:
-        self._version, self._sync_seconds, self._changed = (
-            report.version,
-            report.seconds,
-            report.changed_share,
-        )
+        self._version, self._sync_seconds = report.version, report.seconds
+        self._changed = report.changed_share
 
     def _after_background_sync(self, step: int, future: Future[SyncReport]) -> None:
         if self._leader and future.exception() is None:

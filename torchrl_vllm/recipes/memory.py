@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import psutil
+import torch
 from torch import nn
 
 from ..engines.budget import GB, USUAL_SHARE
@@ -71,6 +72,7 @@ class Needs:
         state: Weights, gradients and the optimizer.
         at_rest: What stays of that between steps.
         passing: What any pass holds of the weights and their gradients besides.
+        head: The most that the chunks of logits take, and ``logits`` what they take for each token below that.
         casts: Autocast's copies of the layers' weights, which only checkpointing frees.
         layer: A layer's activations for one token, and ``scores`` those for a pair of tokens.
         keys: A token's key and value in a layer, for all heads.
@@ -80,6 +82,8 @@ class Needs:
     state: float
     at_rest: float
     passing: float
+    head: float
+    logits: float
     casts: float
     layers: int
     layer: float
@@ -91,9 +95,10 @@ class Needs:
         """For a micro-batch of so many tokens, in rows of this length that may share so many."""
         copies = min(_MOST_COPIES, shared / _FEWEST_QUERIES)
         layer = tokens * (self.layer + self.scores * length + self.keys * copies) + self.casts / self.layers
+        fixed = self.state + self.passing + min(self.head, tokens * self.logits)
         if checkpointing:  # One layer and its gradients.
-            return self.state + self.passing + 2 * layer + tokens * self.layers * self.between
-        return self.state + self.passing + (self.layers + 1) * layer
+            return fixed + 2 * layer + tokens * self.layers * self.between
+        return fixed + (self.layers + 1) * layer
 
 
 def needs_of(config: Config, sharding: str | None, ranks: int, device_type: str, bfloat16: bool) -> Needs:
@@ -107,7 +112,7 @@ def needs_of(config: Config, sharding: str | None, ranks: int, device_type: str,
         state += 4 * trained / ranks
     if config.optimizer.kl_coeff and not config.lora.rank:
         state += 4 * every / weight_shards
-    passing = _HEAD_BYTES[device_type] + head.numel() * (size + (size + 4) * head.requires_grad)
+    passing = head.numel() * (size + (size + 4) * head.requires_grad)
     if weight_shards > 1:  # What is gathered: all outside the blocks, and two of those.
         passing += (every - in_blocks + 2 * in_blocks / len(blocks)) * (size + size * trained / every)
     is_eager = settings._attn_implementation == "eager"
@@ -116,6 +121,8 @@ def needs_of(config: Config, sharding: str | None, ranks: int, device_type: str,
         state=state,
         at_rest=state - 4 * trained / ranks if sharding in (None, "fsdp2") else state,
         passing=passing,
+        head=_HEAD_BYTES[device_type],
+        logits=16 * len(head),  # Four copies in float32.
         casts=2 * in_blocks if bfloat16 and weight_shards == 1 else 0,
         layers=len(blocks),
         layer=_KEPT_PER_WIDTH * size * sum(_widths(block, experts) for block in blocks) / len(blocks),
@@ -144,10 +151,14 @@ def room_in(config: Config, total: float, engines_share: float) -> Room:
 def room_on_host(config: Config) -> Room:
     """For a rank that trains on the CPU."""
     total = psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    engine = config.engine
-    return room_in(
-        config, total, 0 if engine.urls else engine.options.get("gpu_memory_utilization", USUAL_SHARE)
-    )
+    share = config.engine.options.get("gpu_memory_utilization", USUAL_SHARE)
+    return room_in(config, total, 0 if config.engine.urls else share)
+
+
+def room_on_gpu(device: torch.device) -> Room:
+    """Without any engine."""
+    total = torch.cuda.get_device_properties(device).total_memory
+    return Room(total, USABLE * total)
 
 
 def fit(config: Config, needs: Needs, free: float, lengths: Lengths, ranks: int) -> Fit:
