@@ -81,8 +81,10 @@ def plan(config: Config, needs: Needs, total: float, lengths: Lengths, ranks: in
     fit = memory.fit(config, needs, room.free, lengths, ranks)
     if way.sleeps:
         trainer = needs.at_rest
-    else:  # An agent's rows may be too long for any share. Then each side gets half of what is to spare.
-        trainer = fit.most if fit.most <= room.free else (fit.least + room.free) / 2
+    elif fit.most <= room.free:
+        trainer = fit.most
+    else:  # An agent's rows may be too long for any share. Each side gets half of what is to spare.
+        trainer = (fit.least + room.free) / 2
     each = max(demand.least, way.kept, min(demand.wanted, USABLE * total - trainer)) / engines
     options["gpu_memory_utilization"] = budget.as_share(each, total)
     if way.sleeps:
