@@ -116,5 +116,6 @@ class Hooks:
 if gpu_layout.VARIABLE in os.environ:
     gpu_layout.install()
 if VARIABLE in os.environ:
+    gc.freeze()  # A worker collects when a trainer leaves, and would walk over all of vLLM each time.
     install(Path(os.environ[VARIABLE]))
     _install_silent_faults(Path(os.environ[VARIABLE]))

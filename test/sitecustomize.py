@@ -27,4 +27,13 @@ class WithoutDeepSpeedsOp:
             sys.modules["deepspeed.ops"].__compatible_ops__ = {}
 
 
-sys.meta_path.insert(0, WithoutDeepSpeedsOp())
+class WithShortSpins:
+    """vLLM's workers spin for a second after each call, which would keep two cores from all other tests."""
+
+    def find_spec(self, name, path, target=None):
+        queues = sys.modules.get("vllm.distributed.device_communicators.shm_broadcast")
+        if hasattr(queues, "SpinCondition"):
+            queues.SpinCondition.__init__.__defaults__ = (0.01,)
+
+
+sys.meta_path[:0] = WithoutDeepSpeedsOp(), WithShortSpins()

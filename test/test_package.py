@@ -52,7 +52,7 @@ API = {
         "samples_per_insert min_size tolerance drop_oldest timeout buffer_kwargs",
         "close dumps extend flush loads on_ray sample serve serve_rpc stats",
     ),
-    "SyncReport": ("version seconds stall_seconds bytes_sent failed bytes_relayed phases", ""),
+    "SyncReport": ("version seconds stall_seconds bytes_sent failed bytes_relayed phases changed_share", ""),
     "TokenActor": ("model temperature", "device get_dist"),
     "micro_batches": ("rows actor max_tokens max_rows group", ""),
     "vLLMPolicy": (
