@@ -163,7 +163,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_loads_and_one_that_is_tight_
     tokenizer().save_pretrained(tmp_path / "huge")
     with pytest.raises(ConfigError, match=r"needs about .* GB .* set lora.rank, or start several ranks"):
         train(make_config(keys, {"model": str(tmp_path / "huge")}))
-    tight = {"trainer.memory_gb": 0.11, "steps": 1, "held_out": 0, "optimizer.micro_batch_tokens": 220}
+    tight = {"trainer.memory_gb": 0.011, "steps": 1, "held_out": 0, "optimizer.micro_batch_tokens": 220}
     train(make_config(keys, tight))
     assert "gradient checkpointing on" in capsys.readouterr().out
 
