@@ -103,3 +103,13 @@ def apply_logit_bias_cpu(
             going_on = row.index_fill(0, stops[slot, : n_stops[slot]].long(), -torch.inf)
             if going_on.isfinite().any() or not lenient[slot]:  # A grammar may leave nothing but to stop.
                 row.copy_(going_on)
+
+
+def cpu_topk_topp_exact(logits, k, p):
+    ranked, order = logits.sort(descending=True)
+    if k is not None:
+        ranked.masked_fill_(ranked < ranked.gather(1, k.long()[:, None] - 1), -torch.inf)
+    if p is not None:
+        probabilities = ranked.softmax(-1)
+        ranked.masked_fill_(probabilities.cumsum(-1) - probabilities >= p[:, None], -torch.inf)
+    logits.scatter_(1, order, ranked)
