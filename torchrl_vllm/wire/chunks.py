@@ -16,7 +16,8 @@ import torch
 
 from .layout import ALIGN, Layout, Spec
 
-_SAMPLE = 1 << 16  # Values. A share of 1% is then known to a twentieth of itself.
+# A sample has so many runs of so many values: each run costs a miss of the cache. It gives 1% to a twentieth of itself.
+_RUNS, _RUN = 4096, 16
 
 
 class Held(NamedTuple):
@@ -43,6 +44,15 @@ def byte_ranges(layout: Layout, claims: torch.Tensor) -> torch.Tensor:
     begin = start + claims[:, 1] * itemsize
     end = begin + claims[:, 2] * itemsize
     return torch.stack([begin, torch.where(end == stop, end + -end % ALIGN, end)], 1)
+
+
+def _sample_of(total: int) -> torch.Tensor:
+    """A run at random from each stretch. A fixed stride might meet the same few columns in every row."""
+    if total <= _RUNS * _RUN:
+        return torch.arange(total)
+    edges = torch.arange(_RUNS + 1) * (total // _RUN) // _RUNS
+    draws = torch.randint(1 << 62, (_RUNS,), generator=torch.Generator().manual_seed(0))
+    return ((edges[:-1] + draws % edges.diff())[:, None] * _RUN + torch.arange(_RUN)).view(-1)
 
 
 class Portion:
@@ -76,20 +86,16 @@ class Portion:
 
     @functools.cached_property
     def sample(self) -> list[tuple[torch.Tensor, float]]:
-        """For each size of value: where some lie, with a column of bytes for each; and how many each stands for."""
-        found, generator = [], torch.Generator().manual_seed(0)
+        """For each size of value: where some lie, with a row of bytes for each; and how many each stands for."""
+        found = []
         for size in sorted({held.spec.dtype.itemsize for held in self._ordered}):
             own = [(held.offset, held.elements) for held in self._ordered if held.spec.dtype.itemsize == size]
             offsets, counts = torch.tensor(own).unbind(1)
             ends, total = counts.cumsum(0), int(counts.sum())
-            # One at random from each stretch. A fixed stride might meet the same few columns in every row.
-            edges = torch.arange(min(total, _SAMPLE) + 1) * total // max(1, min(total, _SAMPLE))
-            chosen = (
-                edges[:-1] + torch.randint(1 << 62, (len(edges) - 1,), generator=generator) % edges.diff()
-            )
+            chosen = _sample_of(total)
             tensor = torch.searchsorted(ends, chosen, right=True)
             firsts = offsets[tensor] + (chosen - (ends - counts)[tensor]) * size
-            found.append((firsts + torch.arange(size)[:, None], total / max(1, len(chosen))))
+            found.append((firsts[:, None] + torch.arange(size), total / max(1, len(chosen))))
         return found
 
     def width(self, chunk: int) -> int:

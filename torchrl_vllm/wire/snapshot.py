@@ -226,5 +226,5 @@ class Snapshot:
         changed = 0.0
         for places, weight in self.portion.sample:
             differ = self.segment.data[places] != base.segment.data[places]
-            changed += weight * int(differ.any(0).sum())
+            changed += weight * int(differ.any(1).sum())
         return changed
