@@ -89,7 +89,7 @@ def sink():
 
 
 def sunk():
-    return {name: checksum(here.sink.staged.tensor(name)) for name in here.sink.staged.layout.spans}
+    return {name: checksum(tensor) for name, tensor in here.sink.staged.tensors().items()}
 
 
 def receive_bare(address, size):

@@ -21,7 +21,11 @@ logger = logging.getLogger("torchrl_vllm")
 
 GB = 1e9
 USUAL_SHARE = 0.3  # Left alone, vLLM takes nearly all of a GPU.
-SEQUENCES = 256  # At once. vLLM's own 1,024 would take gigabytes to sample from.
+_SEQUENCES = 256  # At once. vLLM's own 1,024 would take gigabytes to sample from.
+WHEN_SHARING: Json = {
+    "max_model_len": -1,
+    "max_num_seqs": _SEQUENCES,
+}  # The first is whatever fits the cache.
 FEWEST_TOKENS = 8192  # Of context, where nobody says how many are needed.
 KEPT_ASLEEP = 1.5 * GB  # CUDA's context, its libraries and the graphs.
 _AMPLE_TOKENS = 32_768
@@ -77,7 +81,7 @@ def _footprint_of(whole: PretrainedConfig, options: Json) -> Footprint:
     inner = usual.get("intermediate_size")
     activations = 6 * width + 3 * (inner if isinstance(inner, int) else 4 * width) / tensor
     working = KEPT_ASLEEP + (options.get("max_num_batched_tokens") or _PASS_TOKENS) * activations * size
-    working += (options.get("max_num_seqs") or SEQUENCES) * config.vocab_size * 4 * _LOGIT_COPIES
+    working += (options.get("max_num_seqs") or _SEQUENCES) * config.vocab_size * 4 * _LOGIT_COPIES
     return Footprint(
         _weight_bytes(whole, size, options) / tensor / stages,
         working,
@@ -113,11 +117,10 @@ def length_in(options: Mapping[str, object]) -> int | None:
 
 def beside_others(model: str, options: Json, free: float, total: float) -> Json:
     """Defaults for a GPU of which so much is free, where nobody says what the others will yet need."""
-    defaults: Json = {"max_model_len": -1, "max_num_seqs": SEQUENCES}  # The first is whatever fits the cache.
     if "gpu_memory_utilization" in options:
-        return defaults
+        return dict(WHEN_SHARING)
     if (size := footprint(model, options)) is None:
-        return {**defaults, "gpu_memory_utilization": USUAL_SHARE}
+        return {**WHEN_SHARING, "gpu_memory_utilization": USUAL_SHARE}
     tokens = length_in(options) or min(size.context, FEWEST_TOKENS)
     if cache := options.get("kv_cache_memory_bytes"):
         tokens = int(cache // size.token)
@@ -128,4 +131,4 @@ def beside_others(model: str, options: Json, free: float, total: float) -> Json:
             "tensor_parallel_size, or give it a GPU of its own. To try all the same, set gpu_memory_utilization."
         )
     ample = min(max(USUAL_SHARE * total, size.need(_AMPLE_TOKENS)), 0.9 * free)
-    return {**defaults, "gpu_memory_utilization": as_share(max(ample, size.need(tokens)), total)}
+    return {**WHEN_SHARING, "gpu_memory_utilization": as_share(max(ample, size.need(tokens)), total)}

@@ -49,7 +49,7 @@ class Leader:
         self.outputs = Outputs(config, self._task.digests)
         self._filling: Future[None] = Future()
         self._reruns = self._empty_steps = 0
-        self._warned_of_gap = self._warned_of_replacements = self._judged_rounding = False
+        self._warned_of_gap = self._warned_of_replacements = False
         self._changed: list[float] = []
 
     def read_position(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -183,12 +183,13 @@ class Leader:
     def check_rounding(self, line: Json) -> None:
         """A step that changes few values is sound in a long run, where the rest have time to follow."""
         config = self._config
-        if line["grad_norm"] and line["lr"] and line["step"] > config.optimizer.warmup_steps:
-            self._changed.append(line["changed_share"])
-        if len(self._changed) != _STEPS_TO_JUDGE or self._judged_rounding:
+        has_moved = line["grad_norm"] and line["lr"] and line["step"] > config.optimizer.warmup_steps
+        if not has_moved:
             return
-        self._judged_rounding, share = True, statistics.fmean(self._changed)
-        if share * config.steps < _FEWEST_CHANGES:
+        self._changed.append(line["changed_share"])
+        if len(self._changed) != _STEPS_TO_JUDGE:
+            return
+        if (share := statistics.fmean(self._changed)) * config.steps < _FEWEST_CHANGES:
             logger.warning(
                 "Steps are being rounded away: each changes %.2g%% of the values that the engines compute with, so "
                 "in %d steps only about %.2g%% of them will move. Raise optimizer.lr (now %g) or steps.",

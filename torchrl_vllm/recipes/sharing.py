@@ -65,7 +65,7 @@ def plan(config: Config, needs: Needs, total: float, lengths: Lengths, ranks: in
         room = memory.room_in(config, total, share)
         return Plan(memory.choose(config, needs, room, lengths, ranks), options)
 
-    options = {"max_model_len": -1, "max_num_seqs": budget.SEQUENCES, **options}
+    options = budget.WHEN_SHARING | options
     demand = _demand(config, size, options | given, total, lengths, engines)
     ways = [_Way(min(demand.wanted, demand.least + budget.USUAL_SHARE * total)), _Way(demand.least)]
     may_sleep = config.mode == "sync" and config.sync.enabled and given.get("enable_sleep_mode", True)

@@ -20,6 +20,7 @@ from .. import (
     ReplayError,
     vLLMRemoteWeightUpdater,
 )
+from ..engines.budget import length_in
 from ..engines.local import engine_defaults
 from ..errors import from_message, loading_model
 from ..net import rpc
@@ -198,8 +199,7 @@ def context_of(config: Config) -> int | None:
                 stack.enter_context(HTTPEngine(url))._info.get("max_model_len") for url in config.engine.urls
             ]
         return min(filter(None, found), default=None)
-    chosen = (engine_defaults(config.model, 1)[0] | config.engine.options).get("max_model_len")
-    if isinstance(chosen, int) and chosen > 0:
+    if chosen := length_in(engine_defaults(config.model, 1)[0] | config.engine.options):
         return chosen
     with loading_model(config.model):
         return getattr(

@@ -103,9 +103,8 @@ class _Host:
     def start(self, arguments: dict[str, Any], env: dict[str, str], log: Path) -> Child:
         if "MASTER_ADDR" in env:
             env = {**env, "GLOO_SOCKET_IFNAME": _interface(env["MASTER_ADDR"])}
-        if (
-            "HIP_VISIBLE_DEVICES" in os.environ and "CUDA_VISIBLE_DEVICES" in env
-        ):  # ROCm reads that one first.
+        # ROCm reads its own variable first.
+        if "HIP_VISIBLE_DEVICES" in os.environ and "CUDA_VISIBLE_DEVICES" in env:
             env = {**env, "HIP_VISIBLE_DEVICES": env["CUDA_VISIBLE_DEVICES"]}
         if not log.parent.is_dir():
             raise ChildError(

@@ -14,9 +14,8 @@ from torch.nn.functional import pad
 
 from ..errors import WeightsError
 
-_all_gather = (
-    getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-)  # Renamed in torch 2.13.
+# Renamed in torch 2.13.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 def is_a(value: object, *class_names: str) -> bool:

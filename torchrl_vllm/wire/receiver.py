@@ -62,8 +62,8 @@ class Mapped(NamedTuple):
         if self.segment.stamp != self.id:
             raise ResendError("the staged weights were replaced")
 
-    def tensor(self, name: str) -> torch.Tensor:
-        return self.segment.views(self.layout)[name]
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return self.segment.views(self.layout)
 
 
 class Receiver(Node):
@@ -223,7 +223,7 @@ class Receiver(Node):
         return mapped
 
     def staged_tensors(self, mapped: Mapped, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        views = mapped.segment.views(mapped.layout)
+        views = mapped.tensors()
         if self._uploader is None:
             return ((name, views[name]) for name in names)
         return self._uploader.tensors(views, ((name, self.boxes[name]) for name in names))

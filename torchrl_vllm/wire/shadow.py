@@ -58,10 +58,6 @@ class Shadow:
             self._filling = False
             self._changed.notify_all()
 
-    @property
-    def dense(self) -> bool:
-        return None not in self._versions
-
     def tick(self) -> None:
         self._heard = time.monotonic()
 

@@ -123,7 +123,7 @@ class Agent(Endpoint):
                 self._server = request.server or self._server
             case Share(slot="adapter") if self._session is not None:
                 staged = self._session.staged("adapter", request.id)
-                self._adapters.prepare(request.id, staged.segment.views(staged.layout))
+                self._adapters.prepare(request.id, staged.tensors())
                 staged.check()
             case Adopt():
                 adopted = self._compare(request.checksums) == []

@@ -87,9 +87,8 @@ class Loader:
             compat.model_of(self._worker).load_weights(feed())
             for layer in reload.unfinished:
                 finish(layer)
-        if (
-            self._worker.device.type != "cpu"
-        ):  # The copies have read their source, and other streams are done.
+        # Until the copies have read their source, and other streams are done.
+        if self._worker.device.type != "cpu":
             torch.accelerator.synchronize()
 
 
