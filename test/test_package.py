@@ -91,9 +91,7 @@ import sys
 sys.modules.update(dict.fromkeys(["vllm", "ray", "transformers", "peft", "deepspeed", "accelerate", "optuna"]))
 import tensordict, torch, torchrl.collectors, torchrl_vllm as t
 
-# As in the releases of torch and TorchRL that drop what they have deprecated.
-sys.modules["torch.distributed.rpc"] = None
-del torchrl.collectors.WeightUpdaterBase
+sys.modules["torch.distributed.rpc"] = None  # As in a torch that has dropped it.
 for name in t.__all__:
     getattr(t, name)
 

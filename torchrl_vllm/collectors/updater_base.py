@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from torch import Tensor, nn
-from torchrl import collectors as torchrl_collectors
+from torchrl.collectors import WeightUpdaterBase
 
 from ..engines.attached import engine_from_json, engine_to_json
 from ..engines.base import Engine
@@ -36,26 +36,6 @@ class _QuietSubclassing:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             super().__init_subclass__()
-
-
-class _OwnBase(abc.ABC):  # noqa: B024
-    """What we use of ``WeightUpdaterBase``, for a TorchRL that has dropped it."""
-
-    _collector_wrs: list[Any] | None = None
-    _hooks: tuple[Callable[[], object], ...] = ()
-
-    def register_collector(self, collector: object) -> None:
-        self._collector_wrs = [*(self._collector_wrs or ()), weakref.ref(collector)]
-
-    def register_post_hook(self, hook: Callable[[], object]) -> None:
-        self._hooks += (hook,)
-
-    def _call_post_hooks(self) -> None:
-        for hook in self._hooks:
-            hook()
-
-
-WeightUpdaterBase: Any = getattr(torchrl_collectors, "WeightUpdaterBase", _OwnBase)
 
 
 class _Updater(_QuietSubclassing, WeightUpdaterBase):

@@ -16,9 +16,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from ..errors import ConfigError, require
+from ..patching import replaced
 from .channel import LOOPBACK
 from .process import Child, ChildError
 
@@ -60,7 +60,7 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
     atexit.register(ray.shutdown)  # Runs first.
     # Without a dashboard, this process of Ray's only gathers usage statistics. It asks the metadata addresses
     # of three clouds even when they are switched off, and Ray has no setting that leaves it out.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with replaced(ray._private.node.Node, "start_api_server", lambda *_, **__: None):
         ray.init(
             address="local", _node_ip_address=LOOPBACK, _temp_dir=folder, include_dashboard=False, **options
         )

@@ -10,13 +10,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from ..errors import loading_model, require
+from ..patching import replaced
 from ..trainer import names
 from ..wire.layout import Spec
 from .keys import Config, Lora
@@ -141,7 +141,7 @@ def _partitioned() -> Iterator[None]:
     building = deepspeed.zero.Init(config_dict_or_path=settings, dtype=torch.float32)
     building.dtype = torch.float32  # On a device without float16, it overlooks the argument.
     # It would send every tensor whole to every rank, although none has its values yet.
-    with mock.patch.object(deepspeed.comm, "broadcast", lambda *_, **__: None), building:
+    with replaced(deepspeed.comm, "broadcast", lambda *_, **__: None), building:
         yield
 
 

@@ -16,8 +16,9 @@ from tensordict import TensorDict, TensorDictBase, lazy_stack
 from .. import Group
 from ..net.messages import Json
 from ..objectives.rows import LOG_PROBS, TOKENS, TRAINED
+from ..rollouts.pace import MOST_RERUNS
 from .keys import Config
-from .schedule import HELD_STEPS, MOST_RERUNS, Ticket
+from .schedule import HELD_STEPS, Ticket
 
 _FOR_EACH_TOKEN = {
     TOKENS: torch.int64,

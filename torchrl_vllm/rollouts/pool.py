@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -118,7 +119,8 @@ class EnginePool:
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _rebuild, (self.engines, self._options)
+        # A policy that is copied with its pool shares the list of engines.
+        return functools.partial(EnginePool, **self._options), (self.engines,), {"engines": self.engines}
 
     def __enter__(self) -> Self:
         return self
@@ -349,9 +351,3 @@ async def _run(job: Job, number: int | None) -> list[Completion]:
         prompt = job.request.prompts[0]
         which = f"Prompt {number}" if number is not None else f"The prompt {prompt[:40]!r:.60}..."
         raise ValueError(f"{which} was refused: {str(error).removeprefix('Prompt 0: ')}") from None
-
-
-def _rebuild(engines: list[Engine], options: Json) -> EnginePool:
-    pool = EnginePool(engines, **options)
-    pool.engines = engines  # A policy that is copied with its pool shares this list.
-    return pool

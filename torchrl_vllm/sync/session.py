@@ -144,7 +144,7 @@ class Session:
 
     def _call_workers(self, call: Connect | Turn) -> list[WorkerState]:
         [replies] = self.wait([background(self.backend.call_workers, call, self.timeout)])
-        return [WorkerState(r.get("label"), r.get("error"), r.get("protocol", 1)) for r in replies]
+        return [WorkerState(r["label"], r["error"], r["protocol"]) for r in replies]
 
     def wait(self, futures: Iterable[Future[T]], timeout: float | None = None) -> list[T]:
         """Their results, or the first error among them or of the session. The links bound the wait."""

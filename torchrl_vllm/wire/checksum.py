@@ -6,13 +6,9 @@ import functools
 import hashlib
 
 import torch
+import xxhash
 
 from ..net.frames import memory_of
-
-try:
-    import xxhash
-except ImportError:
-    xxhash = None  # type: ignore[assignment]
 
 _PAGE = 512  # 64-bit words
 
@@ -20,14 +16,14 @@ _PAGE = 512  # 64-bit words
 def checksum(tensor: torch.Tensor, portable: bool = False) -> str:
     """XXH3 on the host. On a device, or if ``portable``, weighted sums that any device computes alike."""
     tensor = tensor.detach().contiguous()
-    if portable or xxhash is None or not tensor.is_cpu:
+    if portable or not tensor.is_cpu:
         return "sums:" + _weighted_sums(tensor.reshape(-1).view(torch.uint8))
     return "xxh3:" + xxhash.xxh3_128_hexdigest(memory_of(tensor))
 
 
 def checksum_of_parts(parts: list[memoryview], like: str = "xxh3:") -> str:
     """As of their concatenation, and by the algorithm of the checksum ``like``."""
-    if xxhash is None or not like.startswith("xxh3:"):
+    if not like.startswith("xxh3:"):
         return checksum(torch.frombuffer(bytearray().join(parts), dtype=torch.uint8), portable=True)
     total = xxhash.xxh3_128()
     for part in parts:

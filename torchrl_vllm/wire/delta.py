@@ -6,8 +6,7 @@ block for each value: two bytes of overhead for each changed element.
 
 from __future__ import annotations
 
-import importlib.util
-
+import numpy as np
 import torch
 
 from ..errors import ResendError
@@ -15,14 +14,9 @@ from ..errors import ResendError
 _BLOCK_BITS = 16
 _SAMPLE = 1 << 14
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_HAS_NUMPY = importlib.util.find_spec("numpy") is not None
 
 
 def _differing(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    if not _HAS_NUMPY:
-        return (new != old).nonzero().view(-1)
-    import numpy as np
-
     # Finding the groups of eight with a change, and then the changes in them, is far faster than torch.
     groups = np.packbits(new.numpy() != old.numpy())
     changed = (groups != 0).nonzero()[0]

@@ -12,7 +12,7 @@ from ..net.messages import Json, Message, Request
 from .layout import Box
 
 VERSION = 4
-"""Both ends must have the same. The first release sent no number, and counts as 1."""
+"""Both ends must have the same."""
 
 Slot = Literal["weights", "adapter"]
 """The two things that a version can have, each with snapshots and shadows of its own."""
@@ -44,7 +44,7 @@ class Connect(Message):
     timeout: float
     probe: str
     host: str
-    protocol: int = 1
+    protocol: int
 
 
 class Turn(Message):
@@ -70,7 +70,7 @@ class WorkerState(NamedTuple):
 
     label: str | None
     error: list[str] | None = None
-    protocol: int = 1
+    protocol: int = VERSION
     sampling: list[str] | None = None
     asleep: bool | None = None
     unfit: str | None = None

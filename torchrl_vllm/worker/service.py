@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic
-from unittest import mock
 
 import torch
 
@@ -24,6 +23,7 @@ from ..errors import EngineDiedError, EngineError
 from ..net import process, rpc
 from ..net.messages import Json, Message, T, encode
 from ..net.threads import settle, spawn
+from ..patching import replaced
 from ..wire.label import ASLEEP, BROKEN, STALE, WORKER_METHOD, Label, agreed
 from ..wire.protocol import (
     CallWorkers,
@@ -244,7 +244,7 @@ class EngineService:
             with contextlib.ExitStack() as stack:
                 for name in ("add_request", "step"):
                     method = functools.partial(counted, getattr(self._engine, name))
-                    stack.enter_context(mock.patch.object(self._engine, name, method))
+                    stack.enter_context(replaced(self._engine, name, method))
                 yield
         finally:
             self._owner = outer

@@ -1,8 +1,5 @@
 """The ``TensorDictReplayBuffer`` that users hold, and its conversation with one node or several."""
 
-# Pickled clients name these.
-from .remote import RemoteReplayBuffer, rebuild
+from .remote import RemoteReplayBuffer
 
-_rebuild = rebuild
-
-__all__ = ["RemoteReplayBuffer", "rebuild"]
+__all__ = ["RemoteReplayBuffer"]

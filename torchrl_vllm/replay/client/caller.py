@@ -97,10 +97,7 @@ class Caller:
             pause = min(2 * pause, 0.2)
 
     def greet(self) -> Reply:
-        try:
-            node = self._call("hello", protocol=VERSION)
-        except TypeError:  # The first release's node takes no argument.
-            node = {"protocol": 1}
+        node = self._call("hello", protocol=VERSION)
         if node["protocol"] != VERSION:
             older = "the node" if node["protocol"] < VERSION else "this client"
             raise ReplayError(f"{self.where} runs another release. Upgrade torchrl-vllm for {older}.")

@@ -77,6 +77,3 @@ def rebuild(
     address: str | Sequence[str], batch_size: int | None, options: dict[str, Any]
 ) -> RemoteReplayBuffer:
     return RemoteReplayBuffer(address, batch_size, **options)
-
-
-_rebuild = rebuild  # Its name in clients that the first release pickled.

@@ -77,7 +77,7 @@ class Service:
         """Each call names the settings that its client knows."""
         return method(**arguments) if known is None or known == self._settings else CHANGED
 
-    def hello(self, protocol: int = 1) -> Reply:
+    def hello(self, protocol: int) -> Reply:
         return self._greeting(self._core.hello(protocol))
 
     def declare(self, schema: dict[str, Any]) -> Reply:

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -28,18 +27,26 @@ from ..protocol import PARCEL, Parcel, Ticket, Want
 from . import Place, Reader
 
 ADDRESS = "collective://"
-# A NCCL group reads these as it is made. Deadlines are ours, and its watchdog and that one's monitor would end
-# the process minutes after an error that we have handled.
-_NO_WATCHDOG = dict.fromkeys(
-    (
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING",
-        "TORCH_NCCL_ENABLE_MONITORING",
-        "TORCH_NCCL_DUMP_ON_TIMEOUT",
-        "TORCH_NCCL_PROPAGATE_ERROR",
-        "TORCH_NCCL_RETHROW_CUDA_ERRORS",
-    ),
-    "0",
+_WATCHDOG_SETTINGS = (
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    "TORCH_NCCL_ENABLE_MONITORING",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT",
+    "TORCH_NCCL_PROPAGATE_ERROR",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS",
 )
+
+
+@contextlib.contextmanager
+def _without_watchdog() -> Iterator[None]:
+    """For a NCCL group that is made here. Its watchdog would end the process after an error that we have handled."""
+    before = {name: os.environ[name] for name in _WATCHDOG_SETTINGS if name in os.environ}
+    os.environ.update(dict.fromkeys(_WATCHDOG_SETTINGS, "0"))
+    try:
+        yield
+    finally:
+        for name in _WATCHDOG_SETTINGS:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 class Rendezvous:
@@ -106,7 +113,7 @@ class Group:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timedelta(days=365)
         options.config.blocking = 0
-        with mock.patch.dict(os.environ, _NO_WATCHDOG):
+        with _without_watchdog():
             self._backend = dist.ProcessGroupNCCL(store, self.rank, self._size, options)
         # NCCL connects in its first operation. That must happen here, under the deadline and before any pause.
         self.broadcast(torch.zeros(1, dtype=torch.uint8, device=self.device), 0)
