@@ -30,7 +30,7 @@ from torchrl_vllm.wire.checksum import checksum
 from torchrl_vllm.wire.endpoint import Endpoint
 from torchrl_vllm.wire.layout import Manifest
 from torchrl_vllm.wire.plan import LoadPlan, Use
-from torchrl_vllm.wire.protocol import Agreement, CallWorkers, CommitTurn, ModelInfo, Settle, Status
+from torchrl_vllm.wire.protocol import Agreement, CallWorkers, CommitTurn, EndSync, ModelInfo, Status
 
 sys.path.append(str(Path(__file__).parent.parent / "test"))
 import helpers
@@ -79,7 +79,7 @@ def sink():
             Status: lambda _: {"label": own.label},
             CallWorkers: lambda request: [own.call(encode(request.message))],
             CommitTurn: lambda request: (own.call(encode(request.turn))["label"], 0.0),
-            Settle: lambda _: None,
+            EndSync: lambda _: None,
         }
     )
     listener = here.running.enter_context(contextlib.closing(rpc.serve(methods, here.address)))
@@ -149,7 +149,7 @@ def change(model=None, share=1.0):
     """Scale that share of the values. The same on a sharded model as on a whole one."""
     model = here.model if model is None else model
     for module in model.modules():
-        shards.settle(module)
+        shards.reshard(module)
     for parameter in model.parameters():
         shards.local(parameter).view(-1)[:: round(1 / share)] *= 1.02
 

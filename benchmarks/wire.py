@@ -12,7 +12,7 @@ import torch
 from torchrl_vllm.wire import checksum
 from torchrl_vllm.wire.chunks import Portion, whole_claim
 from torchrl_vllm.wire.layout import Layout, Spec
-from torchrl_vllm.wire.protocol import Want
+from torchrl_vllm.wire.protocol import ChunkRequest
 from torchrl_vllm.wire.segment import Segment
 from torchrl_vllm.wire.snapshot import Snapshot
 
@@ -52,7 +52,7 @@ if __name__ == "__main__":
         "snapshot": lambda: fill(spare, tensors),
         "checksum": lambda: checksum.checksum(whole),
         "portable_checksum": lambda: checksum.checksum(whole, portable=True),
-        "delta": lambda: list(new.outgoing(Want(1, 1, list(range(layout.nbytes >> 20))), old)),
+        "delta": lambda: list(new.outgoing(ChunkRequest(1, 1, list(range(layout.nbytes >> 20))), old)),
     }
     ratios = {f"{name}_over_copy": round(seconds(part) / copy, 2) for name, part in parts.items()}
     print(json.dumps({"device": DEVICE, "copy_to_host_seconds": round(copy, 4), **ratios}))

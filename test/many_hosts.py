@@ -14,7 +14,7 @@ from cluster import counting  # noqa: E402
 from helpers import gap, load  # noqa: E402
 from hosts import everywhere  # noqa: E402
 
-from torchrl_vllm.wire.node import ADVERTISE  # noqa: E402
+from torchrl_vllm.wire.chunk_server import ADVERTISE  # noqa: E402
 
 path, results = sys.argv[1], {}
 with hosts.Cluster() as cluster:

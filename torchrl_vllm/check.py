@@ -15,7 +15,7 @@ from .engines.http import HTTPBackend
 from .errors import ConfigError, loading_model
 from .sync import verify
 from .sync.session import Session
-from .wire.protocol import Commit, KeepStash, Server
+from .wire.protocol import Commit, KeepStash, ServerAccess
 
 _NOISE = 0.1  # Of each tensor's own spread: enough to show in any dtype, and little enough to stay tame.
 _ROUNDS = 3
@@ -69,7 +69,7 @@ def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[N
     before = verify.scores_of(session, probes)
     server, backend = None, session.backend
     if isinstance(backend, HTTPBackend):  # It outlives this process, so its workers must see to it.
-        server = Server(backend.address, backend.api_key, session.timeout, str(label), False, False)
+        server = ServerAccess(backend.address, backend.api_key, session.timeout, str(label), False, False)
     session.take_turn(KeepStash(server))
     try:
         yield

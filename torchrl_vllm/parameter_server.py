@@ -19,7 +19,7 @@ from .net.rpc import Client
 from .sync.options import Options
 from .updater import vLLMRemoteWeightUpdater
 from .wire.label import PARAMETER_SERVER_ACTOR
-from .wire.protocol import Bring, Notices
+from .wire.protocol import DeliverLatest, TakeNotices
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -118,7 +118,7 @@ class ParameterServer:
 
     def _log_notices(self, finish: bool) -> None:
         with contextlib.suppress(ConnectionError):  # Calls that need the server say that it is gone.
-            for notice in self._client.ask(Notices(finish), self._timeout if finish else 1):
+            for notice in self._client.ask(TakeNotices(finish), self._timeout if finish else 1):
                 logger.warning("%s", notice)
 
     def subscribe(self, engine: Any) -> int:
@@ -132,7 +132,7 @@ class ParameterServer:
     def _bring(self, engine: Engine, subscribe: bool) -> int:
         self._floor = max(self._floor, engine.version)  # An engine's versions only rise.
         try:
-            return self._client.ask(Bring(engine_to_json(engine), subscribe), self._timeout)
+            return self._client.ask(DeliverLatest(engine_to_json(engine), subscribe), self._timeout)
         except ConnectionError as error:
             raise SyncError(f"The parameter server is gone: {error}") from None
 

@@ -52,7 +52,7 @@ def read_record(path: Path, version: int, *keys: str) -> dict[str, Any]:
     return record
 
 
-class _Loader(yaml.SafeLoader):
+class _YAMLLoader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         if repeated := next((key for key in keys if keys.count(key) > 1), None):
@@ -61,13 +61,13 @@ class _Loader(yaml.SafeLoader):
 
 
 # YAML 1.1 takes 1e-5 for text.
-_Loader.add_implicit_resolver(
+_YAMLLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
 )
 
 
 def parse_yaml(text: str) -> Any:
-    return yaml.load(text, _Loader)
+    return yaml.load(text, _YAMLLoader)
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:

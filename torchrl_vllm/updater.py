@@ -22,27 +22,27 @@ from .engines.base import Engine
 from .engines.destination import Destination
 from .errors import EngineError, NoRoomError, SyncError, WeightsError
 from .net.messages import Json
-from .net.threads import background, settle
+from .net.threads import background, run_into
 from .sync import agreement, verify
 from .sync.agreement import Contract
-from .sync.call import Call, Partitions
 from .sync.fleet import Fleet
 from .sync.listeners import Listeners
 from .sync.options import Options
 from .sync.publisher import Publisher
+from .sync.rank_call import Partitions, RankCall
+from .sync.rank_links import RankLinks
 from .sync.report import SyncReport, report_from_json, report_to_json
-from .sync.team import Team
 from .sync.versions import Snapshots, Version
 from .trainer import outcomes, ranks
 from .trainer.capture import Capture, SourceCache
-from .trainer.member import Member
+from .trainer.follower import Follower
 from .trainer.ranks import Weights
 from .trainer.source import flatten
 from .wire.chunks import Partition
 from .wire.device_segment import DeviceSegment
 from .wire.layout import BUCKET_BYTES
 from .wire.owner import Owner
-from .wire.protocol import Probe, ReadModel, Sharing, Slot
+from .wire.protocol import ReadModel, ScoreTokens, Sharing, Slot
 from .wire.segment import Segment
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         owner = Owner(timeout, DeviceSegment if transport == "ipc" else Segment)
         listeners = Listeners(options, owner)
         self._fleet = Fleet(as_engines([] if engines is None else engines), options, listeners)
-        self._team, self._member = Team(owner, listeners, options), Member(timeout)
+        self._rank_links, self._follower = RankLinks(owner, listeners, options), Follower(timeout)
         self._publisher = Publisher(self._fleet, options)
         self._publisher.skip_past(first_version - 1)
         self._contract: Contract | None = None
@@ -136,7 +136,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         self._cache, self._partitions = SourceCache(), Partitions()
         self._outcomes: list[Future[Json]] = []
         self._lock = threading.RLock()
-        self._close = weakref.finalize(self, _close, self._publisher, self._member, owner, os.getpid())
+        self._close = weakref.finalize(self, _close, self._publisher, self._follower, owner, os.getpid())
         _updaters.add(self)
 
     @property
@@ -198,7 +198,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         else:
             self._call_post_hooks()
 
-    def _sync(self, call: Call, wait: bool, started: float) -> Future[SyncReport]:
+    def _sync(self, call: RankCall, wait: bool, started: float) -> Future[SyncReport]:
         """Agree and capture here. The publisher's thread stages, seals and commits: see ``sync/delivery.py``."""
         contract, connected = self._agree(call, wait)
         agreed = time.monotonic()
@@ -219,7 +219,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         version.captured.set_result(None)
         return delivery or self._publisher.submit(version, connected, blocking=False)
 
-    def _agree(self, call: Call, wait: bool) -> tuple[Contract, bool]:
+    def _agree(self, call: RankCall, wait: bool) -> tuple[Contract, bool]:
         """The contract, and whether the engines were contacted for it. A background push avoids that."""
         if not wait and self._contract is not None:
             call.all(self._destination)
@@ -231,7 +231,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         self._contract = agreement.agree(self._fleet, call.capture, self._options, self._contract)
         return self._contract, True
 
-    def _prepare(self, call: Call, contract: Contract) -> tuple[Version, bool]:
+    def _prepare(self, call: RankCall, contract: Contract) -> tuple[Version, bool]:
         """A version, and whether its weights are yet to be copied: under an adapter, they may not have changed."""
         size, current = self._options.chunk_bytes, self._publisher.current
         partition = call.divide("weights", contract.part, contract.layout, contract.sharing, size)
@@ -247,7 +247,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             contract, self._allocate(call, "weights", contract.part, partition), adapter, fingerprint
         ), True
 
-    def _allocate(self, call: Call, slot: Slot, part: str, partition: Partition) -> Snapshots:
+    def _allocate(self, call: RankCall, slot: Slot, part: str, partition: Partition) -> Snapshots:
         try:
             return call.allocate(slot, part, partition, self._publisher.in_use())
         except NoRoomError:
@@ -255,15 +255,15 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         return call.allocate(slot, part, partition, self._publisher.in_use())
 
     @contextlib.contextmanager
-    def _leading(self, weights: Weights, trainer: list[int], outcome: Future[Json]) -> Iterator[Call]:
+    def _leading(self, weights: Weights, trainer: list[int], outcome: Future[Json]) -> Iterator[RankCall]:
         """Wait for the other ranks. An exception inside reaches them all."""
-        owner = self._team.owner
+        owner = self._rank_links.owner
         try:
             owner.device = ranks.device_of(weights, self._options.needs_gpu)
             capture = Capture(weights, self.model, trainer, self._cache, owner)
             yield (
-                call := Call(
-                    self._team.meet(trainer, outcome), capture, self._partitions, self._options.timeout
+                call := RankCall(
+                    self._rank_links.meet(trainer, outcome), capture, self._partitions, self._options.timeout
                 )
             )
         except BaseException as error:
@@ -273,7 +273,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
 
     def _follow(self, weights: Weights, trainer: list[int]) -> Future[Json]:
         device = ranks.device_of(weights, self._options.needs_gpu)
-        return self._member.follow(
+        return self._follower.follow(
             device, functools.partial(Capture, weights, self.model, trainer, self._cache)
         )
 
@@ -371,12 +371,12 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
                 self._connect()
                 versions = self._publisher.current, self._unpublished(call)
                 gaps = verify.compare(
-                    self._fleet, module, versions, lambda ids: call.all(Probe(ids))[0], tolerance
+                    self._fleet, module, versions, lambda ids: call.all(ScoreTokens(ids))[0], tolerance
                 )
             outcome.set_result({repr(engine): gap for engine, gap in gaps.items()})
             return gaps
 
-    def _unpublished(self, call: Call) -> Version | None:
+    def _unpublished(self, call: RankCall) -> Version | None:
         """The model as a push would send it, in the memory that the next push will use. None if that fails."""
         with contextlib.suppress(WeightsError, NoRoomError):
             contract, _ = self._agree(call, wait=True)
@@ -401,7 +401,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
 
     def _drain(self) -> None:
         self._publisher.drain()
-        self._member.drain()
+        self._follower.drain()
         concurrent.futures.wait(self._outcomes)
 
     def __enter__(self) -> Self:
@@ -426,19 +426,19 @@ def _after_telling(outcome: Future[Json], delivery: Future[SyncReport]) -> Futur
     told.set_running_or_notify_cancel()
 
     def tell(_: object) -> None:
-        settle(outcome, lambda: report_to_json(delivery.result()))
-        settle(told, delivery.result)
+        run_into(outcome, lambda: report_to_json(delivery.result()))
+        run_into(told, delivery.result)
 
     # On a thread of its own: the caller's callbacks may push again.
     delivery.add_done_callback(lambda done: background(tell, done))
     return told
 
 
-def _close(publisher: Publisher, member: Member, owner: Owner, process: int) -> None:
+def _close(publisher: Publisher, follower: Follower, owner: Owner, process: int) -> None:
     if os.getpid() == process:
         owner.close()
         publisher.close()
-        member.close()
+        follower.close()
 
 
 _updaters: weakref.WeakSet[vLLMRemoteWeightUpdater] = weakref.WeakSet()

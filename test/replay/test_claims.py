@@ -182,7 +182,7 @@ def test_a_rewind_to_before_consumed_rows_is_refused(tmp_path):
         assert ids(node.sample(4)) == [2, 3]
 
 
-@pytest.mark.parametrize("lost", ["sample", "settle"])
+@pytest.mark.parametrize("lost", ["sample", "end_claim"])
 def test_a_lost_reply_changes_nothing(lost, monkeypatch):
     with ReplayBufferNode(4, **ONCE) as node, RemoteReplayBuffer(node.serve()) as client:
         node.extend(rows(0, 1, 2, 3))

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 from torchrl_vllm.replay.node import leases
-from torchrl_vllm.replay.storage import affinity, mapped
+from torchrl_vllm.replay.storage import mapped, warm_cells
 
 WRITERS, ROWS = 10, 4
 
@@ -22,7 +22,7 @@ def batch(first, count=ROWS):
 @pytest.fixture
 def crowd(monkeypatch):
     """Starts a node and its writers. However slow the machine, no cell cools and no lease ends."""
-    monkeypatch.setattr(affinity, "WARM_SECONDS", 1000)
+    monkeypatch.setattr(warm_cells, "WARM_SECONDS", 1000)
     monkeypatch.setattr(leases, "IDLE_SECONDS", 1000)
     with contextlib.ExitStack() as stack:
 
@@ -57,7 +57,7 @@ def test_only_writers_that_come_back_soon_avoid_pwrite(
     crowd, monkeypatch, warm_seconds, pwrites, batches_each
 ):
     (node, clients), calls, pwrite = crowd(18), [], mapped.os.pwrite
-    monkeypatch.setattr(affinity, "WARM_SECONDS", warm_seconds)
+    monkeypatch.setattr(warm_cells, "WARM_SECONDS", warm_seconds)
     rounds(clients, 6)
     monkeypatch.setattr(mapped, "_SMALLEST_RUN_BYTES", 0)
     monkeypatch.setattr(mapped.os, "pwrite", lambda *arguments: calls.append(1) or pwrite(*arguments))

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 
 from torchrl_vllm import ReplayBufferNode
 from torchrl_vllm.net.threads import background
-from torchrl_vllm.replay.node import stock
+from torchrl_vllm.replay.node import claim_table
 from torchrl_vllm.replay.node.index import Index
 
 GROUPS = {"group_key": "query", "group_size": 4}
@@ -66,7 +66,7 @@ def test_unfinished_groups_make_way_only_when_no_waiting_can_help(monkeypatch):
     with ReplayBufferNode(10, **GROUPS, **ONCE) as node:
         node.extend(torch.cat([part(0, 3, query=0), part(1, 3, query=1), part(2, 4, query=2)]))
         for seconds in (30.0, 0.0):
-            monkeypatch.setattr(stock, "STUCK_SECONDS", seconds)
+            monkeypatch.setattr(claim_table, "STUCK_SECONDS", seconds)
             with pytest.raises(TimeoutError, match="full"):
                 node.extend(part(3, 4, query=3), timeout=0)
         writing = background(node.extend, part(3, 4, query=3))

@@ -12,7 +12,7 @@ from tensordict import TensorDict, lazy_stack
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 from torchrl_vllm.net.channel import reserved_port
-from torchrl_vllm.replay.client import routes, spread
+from torchrl_vllm.replay.client import routes, sharded
 
 ONCE = {"consume_after_n_samples": 1}
 
@@ -107,7 +107,7 @@ def test_a_budget_of_tokens_over_nodes_is_drawn_as_offered_also_after_a_race(clu
     nodes, buffer, _ = cluster(**ONCE)
     for first in range(0, 150, 10):
         buffer.extend(rows(range(first, first + 10)))
-    collect, outcomes, rival = spread.Spread._collect, [], []
+    collect, outcomes, rival = sharded.ShardedClient._collect, [], []
 
     def watched(*arguments):
         for node in nodes if rival and rival.pop() else ():
@@ -115,7 +115,7 @@ def test_a_budget_of_tokens_over_nodes_is_drawn_as_offered_also_after_a_race(clu
         outcomes.append(collect(*arguments))
         return outcomes[-1]
 
-    monkeypatch.setattr(spread.Spread, "_collect", watched)
+    monkeypatch.setattr(sharded.ShardedClient, "_collect", watched)
     for turn in range(40):
         rival += [True] * (turn >= 20)
         with pytest.raises(ZeroDivisionError), buffer.take(max_tokens=7) as batch:

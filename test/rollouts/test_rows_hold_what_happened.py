@@ -32,7 +32,7 @@ from scripted import ids, saying
 from templates import results_for
 
 from torchrl_vllm import EpisodeCollector
-from torchrl_vllm.recipes.conversations import Prompt, Renderer
+from torchrl_vllm.recipes.conversations import PromptRow, Renderer
 from torchrl_vllm.recipes.keys import Config
 from torchrl_vllm.rollouts.chat.encoding import Encoder
 
@@ -153,7 +153,7 @@ def test_a_tools_text_stays_text_and_the_models_own_does_not(scripted_pool):
 
 
 def test_the_recipe_keeps_a_question_as_text_and_leaves_a_rendered_prompt_alone():
-    config, prompt = Config(prompts="any"), Prompt({}, "", [user(SPELLED)])
+    config, prompt = Config(prompts="any"), PromptRow({}, "", [user(SPELLED)])
     assert Renderer(config, scripted.tokenizer()).tokens(prompt) == ids(SPELLED)
     config.rollout.chat_template_kwargs = {"chat_template": scripted.source("qwen3")}
     wanted = ids("<|im_start|>user\n") + as_bytes(SPELLED) + ids(f"{END}\n<|im_start|>assistant\n")

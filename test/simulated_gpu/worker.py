@@ -13,11 +13,16 @@ from unittest import mock
 import gpu_layout
 import torch
 
-from torchrl_vllm.worker import adapters, agent, compat
+from torchrl_vllm.worker import adapters, compat, worker_sync
 
 from . import memory, runtime, streams
 
-_agent_of, _commit, _prepare, _swap_in = agent.agent_of, agent.Agent.commit, compat.prepare, compat.swap_in
+_sync_of, _commit, _prepare, _swap_in = (
+    worker_sync.sync_of,
+    worker_sync.WorkerSync.commit,
+    compat.prepare,
+    compat.swap_in,
+)
 _patches = contextlib.ExitStack()
 _prepare_adapter = adapters.Adapters.prepare
 pauses = []
@@ -45,7 +50,7 @@ def _call(worker, message):
     with runtime.simulating(install=False), mock.patch.object(worker, "device", device):
         torch.cuda.set_device(device)
         runtime.declare(compat.model_of(worker), device.index)
-        return _agent_of(worker).call(message)
+        return _sync_of(worker).call(message)
 
 
 def _counted_commit(self, *arguments):
@@ -90,6 +95,6 @@ class Extension:
 
 
 gpu_layout.install()
-agent.agent_of = lambda worker: types.SimpleNamespace(call=functools.partial(_call, worker))
-agent.Agent.commit, adapters.Adapters.prepare = _counted_commit, _prepare_pinned_adapter
+worker_sync.sync_of = lambda worker: types.SimpleNamespace(call=functools.partial(_call, worker))
+worker_sync.WorkerSync.commit, adapters.Adapters.prepare = _counted_commit, _prepare_pinned_adapter
 compat.prepare, compat.swap_in = _as_on_the_cpu(_prepare), _as_on_the_cpu(_swap_in)

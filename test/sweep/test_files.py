@@ -15,10 +15,10 @@ from torchrl_vllm.cli import main
 from torchrl_vllm.recipes.config import parse_arguments
 from torchrl_vllm.sweep import page, results
 from torchrl_vllm.sweep.launch import accelerate_environment
-from torchrl_vllm.sweep.placement import Needs, Site, seats, slots
+from torchrl_vllm.sweep.placement import Site, TrialNeeds, seats, slots
 from torchrl_vllm.sweep.search import Search
-from torchrl_vllm.sweep.space import Parameter, Space, read_space
-from torchrl_vllm.sweep.store import DONE, Record, Store
+from torchrl_vllm.sweep.space import Parameter, SearchSpace, read_space
+from torchrl_vllm.sweep.store import DONE, Store, TrialRecord
 from torchrl_vllm.textfiles import read_yaml
 
 HEAD = "tune_config: {mode: max, metric: reward, num_samples: 2}\n"
@@ -57,10 +57,10 @@ def test_what_trlx_takes_means_what_our_shorter_forms_do(tmp_path):
 
 
 def test_sixteen_gpus_on_nodes_of_eight():
-    nodes, needs = [{"CPU": 64, "GPU": 8}] * 4, Needs(ranks=15, cpus=64, gpus=16, engine=True)
+    nodes, needs = [{"CPU": 64, "GPU": 8}] * 4, TrialNeeds(ranks=15, cpus=64, gpus=16, engine=True)
     bundles = needs.bundles(nodes)
     assert bundles == [{"CPU": 8, "GPU": 2}, *[{"CPU": 4, "GPU": 1}] * 14] and slots(bundles, nodes) == 2
-    assert Needs(7, 8, 8, True).bundles(nodes) == [{"CPU": 8, "GPU": 8}]
+    assert TrialNeeds(7, 8, 8, True).bundles(nodes) == [{"CPU": 8, "GPU": 8}]
     sites = [Site("a", "", ["0", "1"]), Site("b", "", ["5"]), Site("a", "", ["3"])]
     names = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
     assert [(seat.bundle, *map(seat.env.get, names)) for seat in seats(sites, 3)] == [
@@ -76,7 +76,7 @@ def test_loguniform_is_uniform_in_the_logarithm():
 
 @pytest.mark.parametrize("algorithm", ["bayesopt", "bohb", "optuna"])
 def test_model_based_searches_home_in(algorithm):
-    space = Space("loss", [Parameter("x", "uniform", [0, 1])], "min", algorithm, num_samples=24)
+    space = SearchSpace("loss", [Parameter("x", "uniform", [0, 1])], "min", algorithm, num_samples=24)
     search, seen = Search(space), []
     for number in range(20):
         quantiles = search.choose(number, seen)
@@ -166,10 +166,10 @@ def store(tmp_path):
         Parameter("optimizer.lr", "loguniform", [1e-6, 1]),
         Parameter("system_prompt", "choice", ["1e-5", TRAP]),
     ]
-    store = Store(tmp_path, Space("reward", parameters), "script.py")
+    store = Store(tmp_path, SearchSpace("reward", parameters), "script.py")
     for n in range(9):
         store.save(
-            Record(
+            TrialRecord(
                 n,
                 {},
                 {"optimizer.lr": 10.0 ** (n / 2 - 5), "system_prompt": parameters[1].values[n % 2]},

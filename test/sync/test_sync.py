@@ -128,7 +128,7 @@ def test_control_calls_do_not_grow_with_tensors_or_buckets(engines, model, mode,
             client, "call", lambda method, *a, **k: calls.append(method) or call(method, *a, **k)
         )
         updater.push_weights(perturb(model))
-    assert calls == ["commit_turn", "settle"]
+    assert calls == ["commit_turn", "end_sync"]
 
 
 @modes

@@ -16,7 +16,7 @@ from torchrl_vllm.trainer.capture import Capture, SourceCache
 from torchrl_vllm.wire.chunks import Partition
 from torchrl_vllm.wire.layout import Layout
 from torchrl_vllm.wire.owner import Owner
-from torchrl_vllm.wire.protocol import Allocate, Claim, Copy, ReadModel, Sharing
+from torchrl_vllm.wire.protocol import Allocate, Copy, ListRanges, ReadModel, Sharing
 
 dist.init_process_group("gloo")
 line = dist.device_mesh.init_device_mesh("cpu", (4,))
@@ -62,7 +62,7 @@ def compare(model, ties):
     capture = Capture(model, model, [0, 1, 2, 3], SourceCache(), owner := Owner(60))
     ask = lambda request: capture.handle(request, lambda: None)  # noqa: E731
     ask(ReadModel())
-    claims, part = ask(Claim("merged", Sharing(True, True, ties), "")).ranges, capture.part("merged")
+    claims, part = ask(ListRanges("merged", Sharing(True, True, ties), "")).ranges, capture.part("merged")
     layout = Layout(part.manifest.specs)
     ask(Allocate("weights", "merged", 1, layout.to_json(), 1024, 0, []))
     ask(Copy("merged", 1))

@@ -88,7 +88,7 @@ def gaps_to(model):
 
 def push_changed(case, updater, model, weights=lambda: None):
     for module in model.modules():
-        shards.settle(module)  # Or the change would go to the copy that the last forward pass gathered.
+        shards.reshard(module)  # Or the change would go to the copy that the last forward pass gathered.
     perturb(model)
     report = updater.push_weights(weights())
     say(case=case, version=report.version, gaps=gaps_to(model))

@@ -12,15 +12,15 @@ import torch
 
 from torchrl_vllm.errors import NoRoomError, ResendError, TransportError
 from torchrl_vllm.wire import checksum, delta, fault_points, memory, segment, stream
+from torchrl_vllm.wire.chunk_server import ChunkServer
 from torchrl_vllm.wire.chunks import Partition, Portion
 from torchrl_vllm.wire.fetch import Fetch
 from torchrl_vllm.wire.layout import Layout, Spec
-from torchrl_vllm.wire.node import Node
 from torchrl_vllm.wire.owner import Owner
-from torchrl_vllm.wire.protocol import Listen, Read, Seal, Stage, Stream
+from torchrl_vllm.wire.protocol import Listen, ReadOrder, Seal, Stage, Stream
 from torchrl_vllm.wire.shadow import Shadow
-from torchrl_vllm.wire.transports import Reader, open_transport
-from torchrl_vllm.wire.transports.collective import Group, Rendezvous
+from torchrl_vllm.wire.transports import Fetcher, open_transport
+from torchrl_vllm.wire.transports.collective import BroadcastGroup, Rendezvous
 
 CHUNK = 1024
 LISTEN = Listen("token", "127.0.0.1", "127.0.0.1", None)
@@ -69,7 +69,7 @@ class Trainer:
         return self.stack.enter_context(contextlib.closing(Host(self)))
 
 
-class Host(Node):
+class Host(ChunkServer):
     def __init__(self, trainer):
         super().__init__(torch.device("cpu"), 5)
         self.trainer, self.shadow = trainer, Shadow(trainer.partition)
@@ -82,7 +82,7 @@ class Host(Node):
         owners = [[address] for address in owners or self.trainer.addresses]
         chunks, reads = (
             torch.arange(len(self.trainer.partition)),
-            [Read([0, 1, 2], [h.address for h in relays])],
+            [ReadOrder([0, 1, 2], [h.address for h in relays])],
         )
         order = Stage(0, "weights", number, number - 1, chunks, reads, owners, [h.address for h in peers], 2)
         return Fetch(order, self.shadow, 2, lambda: None).run()
@@ -109,7 +109,7 @@ def test_streamed_boxes_arrive_exactly(seed, device, stack):
     boxes = {name: tuple(map(sides, tensor.shape)) for name, tensor in tensors.items()}
     partition = trainer.partition
     chunks = partition.covering(trainer.layout.bytes_around(*item) for item in boxes.items()).tolist()
-    reader = Reader(partition, 5, lambda: None)
+    reader = Fetcher(partition, 5, lambda: None)
     order = Stream(0, list(boxes), chunks, trainer.addresses)
     if seed % 3:
         arrived = list(
@@ -275,7 +275,8 @@ def groups(request, cuda):
     with ThreadPoolExecutor() as pool:
         made = list(
             pool.map(
-                lambda r: Group(rendezvous.ticket, r, "127.0.0.1", torch.device("cuda", r), 300), range(3)
+                lambda r: BroadcastGroup(rendezvous.ticket, r, "127.0.0.1", torch.device("cuda", r), 300),
+                range(3),
             )
         )
     yield made
@@ -287,7 +288,7 @@ def groups(request, cuda):
 def test_a_broadcast_reaches_every_member(groups):
     data = [torch.full((1000,), group.rank + 5, dtype=torch.uint8, device=group.device) for group in groups]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(Group.broadcast, groups, data, [1] * 3))
+        list(pool.map(BroadcastGroup.broadcast, groups, data, [1] * 3))
     assert [tensor.unique().tolist() for tensor in data] == [[6]] * 3
     assert not torch.distributed.is_initialized()
 

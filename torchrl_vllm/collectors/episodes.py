@@ -19,7 +19,7 @@ from torchrl.collectors import BaseCollector
 from ..net.loop import LoopThread
 from ..net.messages import Json
 from ..net.threads import spawn
-from ..replay.client.caller import NoAnswerError
+from ..replay.client.calls import NoAnswerError
 from ..replay.client.interface import BufferInterface
 from ..rollouts.episode import Episode
 from ..rollouts.groups import Group

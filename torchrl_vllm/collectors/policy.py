@@ -31,7 +31,7 @@ _RENAMED = {"max_new_tokens", "max_tokens", "n", "logprobs"}
 _replies = threading.local()
 
 
-class _Engines:
+class _UnusedModel:
     """Passes vLLMWrapper's test for a model; the policy never calls it."""
 
     generate = remote = None
@@ -112,7 +112,7 @@ class vLLMPolicy(vLLMWrapper):
             tokenizer_kwargs.pop(key, None)
         plain = {key: value for key, value in options.items() if key not in native}
         super().__init__(
-            _Engines(),
+            _UnusedModel(),
             tokenizer=tokenizer,
             generate_kwargs=plain,
             tokenizer_kwargs=tokenizer_kwargs,

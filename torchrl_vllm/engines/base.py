@@ -13,7 +13,7 @@ import torch
 
 from ..errors import EngineError
 from ..net.messages import Json
-from ..wire.label import Label
+from ..wire.label import ServingState
 from ..wire.protocol import Generate
 from .completion import Completion, samples_for
 from .destination import Destination, EngineStatus, Line
@@ -22,7 +22,7 @@ from .sampling import check_prompts, check_sampling, with_logprobs
 _RATE_SECONDS = 5.0
 
 
-class Stream(Protocol):
+class RequestStream(Protocol):
     """A connection for any number of requests at once. It lives on one event loop, for as long as it runs."""
 
     async def run(self, on_status: Callable[[EngineStatus], None]) -> None:
@@ -50,7 +50,7 @@ class Backend(Line, Protocol):
 
     def generate(self, request: Generate) -> list[Json]: ...
 
-    def stream(self) -> Stream: ...
+    def stream(self) -> RequestStream: ...
 
     def counters(self) -> Json:
         """``label``, ``running``, ``waiting``, ``cache_usage``, and totals of generated, prompt and cached tokens."""
@@ -124,7 +124,7 @@ class Engine(Destination):
         counted = list(self._counted)
         then, before = next((c for c in reversed(counted) if now - c[0] >= _RATE_SECONDS), counted[0])
         return EngineStats(
-            version=Label.parse(counters["label"]).version,
+            version=ServingState.parse(counters["label"]).version,
             running=counters["running"],
             waiting=counters["waiting"],
             tokens_per_second=max(0, generated - before) / (now - then) if now > then else 0.0,

@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol
 from ..errors import EngineDiedError, EngineError
 from ..net.messages import Json, Message
 from ..net.rpc import SilenceError
-from ..wire.label import Label
-from ..wire.protocol import CommitTurn, Server
+from ..wire.label import ServingState
+from ..wire.protocol import CommitTurn, ServerAccess
 
 
 class EngineStatus(NamedTuple):
@@ -23,20 +23,20 @@ class EngineStatus(NamedTuple):
         unsettled: Whether other engines are still being given its version.
     """
 
-    label: Label
+    label: ServingState
     load: int = 0
     stuck: float = 0.0
     pausing: bool = False
     unsettled: bool = False
 
 
-class Workers(Protocol):
+class WorkerLinks(Protocol):
     """The updater's own line to an engine's workers, for backends whose replies do not cover them all."""
 
     @property
     def replicas(self) -> int: ...
 
-    def watch_pause(self, server: Server | None) -> None:
+    def watch_pause(self, server: ServerAccess | None) -> None:
         """Have a worker resume ``server`` if the trainer dies; None once that is no longer needed."""
 
     def labels(self) -> list[str | None]:
@@ -57,9 +57,11 @@ class Line(Protocol):
     def call_workers(self, message: Message, timeout: float) -> list[Json]:
         """Run an operation on every worker's main thread."""
 
-    def commit(self, request: CommitTurn, workers: Workers, timeout: float) -> tuple[Label, float]: ...
+    def commit(
+        self, request: CommitTurn, workers: WorkerLinks, timeout: float
+    ) -> tuple[ServingState, float]: ...
 
-    def settle(self, timeout: float) -> None: ...
+    def end_sync(self, timeout: float) -> None: ...
 
     def interrupt(self) -> None:
         """Fail this process's calls in flight. Later calls work."""

@@ -9,24 +9,24 @@ from ..net import aio
 from ..net.link import Link
 from ..net.messages import Json, Message
 from ..net.rpc import Client
-from ..wire.label import Label
+from ..wire.label import ServingState
 from ..wire.protocol import (
     CallWorkers,
     CommitTurn,
-    Counters,
     Describe,
+    EndSync,
     Generate,
-    Settle,
+    ReadCounters,
     Sleep,
     Status,
     Subscribe,
     WakeUp,
 )
-from .destination import EngineStatus, Workers
+from .destination import EngineStatus, WorkerLinks
 
 
 def _status(reply: Json) -> EngineStatus:
-    return EngineStatus(**{**reply, "label": Label.parse(reply["label"])})
+    return EngineStatus(**{**reply, "label": ServingState.parse(reply["label"])})
 
 
 class ServiceLine:
@@ -41,12 +41,12 @@ class ServiceLine:
     def call_workers(self, message: Message, timeout: float) -> list[Json]:
         return self._client.ask(CallWorkers(message), timeout)
 
-    def commit(self, request: CommitTurn, workers: Workers, timeout: float) -> tuple[Label, float]:
+    def commit(self, request: CommitTurn, workers: WorkerLinks, timeout: float) -> tuple[ServingState, float]:
         label, stall = self._client.ask(request, timeout)
-        return Label.parse(label), stall
+        return ServingState.parse(label), stall
 
-    def settle(self, timeout: float) -> None:
-        self._client.ask(Settle(), timeout)
+    def end_sync(self, timeout: float) -> None:
+        self._client.ask(EndSync(), timeout)
 
     def interrupt(self) -> None:
         self._client.close()
@@ -63,7 +63,7 @@ class HostedBackend(ServiceLine):
         return HostedStream(self._client, self.timeout)
 
     def counters(self) -> Json:
-        return self._client.ask(Counters(), self.timeout)
+        return self._client.ask(ReadCounters(), self.timeout)
 
     def sleep(self, level: int) -> None:
         self._client.ask(Sleep(level), self.timeout)

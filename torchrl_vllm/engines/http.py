@@ -29,12 +29,12 @@ from ..wire.label import (
     UNSETTLED,
     UPDATING,
     WORKER_METHOD,
-    Label,
+    ServingState,
     agreed,
 )
-from ..wire.protocol import CommitTurn, Describe, Generate, InFlight, Server
+from ..wire.protocol import CommitTurn, Describe, Generate, InFlight, ServerAccess
 from .base import Engine
-from .destination import EngineStatus, Workers
+from .destination import EngineStatus, WorkerLinks
 from .http_stream import GENERATE, RELABEL_SECONDS, HTTPStream
 
 _ARRIVAL_SECONDS = 0.1  # For one call to reach the engine before the next that must follow it.
@@ -141,10 +141,10 @@ class HTTPBackend:
             time.sleep(0.02)
         return self._client.get("/weight_info", timeout)["weight_version"] or ""
 
-    def _label(self, timeout: float) -> Label:
-        return Label.parse(self._label_text(timeout))
+    def _label(self, timeout: float) -> ServingState:
+        return ServingState.parse(self._label_text(timeout))
 
-    def _relabel(self, label: Label, timeout: float, shared: bool = False) -> None:
+    def _relabel(self, label: ServingState, timeout: float, shared: bool = False) -> None:
         text = f"{label}{UNSETTLED if shared else ''}"
         self._client.post("/update_weight_version", timeout, {"new_version": text})
 
@@ -221,11 +221,11 @@ class HTTPBackend:
         for call in calls:
             call.result()
 
-    def settle(self, timeout: float) -> None:
+    def end_sync(self, timeout: float) -> None:
         if (text := self._label_text(timeout)).endswith(UNSETTLED):
-            self._relabel(Label.parse(text), timeout)
+            self._relabel(ServingState.parse(text), timeout)
 
-    def commit(self, request: CommitTurn, workers: Workers, timeout: float) -> tuple[Label, float]:
+    def commit(self, request: CommitTurn, workers: WorkerLinks, timeout: float) -> tuple[ServingState, float]:
         turn, in_flight = request.turn, request.in_flight
         before = self._label(timeout)
         if before.state == UPDATING:
@@ -234,10 +234,10 @@ class HTTPBackend:
         resting = self._client.get("/is_sleeping", timeout)["is_sleeping"]
         if resting and self._wake_weights(before, timeout):
             before = before._replace(state=STALE)
-        if Label.parse(turn.label).adapter != before.adapter and in_flight != "abort":
+        if ServingState.parse(turn.label).adapter != before.adapter and in_flight != "abort":
             in_flight = "wait"  # A running request cannot gain or lose an adapter.
         workers.watch_pause(
-            Server(
+            ServerAccess(
                 self.address, self.api_key, timeout, str(before), turn.streaming, resting, workers.replicas
             )
         )
@@ -271,7 +271,7 @@ class HTTPBackend:
         if self._client.get("/is_sleeping", self.timeout)["is_sleeping"]:
             self._wake_weights(self._label(self.timeout), self.timeout)
 
-    def _wake_weights(self, label: Label, timeout: float) -> bool:
+    def _wake_weights(self, label: ServingState, timeout: float) -> bool:
         """Returns whether they were asleep. The cache stays so: a server that is wholly awake resumes by itself."""
         if self.call_workers(Describe(), timeout)[0]["asleep"] is False:
             return False

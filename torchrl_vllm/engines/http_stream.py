@@ -18,7 +18,7 @@ from ..errors import EngineError
 from ..net.http import HTTPStatusError
 from ..net.messages import Json
 from ..net.rpc import SilenceError
-from ..wire.label import SERVING, UNSETTLED, UPDATING, Label
+from ..wire.label import SERVING, UNSETTLED, UPDATING, ServingState
 from ..wire.protocol import Generate, Prompt
 from ..wire.samples import about_prompt, sampling_of_each
 from .destination import EngineStatus
@@ -34,7 +34,7 @@ _POLL_SECONDS, _QUICK_POLL_SECONDS = 0.25, 0.05
 _LONGEST_LINE = 1 << 28
 
 
-class _Attempt:
+class _ServerRequest:
     """One request to the server, which names its tokens' versions only at the end.
 
     Versions only rise. So what arrived before a poll that still finds the label that the request began
@@ -42,7 +42,7 @@ class _Attempt:
     """
 
     def __init__(
-        self, index: int, label: Label, prompt: list[int], deliver: Callable[[list[Json]], None]
+        self, index: int, label: ServingState, prompt: list[int], deliver: Callable[[list[Json]], None]
     ) -> None:
         self.label, self.prompt = label, prompt
         self.token_ids: list[int] = []
@@ -81,7 +81,7 @@ class HTTPStream:
     """The server tells nothing unasked, so its label is polled: one poll serves all who wait for it."""
 
     stuck = 0.0
-    _label: Label
+    _label: ServingState
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self._url, self._timeout = url, timeout
@@ -89,7 +89,7 @@ class HTTPStream:
         self._heard = time.monotonic()
         self._wanted = asyncio.Event()
         self._next_poll: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._attempts: set[_Attempt] = set()
+        self._attempts: set[_ServerRequest] = set()
         self._hurried = 0
         self._lost: BaseException | None = None
         self._ready = asyncio.Event()
@@ -141,7 +141,7 @@ class HTTPStream:
                 if error.status != 500 or time.monotonic() > patience:
                     raise
                 await asyncio.sleep(0.02)
-        self._label, self._heard = Label.parse(text), time.monotonic()
+        self._label, self._heard = ServingState.parse(text), time.monotonic()
         for attempt, count in arrived.items():
             if attempt in self._attempts and attempt.label == self._label and count > attempt.delivered:
                 attempt.deliver(count)
@@ -175,7 +175,7 @@ class HTTPStream:
         async with self._calling(self._session, path, body) as response:
             return await response.json()
 
-    async def _serving(self) -> Label:
+    async def _serving(self) -> ServingState:
         deadline = time.monotonic() + self._timeout
         if not self._ready.is_set():
             await self.refresh()
@@ -233,7 +233,7 @@ class HTTPStream:
         }
         deadline = time.monotonic() + self._timeout
         while True:
-            attempt = _Attempt(index, await self._serving(), prompt, deliver)
+            attempt = _ServerRequest(index, await self._serving(), prompt, deliver)
             attempt.alternatives = alternatives
             try:
                 reply, choice = await self._send(attempt, body, request.session)
@@ -241,7 +241,8 @@ class HTTPStream:
                 await self._forgive(error, deadline)
                 continue
             spans = [
-                (Label.parse(s["version"]), s["end"] - s["start"]) for s in choice["weight_versions"] or ()
+                (ServingState.parse(s["version"]), s["end"] - s["start"])
+                for s in choice["weight_versions"] or ()
             ]
             # A request that was queued across a sync may have run with or without the wrong adapter.
             if all(label.state == SERVING and label.adapter == attempt.label.adapter for label, _ in spans):
@@ -254,7 +255,7 @@ class HTTPStream:
         versions = [label.version for label, count in spans for _ in range(count)]
         attempt.deliver(len(versions), versions, **_ending(attempt, sampling, reply, choice))
 
-    async def _text(self, attempt: _Attempt, sampling: Json, choice: Json) -> str:
+    async def _text(self, attempt: _ServerRequest, sampling: Json, choice: Json) -> str:
         """What text mode gives: without the token or the string that stopped it, and without special tokens."""
         tokens, stop = attempt.token_ids, choice.get("stop_reason")
         keeps_stop = sampling.get("include_stop_str_in_output")
@@ -275,7 +276,7 @@ class HTTPStream:
             return text[: place + len(stop) if keeps_stop else place]
         return text
 
-    async def _send(self, attempt: _Attempt, body: Json, episode: str | None) -> tuple[Json, Json]:
+    async def _send(self, attempt: _ServerRequest, body: Json, episode: str | None) -> tuple[Json, Json]:
         """The last reply, and its one choice."""
         if attempt.label.adapter:
             body = {**body, "model": attempt.label.adapter_name}
@@ -317,7 +318,7 @@ class HTTPStream:
             raise error
 
 
-def _ending(attempt: _Attempt, sampling: Json, reply: Json, choice: Json) -> Json:
+def _ending(attempt: _ServerRequest, sampling: Json, reply: Json, choice: Json) -> Json:
     ending = {
         "text": attempt.text,
         "version": attempt.label.version,

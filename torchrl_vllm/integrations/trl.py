@@ -54,7 +54,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.use_vllm = self.args.use_vllm = True
         self.vllm_mode = self.args.vllm_mode = "colocate"
         self.args.vllm_tensor_parallel_size = self.accelerator.num_processes
-        self.vllm_generation, self._last_loaded_step = _Generation(self, engines), -1
+        self.vllm_generation, self._last_loaded_step = _PoolGeneration(self, engines), -1
 
     def train(self, *args: Any, **options: Any) -> Any:
         with self.vllm_generation.connected():
@@ -80,7 +80,7 @@ def _keep_to_one_gpu(args: trl.GRPOConfig, loads_a_model: bool) -> None:
     args._n_gpu = 1  # As transformers does for a model that is placed by a map. TRL refuses any other count.
 
 
-class _Generation:
+class _PoolGeneration:
     """Stands where TRL has its ``VLLMGeneration``."""
 
     return_sampling_mask = False

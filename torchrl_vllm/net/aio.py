@@ -20,7 +20,7 @@ from .threads import background
 _CONNECT_SECONDS = 5.0
 
 
-class _Connection(asyncio.Protocol):
+class _LoopChannel(asyncio.Protocol):
     """What is sent during one turn of the loop leaves in one write."""
 
     link: Link
@@ -82,7 +82,7 @@ async def linked(address: Address, timeout: float) -> AsyncIterator[Link]:
     except asyncio.CancelledError:
         connecting.add_done_callback(lambda done: None if done.exception() else done.result().close())
         raise
-    connection = _Connection(channel)
+    connection = _LoopChannel(channel)
     link = connection.link = Link(connection, timeout)
     await asyncio.get_running_loop().create_connection(lambda: connection, sock=channel.socket)
 

@@ -29,7 +29,7 @@ from .threads import spawn
 DIED = "closed its connection: it has died"
 
 
-class Outlet(Protocol):
+class Sender(Protocol):
     """The sending half of a connection."""
 
     socket: socket.socket
@@ -40,7 +40,7 @@ class Outlet(Protocol):
     def interrupt(self) -> None: ...
 
 
-class Reply(Future[Any]):
+class PendingAnswer(Future[Any]):
     """The answer to a request from the other end. It is cancelled if that end withdraws the request.
 
     Attributes:
@@ -56,11 +56,11 @@ class Reply(Future[Any]):
         self.link.send({"number": self.number, "note": value})
 
 
-Handler = Callable[[str, Json, Reply], None]
+Handler = Callable[[str, Json, PendingAnswer], None]
 """Gets a request's method and arguments, and its reply, on the thread that reads the link."""
 
 
-def typed(handle: Callable[[Request[Any], Reply], None]) -> Handler:
+def typed(handle: Callable[[Request[Any], PendingAnswer], None]) -> Handler:
     return lambda method, arguments, reply: handle(make(method, arguments), reply)
 
 
@@ -83,7 +83,7 @@ class Link:
 
     def __init__(
         self,
-        channel: Outlet,
+        channel: Sender,
         timeout: float | None,
         lost_as: Callable[[str], Exception] = ConnectionError,
         stalled: Callable[[], float] = lambda: 0.0,
@@ -96,7 +96,7 @@ class Link:
         self.other_stalled = 0.0
         self._lost_as, self._describe = lost_as, describe
         self._asked: dict[int, tuple[Future[Any], Callable[[Any], None] | None]] = {}
-        self._owed: dict[int, Reply] = {}
+        self._owed: dict[int, PendingAnswer] = {}
         self._numbers = itertools.count()
         self._outbox: queue.SimpleQueue[Json | threading.Event | None] | None = None
         self._closing = threading.Lock()
@@ -170,7 +170,7 @@ class Link:
         self._outbox.put(done := threading.Event())
         return done
 
-    def _answer(self, reply: Reply) -> None:
+    def _answer(self, reply: PendingAnswer) -> None:
         envelope: Json = {}
         if reply.number is not None:
             envelope["number"] = reply.number
@@ -232,7 +232,7 @@ class Link:
                 raise ValueError("A frame holds no envelope.")
             number = envelope.get("number")
             if "method" in envelope and handle is not None:
-                reply = Reply(self, number)
+                reply = PendingAnswer(self, number)
                 if number is not None:
                     self._owed[number] = reply
                 reply.add_done_callback(self._answer)  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import errors
 from .channel import LOOPBACK, MAX_MESSAGE_BYTES, Address, Channel, Listener
-from .link import Link, Reply
+from .link import Link, PendingAnswer
 from .messages import Json, Request, T, arguments_of, decode, make
 from .threads import background
 
@@ -27,7 +27,7 @@ _PROBES = {socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 1, socket.TCP_USER_TIME
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
-def current_reply() -> Reply | None:
+def current_reply() -> PendingAnswer | None:
     """The reply to the call that this thread is answering, if that came over a link."""
     return getattr(_caller, "reply", None)
 
@@ -122,7 +122,7 @@ def serve(
 ) -> Listener:
     """Answer calls to ``methods``, on one thread for each connection."""
 
-    def handle(method: str, arguments: Json, reply: Reply) -> None:
+    def handle(method: str, arguments: Json, reply: PendingAnswer) -> None:
         _caller.reply = reply
         try:
             result = methods[method](**arguments)

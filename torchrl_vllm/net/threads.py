@@ -16,7 +16,7 @@ def spawn(target: Callable[..., object], *args: Any, name: str) -> threading.Thr
     return thread
 
 
-def settle(future: Future[T], function: Callable[..., T], *args: Any) -> None:
+def run_into(future: Future[T], function: Callable[..., T], *args: Any) -> None:
     """Run ``function`` and give its result or its exception to ``future``."""
     try:
         result = function(*args)
@@ -28,12 +28,12 @@ def settle(future: Future[T], function: Callable[..., T], *args: Any) -> None:
 
 def forward(source: Future[T], target: Future[T]) -> None:
     """Give ``target`` the outcome of ``source``, once there is one."""
-    source.add_done_callback(lambda done: settle(target, done.result))
+    source.add_done_callback(lambda done: run_into(target, done.result))
 
 
 def background(function: Callable[..., T], *args: Any) -> Future[T]:
     """Run ``function`` on a thread of its own."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-    spawn(settle, future, function, *args, name="task")
+    spawn(run_into, future, function, *args, name="task")
     return future

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 
 
-class Prompt(NamedTuple):
+class PromptRow(NamedTuple):
     """A row, where it stands for messages, and what the chat template gets of it. An agent gets only the row."""
 
     row: Row
@@ -33,7 +33,7 @@ def as_messages(prompt: str | list[Json]) -> list[Json]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
-def plain_prompt(row: Row, place: str, is_data_set: bool, is_rewards: Callable[[str], bool]) -> Prompt:
+def plain_prompt(row: Row, place: str, is_data_set: bool, is_rewards: Callable[[str], bool]) -> PromptRow:
     """A column that a reward asks for by name may hold anything."""
     for column in _MEDIA:
         if row.get(column) and not is_rewards(column):
@@ -57,7 +57,7 @@ def plain_prompt(row: Row, place: str, is_data_set: bool, is_rewards: Callable[[
         tools = []
     if not isinstance(options, dict):
         raise ConfigError(f"{place}: chat_template_kwargs must be a mapping. Rename the column otherwise.")
-    return Prompt(row, place, messages, tools or None, options or None)
+    return PromptRow(row, place, messages, tools or None, options or None)
 
 
 def _without_nulls(value: object) -> object:
@@ -89,7 +89,7 @@ class Renderer:
             )
         self._templates = Templates(tokenizer)
 
-    def tokens(self, prompt: Prompt) -> list[int]:
+    def tokens(self, prompt: PromptRow) -> list[int]:
         messages = prompt.messages
         if self._system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]

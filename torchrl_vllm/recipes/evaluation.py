@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 
 from ..net.messages import Json
-from .keys import Evaluation
+from .keys import EvaluationKeys
 from .metrics import mean_reward
 
 
@@ -17,7 +17,7 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def figures(groups: Sequence[Sequence[Json]], options: Evaluation) -> dict[str, float]:
+def figures(groups: Sequence[Sequence[Json]], options: EvaluationKeys) -> dict[str, float]:
     """``groups`` has each prompt's lines of ``evaluations.jsonl``. One without a reward does not pass."""
     count = options.samples_per_prompt
     tries = sorted({count, *(2**power for power in range(count.bit_length()))}) if count > 1 else []

@@ -10,7 +10,7 @@ from typing import Any
 from .. import disk
 from ..errors import ConfigError, loading_model, require
 from ..textfiles import read_record
-from .keys import Config, Lora
+from .keys import Config, LoraKeys
 from .outputs import FORMAT, LABEL, LABEL_FORMAT
 
 
@@ -38,7 +38,9 @@ def export(path: Path, target: Path) -> None:
     from ..trainer.export import save_merged
     from .loading import load_model
 
-    model = load_model(Config(model=record["model"], lora=Lora(**record["lora"])), None, torch.device("cpu"))
+    model = load_model(
+        Config(model=record["model"], lora=LoraKeys(**record["lora"])), None, torch.device("cpu")
+    )
     trained = {
         name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad
     }

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ..errors import ConfigError
 from ..net.messages import Json
-from .conversations import Prompt
+from .conversations import PromptRow
 from .keys import Config
 from .position import epoch_order, first_state, key_in, known_by, names_of, split
 from .task import Task
@@ -17,7 +17,9 @@ from .task import Task
 logger = logging.getLogger("torchrl_vllm")
 
 
-def position_of(pointer: Json, earlier: Json, config: Config, task: Task, skipped: Sequence[Prompt]) -> Json:
+def position_of(
+    pointer: Json, earlier: Json, config: Config, task: Task, skipped: Sequence[PromptRow]
+) -> Json:
     """Repeats that run's shuffles, which needs the same lines. ``earlier`` has its settings, if they are known."""
     now = dataclasses.asdict(config)
     earlier = earlier or now

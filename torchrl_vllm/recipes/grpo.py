@@ -101,7 +101,7 @@ class Run:
         self._changed: float | None = None
         self._syncing: Future[SyncReport] | None = None
 
-    def _planned(self) -> sharing.Plan:
+    def _planned(self) -> sharing.GPUShares:
         """All ranks take the first's plan, which goes by the one with the least memory."""
         config, ranks, sharding = self._config, self._ranks, sharding_of(self._config)
         on_gpu = ranks.device.type == "cuda"
@@ -116,11 +116,11 @@ class Run:
                 engines = sharing.engines_beside_a_rank(config)
                 made = sharing.plan(config, needs, room.total, lengths, ranks.count, engines)
             else:
-                made = sharing.Plan(memory.choose(config, needs, room, lengths, ranks.count), {})
+                made = sharing.GPUShares(memory.choose(config, needs, room, lengths, ranks.count), {})
             return {**made._asdict(), "choice": list(made.choice)}
 
         made = ranks.from_first(ranks.on_first(plan) or {})
-        return sharing.Plan(memory.Choice(*made["choice"]), made["engine_options"], made["sleeps"])
+        return sharing.GPUShares(memory.Choice(*made["choice"]), made["engine_options"], made["sleeps"])
 
     def _on_first(self, work: Callable[[Leader], object]) -> None:
         self._ranks.on_first(lambda: self._leader and work(self._leader))

@@ -18,7 +18,7 @@ def _key(default: T, meaning: str, may_be_zero: bool = False) -> T:
 
 
 @dataclass
-class Rollout:
+class RolloutKeys:
     prompts_per_step: int = _key(4, "prompts in one step")
     samples_per_prompt: int = _key(6, "completions, or episodes, that are compared with each other")
     max_new_tokens: int = _key(12, "the most tokens of a completion, or of an agent's turn")
@@ -46,7 +46,7 @@ class Rollout:
 
 
 @dataclass
-class Scoring:
+class ScoringKeys:
     concurrency: int | None = _key(
         None, "calls of a reward at once; by default 16, but 1 for a plain function that takes completion"
     )
@@ -54,7 +54,7 @@ class Scoring:
 
 
 @dataclass
-class Evaluation:
+class EvaluationKeys:
     samples_per_prompt: int = _key(1, "for each held-out prompt; several give pass@k")
     temperature: float | None = _key(
         None, "by default 0 for one sample, and rollout.temperature for several", True
@@ -63,7 +63,7 @@ class Evaluation:
 
 
 @dataclass
-class Optimizer:
+class OptimizerKeys:
     lr: float = _key(1e-5, f"AdamW's learning rate; {DEMO_LR:g} for the built-in task", True)
     warmup_steps: int = _key(0, "steps over which the learning rate rises to lr", True)
     schedule: Literal["constant", "linear", "cosine"] = _key(
@@ -97,7 +97,7 @@ class Optimizer:
 
 
 @dataclass
-class Trainer:
+class TrainerKeys:
     sharding: Literal["auto", "ddp", "fsdp2", "zero2", "zero3"] = _key(
         "auto", "for several ranks; auto follows accelerate launch, and is fsdp2 under torchrun"
     )
@@ -111,14 +111,14 @@ class Trainer:
 
 
 @dataclass
-class Lora:
+class LoraKeys:
     rank: int = _key(0, "0 trains all weights; LoRA wants a learning rate about ten times higher", True)
     alpha: float = _key(32.0, "the update is scaled by alpha / rank")
     target_modules: list[str] = _key(["all-linear"], "the layers that get an adapter")
 
 
 @dataclass
-class Engines:
+class EngineKeys:
     count: int = _key(1, "vLLM engines to start")
     tensor_parallel_size: int = _key(1, "workers of each")
     urls: list[str] = _key([], "running vLLM servers to use instead")
@@ -126,7 +126,7 @@ class Engines:
 
 
 @dataclass
-class Sync:
+class SyncKeys:
     enabled: bool = _key(True, "false leaves the engines on the starting weights")
     transport: Literal["auto", "shm", "tcp", "gloo", "nccl", "ipc"] = _key("auto", "how weights travel")
     lora: Literal["auto", "merge", "adapter"] = _key("auto", "how LoRA reaches the engines")
@@ -173,14 +173,14 @@ class Config:
     ray_address: str | None = _key(
         None, "a Ray cluster for engines and collectors; local starts a private one"
     )
-    rollout: Rollout = field(default_factory=Rollout)
-    scoring: Scoring = field(default_factory=Scoring)
-    evaluation: Evaluation = field(default_factory=Evaluation)
-    optimizer: Optimizer = field(default_factory=Optimizer)
-    trainer: Trainer = field(default_factory=Trainer)
-    lora: Lora = field(default_factory=Lora)
-    engine: Engines = field(default_factory=Engines)
-    sync: Sync = field(default_factory=Sync)
+    rollout: RolloutKeys = field(default_factory=RolloutKeys)
+    scoring: ScoringKeys = field(default_factory=ScoringKeys)
+    evaluation: EvaluationKeys = field(default_factory=EvaluationKeys)
+    optimizer: OptimizerKeys = field(default_factory=OptimizerKeys)
+    trainer: TrainerKeys = field(default_factory=TrainerKeys)
+    lora: LoraKeys = field(default_factory=LoraKeys)
+    engine: EngineKeys = field(default_factory=EngineKeys)
+    sync: SyncKeys = field(default_factory=SyncKeys)
 
     @property
     def rewards(self) -> list[str]:

@@ -19,7 +19,7 @@ from ..errors import loading_model, require
 from ..patching import replaced
 from ..trainer import names
 from ..wire.layout import Spec
-from .keys import Config, Lora
+from .keys import Config, LoraKeys
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("torchrl_vllm")
 
 
-class _Piece(NamedTuple):
+class _StoredTensor(NamedTuple):
     """A tensor of the checkpoint, and where it begins in the flattened tensor of the model."""
 
     file: str
@@ -83,7 +83,7 @@ def load_model(config: Config, sharding: str | None, device: torch.device, refer
     return model if sharding == "zero3" else model.to(device)
 
 
-def with_lora(model: nn.Module, lora: Lora) -> Any:
+def with_lora(model: nn.Module, lora: LoraKeys) -> Any:
     if not lora.rank:
         return model
     require("peft", "peft")
@@ -158,7 +158,7 @@ def _hollow(name: str, building: contextlib.AbstractContextManager[object]) -> A
     return model.eval()
 
 
-def _find_pieces(name: str) -> dict[str, list[_Piece]] | None:
+def _find_pieces(name: str) -> dict[str, list[_StoredTensor]] | None:
     """What each of the model's tensors is made of. None unless each is stored as ranges in safetensors."""
     from safetensors import safe_open
     from transformers.utils import cached_file
@@ -191,7 +191,7 @@ def _find_pieces(name: str) -> dict[str, list[_Piece]] | None:
         ):
             parts = zip(keys, step.outputs, starts, strict=True)
             pieces[id(tensor)] = [
-                _Piece(stored[key][0], spec._replace(name=key), start) for key, spec, start in parts
+                _StoredTensor(stored[key][0], spec._replace(name=key), start) for key, spec, start in parts
             ]
     lacking = [key for key, tensor in state.items() if id(tensor) not in pieces]
     if lacking or getattr(model.config, "quantization_config", None):
@@ -203,7 +203,7 @@ def _find_pieces(name: str) -> dict[str, list[_Piece]] | None:
 
 
 @torch.no_grad()
-def _fill(model: nn.Module, pieces: dict[str, list[_Piece]]) -> None:
+def _fill(model: nn.Module, pieces: dict[str, list[_StoredTensor]]) -> None:
     from safetensors import safe_open
 
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):

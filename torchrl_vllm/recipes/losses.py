@@ -18,7 +18,7 @@ from torchrl.objectives.llm import GRPOLoss
 from ..errors import ConfigError
 from ..objectives.actor import TokenActor
 from ..objectives.rows import LOG_PROBS, TOKENS, TRAINED
-from .keys import Config, Optimizer
+from .keys import Config, OptimizerKeys
 from .user_code import import_loss
 
 _DAPO_EPSILON_HIGH = 0.28
@@ -100,7 +100,7 @@ class Objective:
         return loss, {**sums, "clip_fraction": clipped, "loss": loss.detach()}
 
 
-def _correction(options: Optimizer, log_ratio: Tensor) -> Tensor:
+def _correction(options: OptimizerKeys, log_ratio: Tensor) -> Tensor:
     """A term is proportional to its ratio, so this makes it count as with ``ratio_cap`` at most, or not at all."""
     factor = torch.ones_like(log_ratio)
     if options.ratio_cap:

@@ -65,7 +65,7 @@ class Fit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryNeeds:
     """In bytes, for one rank.
 
     Attributes:
@@ -101,7 +101,9 @@ class Needs:
         return fixed + (self.layers + 1) * layer
 
 
-def needs_of(config: Config, sharding: str | None, ranks: int, device_type: str, bfloat16: bool) -> Needs:
+def needs_of(
+    config: Config, sharding: str | None, ranks: int, device_type: str, bfloat16: bool
+) -> MemoryNeeds:
     model, size = outline(config), 2 if bfloat16 else 4
     settings, blocks = model.config.get_text_config(), blocks_of(model) or [model]
     every, trained = _count(model), sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -117,7 +119,7 @@ def needs_of(config: Config, sharding: str | None, ranks: int, device_type: str,
         passing += (every - in_blocks + 2 * in_blocks / len(blocks)) * (size + size * trained / every)
     is_eager = settings._attn_implementation == "eager"
     experts = getattr(settings, "num_experts_per_tok", None) or 1
-    return Needs(
+    return MemoryNeeds(
         state=state,
         at_rest=state - 4 * trained / ranks if sharding in (None, "fsdp2") else state,
         passing=passing,
@@ -161,7 +163,7 @@ def room_on_gpu(device: torch.device) -> Room:
     return Room(total, USABLE * total)
 
 
-def fit(config: Config, needs: Needs, free: float, lengths: Lengths, ranks: int) -> Fit:
+def fit(config: Config, needs: MemoryNeeds, free: float, lengths: Lengths, ranks: int) -> Fit:
     """The best that fits, or else the least that the configuration allows. Recomputing is the last resort."""
     asked, longest = config.trainer.gradient_checkpointing, lengths.longest
     if config.optimizer.micro_batch_tokens:
@@ -180,7 +182,7 @@ def fit(config: Config, needs: Needs, free: float, lengths: Lengths, ranks: int)
     return Fit(Choice(*choice), peak(*choice, lengths.certain), peak(*choice, longest))
 
 
-def choose(config: Config, needs: Needs, room: Room, lengths: Lengths, ranks: int) -> Choice:
+def choose(config: Config, needs: MemoryNeeds, room: Room, lengths: Lengths, ranks: int) -> Choice:
     """Says what it has chosen, and refuses what cannot fit."""
     (budget, checkpointing), least, most = fit(config, needs, room.free, lengths, ranks)
     longest = lengths.longest
@@ -202,7 +204,7 @@ def choose(config: Config, needs: Needs, room: Room, lengths: Lengths, ranks: in
     return Choice(budget, checkpointing)
 
 
-def advice(config: Config, needs: Needs, has_slack: bool, ranks: int) -> str:
+def advice(config: Config, needs: MemoryNeeds, has_slack: bool, ranks: int) -> str:
     options = config.optimizer
     shorter = "engine.options.max_model_len" if config.agent else "rollout.max_new_tokens"
     for_state = {

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from ..errors import ConfigError
 from ..net.messages import Json
-from .conversations import Prompt
+from .conversations import PromptRow
 from .keys import Config
 from .task import Task, digest
 
@@ -33,7 +33,7 @@ class Visit(NamedTuple):
     epoch: int
 
 
-def key_of(prompt: Prompt, by: str) -> str:
+def key_of(prompt: PromptRow, by: str) -> str:
     """What stays the same when a prompt is moved, or has its spaces or its answer mended."""
     if by == "row":
         return digest(json.dumps(prompt.row, sort_keys=True, default=str))
@@ -48,7 +48,7 @@ def known_by(task: Task) -> str:
     return "row" if 2 * prompts <= rows else "prompt"
 
 
-def names_of(prompts: Sequence[Prompt], by: str) -> list[str]:
+def names_of(prompts: Sequence[PromptRow], by: str) -> list[str]:
     """Each one's key, and a number where that has come before."""
     counts, names = collections.Counter[str](), []
     for key in (key_of(prompt, by) for prompt in prompts):
@@ -100,7 +100,7 @@ class Position:
         held_out: Those to evaluate on.
     """
 
-    def __init__(self, config: Config, task: Task, skipped: Sequence[Prompt], state: Json | None) -> None:
+    def __init__(self, config: Config, task: Task, skipped: Sequence[PromptRow], state: Json | None) -> None:
         self._seed, share = config.seed, None if config.validation else config.held_out
         by = state["by"] if state else known_by(task)
         names_by_key = collections.defaultdict(list)
@@ -128,7 +128,7 @@ class Position:
         self._done = collections.defaultdict(set, {int(e): set(n) for e, n in self._state["done"].items()})
         self._close_epochs()
 
-    def _check_same_evaluation(self, config: Config, share: float | None, evaluated: list[Prompt]) -> None:
+    def _check_same_evaluation(self, config: Config, share: float | None, evaluated: list[PromptRow]) -> None:
         def described(share: float | None) -> str:
             return "a validation file" if share is None else f"held_out: {share:g}"
 

@@ -34,7 +34,7 @@ INTERRUPT = signal.SIGUSR1  # Not SIGALRM, which is the reward's to use.
 Functions = Sequence[Callable[..., object]]
 
 
-class Call(NamedTuple):
+class RewardCall(NamedTuple):
     """With a ``length``, the function returns a list of so many. ``deadline`` is on the monotonic clock."""
 
     id: int
@@ -176,7 +176,7 @@ def _make_calls(connection: Connection, functions: Functions) -> None:
 
     signal.signal(INTERRUPT, interrupt)
     while True:
-        call: Call = connection.recv()
+        call: RewardCall = connection.recv()
         try:
             try:
                 deadline = call.deadline
@@ -190,7 +190,7 @@ def _make_calls(connection: Connection, functions: Functions) -> None:
 
 
 async def _await_calls(connection: Connection, functions: Functions) -> None:
-    async def answer(call: Call) -> None:
+    async def answer(call: RewardCall) -> None:
         try:
             async with asyncio.timeout_at(call.deadline) as limit:
                 returned = await cast(Awaitable[object], functions[call.function](**call.arguments))

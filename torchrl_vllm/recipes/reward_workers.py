@@ -16,7 +16,7 @@ from ..errors import ConfigError, EpisodeError
 from ..net.messages import Json
 from ..net.process import Child, ChildError
 from ..net.threads import spawn
-from .reward_process import INTERRUPT, Call, Result, as_connection
+from .reward_process import INTERRUPT, Result, RewardCall, as_connection
 
 _IMPORT_SECONDS = 1800.0  # A file may download a model.
 _CONNECT_SECONDS = 60.0
@@ -84,7 +84,7 @@ class Worker:
 
     def call(self, function: int, arguments: Json, length: int | None, seconds: float) -> Result:
         """A call that is overdue is interrupted, which keeps the function's state; and killed if it goes on."""
-        call = Call(next(self._ids), function, arguments, length, time.monotonic() + seconds)
+        call = RewardCall(next(self._ids), function, arguments, length, time.monotonic() + seconds)
         future = self._calls[call.id] = Future()
         try:
             with self._sending:
@@ -122,7 +122,7 @@ class Worker:
             self._own.close()
 
 
-class Workers:
+class RewardWorkers:
     """Starts them as they are needed: as forks of one importer if ``fork``, and else each with its own imports."""
 
     def __init__(self, paths: list[str], importer: Importer, fork: bool) -> None:

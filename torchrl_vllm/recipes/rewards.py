@@ -19,7 +19,7 @@ from .answers import last_number
 from .keys import Config
 from .prompts import PromptFile, Row
 from .reward_process import ignore
-from .reward_workers import Importer, Workers
+from .reward_workers import Importer, RewardWorkers
 
 logger = logging.getLogger("torchrl_vllm")
 _CONCURRENCY = 16
@@ -140,7 +140,7 @@ class Rewards:
             while side_by_side:
                 side_by_side.pop().limit = 1
         several = bool(side_by_side) or len({function.is_async for function in self._functions}) > 1
-        self._workers = Workers(paths, importer, fork=several and importer.can_fork)
+        self._workers = RewardWorkers(paths, importer, fork=several and importer.can_fork)
         in_order = ThreadPoolExecutor(1, "torchrl-vllm-reward")
         self._lanes = [
             ThreadPoolExecutor(f.limit, "torchrl-vllm-reward") if f.limit > 1 else in_order

@@ -25,7 +25,7 @@ from ..rollouts.play import call_users
 from ..rollouts.rows import chains
 from ..rollouts.scores import Scores
 from . import stored_groups
-from .conversations import Prompt, Renderer
+from .conversations import PromptRow, Renderer
 from .keys import Config
 from .rewards import PART, Answer, Rewards, Spelling
 from .schedule import Ticket
@@ -43,7 +43,7 @@ _TRAINER_SECONDS = 3600.0  # For the trainer or its node to answer.
 class _Work(NamedTuple):
     """A row, for the collector."""
 
-    prompt: Prompt
+    prompt: PromptRow
     step: int
     ticket: Ticket | None = None
     began: float = 0.0
@@ -88,7 +88,7 @@ class Rollouts:
             collector.shutdown()
         self.pool.close()
 
-    def evaluate(self, prompts: list[Prompt], step: int, version: int) -> list[list[Json]]:
+    def evaluate(self, prompts: list[PromptRow], step: int, version: int) -> list[list[Json]]:
         """For each prompt, in their order, the records of its samples."""
         config, work = self._config, [_Work(prompt, step) for prompt in prompts]
         groups = list(
@@ -100,7 +100,7 @@ class Rollouts:
 
     def fill(
         self,
-        prompts: Mapping[str, Prompt],
+        prompts: Mapping[str, PromptRow],
         assign: Callable[[], Ticket | None],
         buffer: RemoteReplayBuffer,
         index: int,
@@ -170,7 +170,7 @@ class Rollouts:
         prompt = cast(_Work, group.row).prompt
         return [self._record(prompt, outcome) for outcome in group.episodes + group.failures]
 
-    def _record(self, prompt: Prompt, outcome: Outcome) -> Json:
+    def _record(self, prompt: PromptRow, outcome: Outcome) -> Json:
         """A line of ``completions.jsonl``."""
         if self._agent:
             parts = {
@@ -207,7 +207,7 @@ class Briefing(NamedTuple):
     """What a collector's process needs besides the engines. It reads no prompt file, which may have changed."""
 
     config: Config
-    prompts: Mapping[str, Prompt]
+    prompts: Mapping[str, PromptRow]
     spelling: Spelling
 
 

@@ -14,12 +14,12 @@ from ..errors import ConfigError
 from ..net.messages import Json
 from . import memory
 from .keys import Config
-from .memory import USABLE, Choice, Lengths, Needs
+from .memory import USABLE, Choice, Lengths, MemoryNeeds
 
 _LENGTH_STEP = 256
 
 
-class Plan(NamedTuple):
+class GPUShares(NamedTuple):
     """With ``sleeps``, the engines give up their memory for each of the trainer's steps."""
 
     choice: Choice
@@ -50,7 +50,9 @@ def engines_beside_a_rank(config: Config) -> int:
     return math.ceil(workers / gpus)
 
 
-def plan(config: Config, needs: Needs, total: float, lengths: Lengths, ranks: int, engines: int) -> Plan:
+def plan(
+    config: Config, needs: MemoryNeeds, total: float, lengths: Lengths, ranks: int, engines: int
+) -> GPUShares:
     """For a GPU of ``total`` bytes, with a rank and so many engines. The user's own options outrank the plan's."""
     given = {"tensor_parallel_size": config.engine.tensor_parallel_size, **config.engine.options}
     size = None if config.engine.urls else budget.footprint(config.model, given)
@@ -63,7 +65,7 @@ def plan(config: Config, needs: Needs, total: float, lengths: Lengths, ranks: in
             options["gpu_memory_utilization"] = budget.USUAL_SHARE / engines
         share = given.get("gpu_memory_utilization", budget.USUAL_SHARE) if engines else 0
         room = memory.room_in(config, total, share)
-        return Plan(memory.choose(config, needs, room, lengths, ranks), options)
+        return GPUShares(memory.choose(config, needs, room, lengths, ranks), options)
 
     options = budget.WHEN_SHARING | options
     demand = _demand(config, size, options | given, total, lengths, engines)
@@ -91,7 +93,7 @@ def plan(config: Config, needs: Needs, total: float, lengths: Lengths, ranks: in
         options["enable_sleep_mode"] = True
     how = "sleeps while the trainer steps" if way.sleeps else "stays awake beside the trainer"
     print(f"An engine gets {each / GB:.3g} GB of a GPU's {total / GB:.3g} GB, and {how}.", flush=True)
-    return Plan(memory.choose(config, needs, room, lengths, ranks), options, way.sleeps)
+    return GPUShares(memory.choose(config, needs, room, lengths, ranks), options, way.sleeps)
 
 
 def _demand(
@@ -112,7 +114,7 @@ def _demand(
 
 
 def _first_that_fits(
-    ways: list[_Way], config: Config, needs: Needs, total: float, lengths: Lengths, ranks: int
+    ways: list[_Way], config: Config, needs: MemoryNeeds, total: float, lengths: Lengths, ranks: int
 ) -> _Way | None:
     """With room for the longest rows that may come; or else for those that will; or else without any to spare."""
     fits = {way: memory.fit(config, needs, USABLE * total - way.kept, lengths, ranks) for way in ways}
@@ -123,7 +125,7 @@ def _first_that_fits(
 
 
 def _refusal(
-    config: Config, needs: Needs, total: float, lengths: Lengths, ranks: int, demand: _Demand
+    config: Config, needs: MemoryNeeds, total: float, lengths: Lengths, ranks: int, demand: _Demand
 ) -> ConfigError:
     fit = memory.fit(config, needs, 0, lengths, ranks)
     if config.mode == "sync":

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 from ..errors import ConfigError
 from ..rollouts.chat.template import Templates
 from .answers import numeric_answers
-from .conversations import Prompt, Renderer, as_messages, plain_prompt
+from .conversations import PromptRow, Renderer, as_messages, plain_prompt
 from .keys import Config
 from .prompts import PromptFile, Row, read_prompt_file
 from .rewards import Rewards, ground_truth, short_name
@@ -74,10 +74,10 @@ class Task:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _checked(self, file: PromptFile) -> list[Prompt]:
+    def _checked(self, file: PromptFile) -> list[PromptRow]:
         if self.agent:
             return [
-                Prompt(r, place, as_messages(r["prompt"]))
+                PromptRow(r, place, as_messages(r["prompt"]))
                 for r, place in zip(file.rows, file.places, strict=True)
             ]
         self.rewards.check(file)
@@ -87,7 +87,7 @@ class Task:
             for row, place in zip(rows, file.places, strict=True)
         ]
 
-    def too_long(self, tokenizer: PreTrainedTokenizerBase, context: int | None) -> list[Prompt]:
+    def too_long(self, tokenizer: PreTrainedTokenizerBase, context: int | None) -> list[PromptRow]:
         """The prompts to skip, unless they are refused. An agent writes its own, and its tool parser must fit."""
         rollout, renderer = self._config.rollout, Renderer(self._config, tokenizer)
         try:

@@ -14,7 +14,7 @@ import xxhash
 
 from ..net.messages import Json
 from .chat.form import TAG
-from .chat.messages import Call, assistant, calls_of, merged, tidy_message
+from .chat.messages import ToolCall, assistant, calls_of, merged, tidy_message
 from .chat.template import Template
 from .decoding import Decoded, Decoder, TokenDecoder
 from .rows import Turn, shortened
@@ -99,7 +99,7 @@ class Reply:
         return False
 
 
-def _essence(call: Call) -> tuple[str, object]:
+def _essence(call: ToolCall) -> tuple[str, object]:
     """Clients write the arguments anew, and some give a call an id of their own."""
     if not isinstance(call.arguments, dict):
         return call.name, call.arguments

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..engines.completion import Completion
 from ..net.messages import Json
 from .chat.encoding import CONTEXT_TOKENS, Encoder
-from .chat.replies import Reading, Setting
+from .chat.replies import ReplyParts, Setting
 from .chat.template import Sampled, Template
 from .rows import shortened
 
@@ -25,7 +25,7 @@ class Decoded:
     """
 
     completion: Completion
-    reading: Reading
+    reading: ReplyParts
     ending: Sampled
     stop_string: str | None = None
     reasoning_tokens: int = 0
@@ -68,7 +68,7 @@ class Decoder:
         thought = self._reasoning_tokens(completion.token_ids, reading)
         return Decoded(self._with_text(completion, raw, reading), reading, ending, stop_string, thought)
 
-    def _read(self, raw: str, tokens: list[int], end: str | None) -> Reading:
+    def _read(self, raw: str, tokens: list[int], end: str | None) -> ReplyParts:
         return self._template.reader.read(raw, self._setting, self._specials(tokens), end)
 
     def _without_stop(self, raw: str, tokens: list[int]) -> tuple[str, str, str | None]:
@@ -83,7 +83,7 @@ class Decoder:
             return with_stop if self._keeps_stop else raw[:place], "", string
         return raw if self._keeps_stop else self._raw(tokens[:-1]), last, None
 
-    def _reasoning_tokens(self, tokens: list[int], reading: Reading) -> int:
+    def _reasoning_tokens(self, tokens: list[int], reading: ReplyParts) -> int:
         if (reasoning := self._template.form.reasoning) is None or not reading.reasoning:
             return 0
         if (close := self._template.encoder.control.get(reasoning.close)) in tokens:
@@ -149,7 +149,7 @@ class Decoder:
         place, stop = min((each for each in found if each[0] >= 0), default=(0, None))
         return stop, place
 
-    def _with_text(self, completion: Completion, raw: str, reading: Reading) -> Completion:
+    def _with_text(self, completion: Completion, raw: str, reading: ReplyParts) -> Completion:
         if self._skips_special and hides_reasoning(self._template):
             raw = reading.text
         for token in self._specials(completion.token_ids):
@@ -169,10 +169,10 @@ class TokenDecoder:
             completion = dataclasses.replace(
                 completion, text=self._encoder.decode(completion.token_ids, self._before, skip)
             )
-        return Decoded(completion, Reading(completion.text), Sampled(completion.token_ids[-1], False))
+        return Decoded(completion, ReplyParts(completion.text), Sampled(completion.token_ids[-1], False))
 
     def so_far(self, completion: Completion) -> Decoded:
-        return Decoded(completion, Reading(), Sampled(completion.token_ids[-1], False))
+        return Decoded(completion, ReplyParts(), Sampled(completion.token_ids[-1], False))
 
 
 def hides_reasoning(template: Template) -> bool:

@@ -19,7 +19,7 @@ from ..net.threads import background
 from .ask import Ask, openai_ask
 from .conversations import Reply
 from .job import can_resume
-from .planning import Plan, Planner
+from .planning import Planner, TurnPlan
 from .record import Record
 from .router import Affinity
 from .rows import Turn, make_rows
@@ -82,7 +82,7 @@ class Episode:
             raise ValueError("chat gives one message. For several, call it several times.")
         return (await self._turn(openai_ask(messages, tools, sampling)))[0].as_openai()
 
-    async def _plan(self, ask: Ask, limit: int) -> Plan:
+    async def _plan(self, ask: Ask, limit: int) -> TurnPlan:
         if ask.tokens is not None:
             with self._lock:
                 self._check_open()

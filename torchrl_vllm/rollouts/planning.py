@@ -12,13 +12,13 @@ from .chat.grammar import Grammar
 from .chat.messages import checked_tools, first_question
 from .chat.replies import Setting
 from .chat.switches import SWITCH_NAMES, choose_template
-from .chat.template import Prompt, Template, Templates, Wanted
+from .chat.template import RenderedPrompt, Template, Templates, Wanted
 from .conversations import Conversation, Reply, Said
 from .decoding import Decoder, TokenDecoder
 
 
 @dataclass
-class Plan:
+class TurnPlan:
     """A prompt, and its place in the episode.
 
     Attributes:
@@ -55,7 +55,7 @@ class Planner:
 
     def of_tokens(
         self, prompt: list[int], extended_by: Callable[[list[int]], Reply | None], limit: int
-    ) -> Plan:
+    ) -> TurnPlan:
         if len(prompt) >= limit:
             raise ContextLengthError(len(prompt), limit)
         known = parent.tokens if (parent := extended_by(prompt)) else []
@@ -64,9 +64,9 @@ class Planner:
                 raise ValueError(f"token_ids has {token!r:.40}, which is no token id.")
         prompt = known + new
         query = "" if parent else self.encoder.decode(prompt)
-        return Plan(prompt, parent, "its token ids do not extend those of the last turn", query)
+        return TurnPlan(prompt, parent, "its token ids do not extend those of the last turn", query)
 
-    def of_messages(self, ask: Ask, conversation: Conversation, limit: int) -> Plan:
+    def of_messages(self, ask: Ask, conversation: Conversation, limit: int) -> TurnPlan:
         template = choose_template(self._templates, self._pinned, ask.wishes, self._notify)
         tools, last = self._checked_tools(ask, template), conversation.path[-1]
         if ask.continuing and (last.message["role"] != "assistant" or "tool_calls" in last.message):
@@ -86,10 +86,10 @@ class Planner:
         if ask.continuing and parent is not None and parent is last.reply:
             opened = parent.decoded.reading.is_reasoning or None
         query = "" if parent else first_question(conversation.messages())
-        return Plan(tokens, parent, split, query, conversation, context, begun, template, tools, opened)
+        return TurnPlan(tokens, parent, split, query, conversation, context, begun, template, tools, opened)
 
     def complete(
-        self, ask: Ask, plan: Plan, sampling: Json, limit: int
+        self, ask: Ask, plan: TurnPlan, sampling: Json, limit: int
     ) -> tuple[Json, Decoder | TokenDecoder]:
         """The options for the engine, and what reads its replies."""
         sampling = {**sampling, "detokenize": bool(sampling.get("stop"))}
@@ -130,7 +130,7 @@ class Planner:
     @staticmethod
     def _extend(
         conversation: Conversation, template: Template, wanted: Wanted
-    ) -> tuple[Reply | None, Prompt | None, str | None]:
+    ) -> tuple[Reply | None, RenderedPrompt | None, str | None]:
         """The turn that a conversation goes on from and what it adds to that, or else a reason."""
         if (said := conversation.last_reply()) is None:
             return None, None, None
@@ -143,7 +143,7 @@ class Planner:
         if wanted.continuing and said is conversation.path[-1]:
             if reply.decoded.ending.stopped:
                 return None, None, "a reply that had ended is continued"
-            return reply, Prompt([], ""), None
+            return reply, RenderedPrompt([], ""), None
         before = (
             conversation.messages()[: said.index]
             if template.counts_turns
@@ -154,7 +154,7 @@ class Planner:
         return reply, prompt, None if prompt else "the chat template puts a new message before the last reply"
 
 
-def _constraint(ask: Ask, plan: Plan, template: Template, room: int) -> Json | None:
+def _constraint(ask: Ask, plan: TurnPlan, template: Template, room: int) -> Json | None:
     """The ``structured_outputs`` that a demanded call or a JSON answer needs."""
     functions = [tool["function"] for tool in plan.tools or ()]
     demands_call = ask.tool_choice not in ("auto", "none")

@@ -38,7 +38,7 @@ from .sampling import EpisodeSampling, needs_rescoring
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from .server.app import Server
+    from .server.app import AgentServer
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -100,7 +100,7 @@ class EnginePool:
         if min(timeout, max_episodes, episode_expiry) <= 0:
             raise ValueError("timeout, max_episodes and episode_expiry must be positive.")
         self._info = self.engines[0]._info
-        self._options = {
+        self._options: Json = {
             "tokenizer": tokenizer,
             "tool_parser": tool_parser,
             "timeout": timeout,
@@ -114,7 +114,7 @@ class EnginePool:
         self._overridden: set[str] = set()  # The sampling options that the log has named.
         self._noticed: set[str] = set()
         self._running: tuple[LoopThread, Router] | None = None
-        self._server: Server | None = None
+        self._server: AgentServer | None = None
         self._closed = False
         self._lock = threading.RLock()
 
@@ -303,12 +303,12 @@ class EnginePool:
             port: By default, a free one.
             max_request_bytes: A larger request is refused.
         """
-        from .server.app import Server
+        from .server.app import AgentServer
 
         with self._lock:
             self._started()
             if self._server is None:
-                self._server = Server(self._episodes, self._info, host, port, max_request_bytes)
+                self._server = AgentServer(self._episodes, self._info, host, port, max_request_bytes)
             elif host not in (LOOPBACK, self._server.host) or port not in (0, self._server.port):
                 raise ValueError(f"This pool already serves at {self._server.url}.")
             return self._server.url

@@ -11,7 +11,7 @@ from .chat.encoding import ContextLengthError
 from .chat.messages import check_messages
 from .conversations import Conversation, Conversations, Reply
 from .decoding import Decoded
-from .planning import Plan
+from .planning import TurnPlan
 from .rows import Turn
 
 _MOST_MESSAGES = 1 << 15
@@ -51,7 +51,7 @@ class Record:
                 return reply
         return None
 
-    def add(self, plan: Plan, decoded: Decoded, trained: Completion, grown: Reply | None) -> Reply:
+    def add(self, plan: TurnPlan, decoded: Decoded, trained: Completion, grown: Reply | None) -> Reply:
         """``trained`` is what a row gets of the reply. ``grown`` is the same reply, as it was added before."""
         self._query = self._query or plan.query
         parent = plan.parent.turn if plan.parent else None
@@ -75,7 +75,7 @@ class Record:
             self._latest = reply
         return reply
 
-    def _explain(self, plan: Plan) -> None:
+    def _explain(self, plan: TurnPlan) -> None:
         reason, where = plan.split, ""
         if reason is None and plan.conversation is not None:
             reason, index = self._conversations.departure(plan.conversation)

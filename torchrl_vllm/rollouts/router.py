@@ -9,7 +9,7 @@ import math
 import time
 from dataclasses import dataclass
 
-from ..engines.base import Engine, Stream
+from ..engines.base import Engine, RequestStream
 from ..engines.destination import EngineStatus, means_death
 from ..errors import EngineError
 from ..net.threads import background
@@ -25,7 +25,7 @@ _UNSETTLED_SECONDS = 600.0  # The trainer may have died in the middle of a sync.
 _BUSIER_FACTOR, _BUSIER_MARGIN = 2, 8
 
 
-class Member:
+class PooledEngine:
     """One engine. While it has a ``status``, its ``stream`` takes requests.
 
     Attributes:
@@ -33,7 +33,7 @@ class Member:
         error: Why the last attempt to reach it failed; ``tried`` says when that attempt began.
     """
 
-    stream: Stream
+    stream: RequestStream
     task: asyncio.Task[None]
 
     def __init__(self, engine: Engine) -> None:
@@ -56,7 +56,7 @@ class Affinity:
     """Keeps an episode's requests on the engine that has its prefix in the cache."""
 
     name: str
-    member: Member | None = None
+    member: PooledEngine | None = None
 
 
 class Router:
@@ -65,7 +65,7 @@ class Router:
     def __init__(self, engines: list[Engine]) -> None:
         self._engines = engines
         self._known: list[Engine] = []
-        self._members: dict[Engine, Member] = {}
+        self._members: dict[Engine, PooledEngine] = {}
         self._changed = asyncio.Event()
         self._ticking: asyncio.Task[None] | None = None
         self._turn = 0
@@ -76,7 +76,7 @@ class Router:
         statuses = [member.status for member in list(self._members.values())]
         return max((status.label.version for status in statuses if status), default=0)
 
-    async def choose(self, affinity: Affinity | None, deadline: float) -> Member:
+    async def choose(self, affinity: Affinity | None, deadline: float) -> PooledEngine:
         """Raises EngineError at once if all engines are dead, and TimeoutError at the deadline."""
         asked = time.monotonic()
         while True:
@@ -101,7 +101,7 @@ class Router:
         if polls := [poll for stream in streams if (poll := stream.refresh()) is not None]:
             await asyncio.wait(polls, timeout=_QUIET_SECONDS)
 
-    def _candidates(self) -> list[Member]:
+    def _candidates(self) -> list[PooledEngine]:
         """Those that serve the newest version, or the one before while a sync is still committing."""
         now, members = time.monotonic(), self._members.values()
         if any(m.status is None and m.error is None and now - m.added < _QUIET_SECONDS for m in members):
@@ -119,8 +119,8 @@ class Router:
         current = [m for m, status in serving.items() if status.label.version >= oldest]
         return [m for m in current if m.stream.silent < _QUIET_SECONDS and not serving[m].pausing] or current
 
-    def _least_loaded(self, candidates: list[Member], affinity: Affinity | None) -> Member:
-        def load(member: Member) -> int:
+    def _least_loaded(self, candidates: list[PooledEngine], affinity: Affinity | None) -> PooledEngine:
+        def load(member: PooledEngine) -> int:
             return member.load + (member.status.load if member.status else 0)
 
         first = self._turn % len(candidates)  # Idle engines take turns at being first.
@@ -163,7 +163,7 @@ class Router:
                 members[engine] = old[engine]
                 members[engine].engine = engine
             else:
-                members[engine] = Member(engine)
+                members[engine] = PooledEngine(engine)
                 members[engine].task = asyncio.create_task(self._stay_connected(members[engine]))
         for engine in old.keys() - members.keys():
             old[engine].task.cancel()  # Its requests go on elsewhere.
@@ -174,7 +174,7 @@ class Router:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def _stay_connected(self, member: Member) -> None:
+    async def _stay_connected(self, member: PooledEngine) -> None:
         def on_status(status: EngineStatus) -> None:
             before, member.status, member.error = member.status, status, None
             if before is None or before.label != status.label:

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 
 from ..errors import ConfigError, require
 from . import page, results
-from .placement import Needs
+from .placement import TrialNeeds
 from .search import SUBSTITUTES, Search
-from .space import Space, read_space
-from .store import RUNNING, Record, Store
+from .space import SearchSpace, read_space
+from .store import RUNNING, Store, TrialRecord
 from .trial import load_script
 
 if TYPE_CHECKING:
-    from .launch import Job
+    from .launch import TrialSetup
 
 # By name only: the sweep knows no more of the recipe than of any user's script.
 _RECIPE = "torchrl_vllm.recipes.grpo"
@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _check_script(script: str | None, space: Space, search: Search) -> str:
+def _check_script(script: str | None, space: SearchSpace, search: Search) -> str:
     if script is None:
         recipe = load_script(_RECIPE)
         if space.metric not in recipe.METRICS and not space.metric.startswith(recipe.METRIC_PREFIXES):
@@ -78,7 +78,7 @@ def _check_script(script: str | None, space: Space, search: Search) -> str:
     return str(Path(script).resolve())
 
 
-def _plan(space: Space, search: Search, store: Store, dry_run: bool) -> None:
+def _plan(space: SearchSpace, search: Search, store: Store, dry_run: bool) -> None:
     for name in (space.search_alg, space.scheduler):
         if name in SUBSTITUTES:
             print(SUBSTITUTES[name])
@@ -101,7 +101,7 @@ def run(arguments: list[str]) -> int:
         raise ConfigError("--wandb_project needs Weights & Biases: pip install wandb")
     import torch
 
-    from .launch import Job, accelerate_environment
+    from .launch import TrialSetup, accelerate_environment
 
     env, processes = (
         accelerate_environment(options.accelerate_config) if options.accelerate_config else ({}, 1)
@@ -119,8 +119,10 @@ def run(arguments: list[str]) -> int:
         raise ConfigError(
             "Accelerate runs FSDP only on GPUs, and would silently use DDP here. Pass --num_gpus."
         )
-    needs = Needs(ranks, cpus, gpus, engine=script == _RECIPE)
-    job = Job(script, os.getcwd(), space.metric, needs, env, options.trial_timeout, options.resource_timeout)
+    needs = TrialNeeds(ranks, cpus, gpus, engine=script == _RECIPE)
+    job = TrialSetup(
+        script, os.getcwd(), space.metric, needs, env, options.trial_timeout, options.resource_timeout
+    )
     _plan(space, search, store, options.dry_run)
     print(f"{len(search)} trials, each with {needs}.", flush=True)
     if options.dry_run:
@@ -143,7 +145,9 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def _on_ray(store: Store, search: Search, job: Job, address: str | None, wandb_project: str | None) -> None:
+def _on_ray(
+    store: Store, search: Search, job: TrialSetup, address: str | None, wandb_project: str | None
+) -> None:
     require("ray", "sweeps")
     from ..net.ray import resolve, start_ray
 
@@ -168,7 +172,7 @@ def _on_ray(store: Store, search: Search, job: Job, address: str | None, wandb_p
             ray.shutdown()
 
 
-def _on_cluster(store: Store, search: Search, job: Job, wandb_project: str | None) -> str | None:
+def _on_cluster(store: Store, search: Search, job: TrialSetup, wandb_project: str | None) -> str | None:
     if not store.folder.is_dir():
         return f"The cluster has no {store.folder}. It must share --output_dir with this machine."
     try:
@@ -178,12 +182,12 @@ def _on_cluster(store: Store, search: Search, job: Job, wandb_project: str | Non
     return None
 
 
-def _execute(store: Store, search: Search, job: Job, wandb_project: str | None) -> None:
+def _execute(store: Store, search: Search, job: TrialSetup, wandb_project: str | None) -> None:
     from . import tuner
 
     shown = time.monotonic()
 
-    def changed(record: Record) -> None:
+    def changed(record: TrialRecord) -> None:
         nonlocal shown
         if record.status != RUNNING:
             results.write_files(store)

@@ -22,19 +22,19 @@ from ..net.ray import node_address
 from ..net.store import serve_store
 from ..net.threads import background
 from ..textfiles import read_yaml
-from .placement import Needs, Site, seats
+from .placement import Site, TrialNeeds, seats
 
 _ACTOR_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
-class Job:
+class TrialSetup:
     """What all trials share. One that ``needs`` an engine is the recipe, and gets an ``output_dir`` of its own."""
 
     script: str
     cwd: str
     metric: str
-    needs: Needs
+    needs: TrialNeeds
     env: dict[str, str]
     timeout: float
     resource_timeout: float
@@ -80,7 +80,7 @@ def accelerate_environment(path: str) -> tuple[dict[str, str], int]:
     return kept, processes
 
 
-def run_trial(config: dict[str, Any], job: Job) -> None:
+def run_trial(config: dict[str, Any], job: TrialSetup) -> None:
     """A failure is reported like a result: Tune hands a callback no exception."""
     from ray import tune
 
@@ -90,7 +90,7 @@ def run_trial(config: dict[str, Any], job: Job) -> None:
         tune.report({"failure": str(error).partition("\nIts last output")[0]})
 
 
-class _Host:
+class _BundleRunner:
     """Runs the ranks of one bundle. The trial's own process is the first; the others are actors."""
 
     def site(self) -> Site:
@@ -140,7 +140,7 @@ def _from_actor(call: object, timeout: float) -> Any:
 
 
 def _start_ranks(
-    job: Job, arguments: dict[str, Any], folder: Path, stack: contextlib.ExitStack
+    job: TrialSetup, arguments: dict[str, Any], folder: Path, stack: contextlib.ExitStack
 ) -> list[Future[Any]]:
     """For each rank, a future of its end. Closing the stack ends them."""
     import ray
@@ -150,9 +150,12 @@ def _start_ranks(
     for index, bundle in list(enumerate(group.bundle_specs))[1:]:
         holds = {"num_cpus": bundle.get("CPU", 0), "num_gpus": bundle.get("GPU", 0)}
         where = PlacementGroupSchedulingStrategy(group, index)
-        actors[index] = ray.remote(_Host).options(**holds, scheduling_strategy=where).remote()
+        actors[index] = ray.remote(_BundleRunner).options(**holds, scheduling_strategy=where).remote()
         stack.callback(ray.kill, actors[index])
-    sites = [_Host().site(), *_from_actor([actor.site.remote() for actor in actors.values()], _ACTOR_SECONDS)]
+    sites = [
+        _BundleRunner().site(),
+        *_from_actor([actor.site.remote() for actor in actors.values()], _ACTOR_SECONDS),
+    ]
     shared = _shared_environment(job)
     if grouped := job.needs.ranks > 1 or job.deepspeed:
         master = sites[0].address if len({site.node for site in sites}) > 1 else LOOPBACK
@@ -171,12 +174,12 @@ def _start_ranks(
             running = actors[seat.bundle].run.remote(*given, job.timeout)
             ends.append(background(_from_actor, running, job.timeout + _ACTOR_SECONDS))
         else:
-            stack.callback((child := _Host().start(*given)).close)
+            stack.callback((child := _BundleRunner().start(*given)).close)
             ends.append(background(child.ready, job.timeout))
     return ends
 
 
-def _run_ranks(config: dict[str, Any], job: Job) -> None:
+def _run_ranks(config: dict[str, Any], job: TrialSetup) -> None:
     from ray import tune
 
     folder, parameters = Path(config["folder"]), json.loads(config["parameters"])
@@ -217,7 +220,7 @@ def _run_ranks(config: dict[str, Any], job: Job) -> None:
             future.result()
 
 
-def _shared_environment(job: Job) -> dict[str, str]:
+def _shared_environment(job: TrialSetup) -> dict[str, str]:
     threads = min(int(job.needs.cpus), len(os.sched_getaffinity(0))) // job.needs.ranks
     env = {**job.env, "OMP_NUM_THREADS": str(max(1, threads))}
     if not job.needs.gpus:

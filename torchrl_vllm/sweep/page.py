@@ -10,7 +10,7 @@ from typing import Any
 
 from ..disk import replace_text
 from .results import importance, rows, text_of
-from .store import Record, Store
+from .store import Store, TrialRecord
 
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 860, 320, 90, 36
 _STYLE = """
@@ -36,7 +36,7 @@ def _line(x1: float, y1: float, x2: float, y2: float) -> str:
     return f'<line x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}"/>'
 
 
-def _trace(points: list[tuple[float, float]], record: Record, ranked: list[Record]) -> str:
+def _trace(points: list[tuple[float, float]], record: TrialRecord, ranked: list[TrialRecord]) -> str:
     """From dark blue for the best trial to pale for the worst."""
     colour = f"hsl(212,75%,{25 + 55 * ranked.index(record) / max(1, len(ranked) - 1):.0f}%)"
     path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
@@ -49,7 +49,7 @@ def _svg(name: str, parts: list[str], height: float = _HEIGHT) -> str:
     return f'<svg id="{name}" viewBox="0 0 {_WIDTH} {height}">{"".join(parts)}</svg>'
 
 
-def _curves(ranked: list[Record]) -> str:
+def _curves(ranked: list[TrialRecord]) -> str:
     values = [value for record in ranked for value in record.curve if math.isfinite(value)]
     steps, bottom = max(len(record.curve) for record in ranked), _HEIGHT - _MARGIN
     x, y = _scale([1, steps], _LEFT, _WIDTH - _MARGIN), _scale(values, bottom, 10)
@@ -65,7 +65,7 @@ def _curves(ranked: list[Record]) -> str:
     return _svg("curves", parts)
 
 
-def _parallel(store: Store, ranked: list[Record]) -> str:
+def _parallel(store: Store, ranked: list[TrialRecord]) -> str:
     axes = [(p.key, p, [record.parameters[p.key] for record in ranked]) for p in store.space.parameters]
     columns: list[Any] = [*axes, (store.space.metric, None, [record.curve[-1] for record in ranked])]
     x, bottom, labels, heights = _scale([0, len(axes)], _LEFT, _WIDTH - _LEFT), _HEIGHT - _MARGIN, [], []

@@ -11,7 +11,7 @@ Resources = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Needs:
+class TrialNeeds:
     """With ``engine``, the first rank starts engines beside itself, which get the CPUs and GPUs that are left."""
 
     ranks: int

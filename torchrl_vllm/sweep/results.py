@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from ..disk import replace_text
-from .store import Record, Store
+from .store import Store, TrialRecord
 
 
 def text_of(value: Any) -> str:
@@ -95,7 +95,7 @@ def importance(store: Store) -> dict[str, float]:
     return shares
 
 
-def log_trial_to_wandb(store: Store, record: Record, project: str) -> None:
+def log_trial_to_wandb(store: Store, record: TrialRecord, project: str) -> None:
     import wandb
 
     with wandb.init(

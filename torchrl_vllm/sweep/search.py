@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from ..errors import require
-from .space import Parameter, Space
+from .space import Parameter, SearchSpace
 
 SUBSTITUTES = {
     "bayesopt": "bayesopt is served by Optuna's Gaussian-process sampler.",
@@ -18,7 +18,7 @@ SUBSTITUTES = {
 
 
 class Search:
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: SearchSpace) -> None:
         self._space = space
         self._grid = list(space.grid())
         self._free = [parameter for parameter in space.parameters if parameter.strategy != "grid"]

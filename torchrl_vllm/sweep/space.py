@@ -65,7 +65,7 @@ def _multiples(low: float, high: float, step: float) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     metric: str
     parameters: list[Parameter]
     mode: str = "max"
@@ -87,7 +87,7 @@ class Space:
                 yield {axis.key: value for axis, value in zip(axes, point, strict=True)}
 
 
-def read_space(path: str | Path) -> Space:
+def read_space(path: str | Path) -> SearchSpace:
     entries = read_yaml(path)
     settings = entries.pop("tune_config", None)
     if not isinstance(settings, dict) or not isinstance(settings.get("metric"), str):
@@ -118,7 +118,7 @@ def read_space(path: str | Path) -> Space:
         raise ConfigError(f"{path}: tune_config.mode must say whether to max or min the metric.")
     if not entries:
         raise ConfigError(f"{path} has no parameter to sweep.")
-    return Space(
+    return SearchSpace(
         parameters=[_parameter(f"{path}: {key}", str(key), entry) for key, entry in entries.items()],
         **settings,
     )

@@ -13,7 +13,7 @@ from typing import Any
 from ..disk import replace_text
 from ..errors import ConfigError
 from ..textfiles import read_record
-from .space import Space
+from .space import SearchSpace
 
 FORMAT = 1
 _OUTPUTS = ("results.csv", "best.yaml", "report.html", "trial-[0-9][0-9][0-9][0-9]")
@@ -21,7 +21,7 @@ RUNNING, DONE, STOPPED, FAILED = "running", "done", "stopped", "failed"
 
 
 @dataclass
-class Record:
+class TrialRecord:
     """One trial. ``stopped`` means stopped early by the scheduler."""
 
     number: int
@@ -41,7 +41,7 @@ class Record:
 class Store:
     """Opening a directory that holds the same sweep resumes it, also with a larger ``num_samples``."""
 
-    def __init__(self, folder: Path, space: Space, script: str) -> None:
+    def __init__(self, folder: Path, space: SearchSpace, script: str) -> None:
         self.folder, self.space = folder, space
         identity = {"format": FORMAT, "script": Path(script).name, **dataclasses.asdict(space)}
         for key in ("num_samples", "max_concurrent_trials", "time_budget_s"):
@@ -55,10 +55,10 @@ class Store:
             raise ConfigError(
                 f"{taken[0]} is not a sweep's, and would be overwritten. Name another --output_dir."
             )
-        self.records: dict[int, Record] = {}
+        self.records: dict[int, TrialRecord] = {}
         for path in sorted(folder.glob("trial-*/trial.json")):
             try:
-                record = Record(**json.loads(path.read_bytes()))
+                record = TrialRecord(**json.loads(path.read_bytes()))
             except (ValueError, TypeError):
                 raise ConfigError(f"{path} is damaged. Remove it to run that trial again.") from None
             self.records[record.number] = record
@@ -81,12 +81,12 @@ class Store:
     def trial_folder(self, number: int) -> Path:
         return self.folder / f"trial-{number:04d}"
 
-    def save(self, record: Record) -> None:
+    def save(self, record: TrialRecord) -> None:
         self.records[record.number] = record
         self.trial_folder(record.number).mkdir(exist_ok=True)
         replace_text(self.trial_folder(record.number) / "trial.json", json.dumps(dataclasses.asdict(record)))
 
-    def ranked(self) -> list[Record]:
+    def ranked(self) -> list[TrialRecord]:
         """Trials with a score, best first. One that ran to its end outranks one that was stopped early."""
         sign = -1 if self.space.mode == "max" else 1
         scored = [record for record in self.records.values() if record.score is not None]

@@ -19,10 +19,10 @@ from ray.tune.search import Searcher
 
 from ..errors import ConfigError
 from ..net import ray as cluster
-from .launch import Job, run_trial
+from .launch import TrialSetup, run_trial
 from .placement import Resources, slots
 from .search import Search
-from .store import DONE, FAILED, RUNNING, STOPPED, Record, Store
+from .store import DONE, FAILED, RUNNING, STOPPED, Store, TrialRecord
 
 _START_SECONDS = 60.0  # A trial that has its resources is still pending while its actor starts.
 
@@ -85,7 +85,7 @@ class _Suggester(_Transient, Searcher):
             quantiles = store.records[number].quantiles
         else:
             quantiles = self._search.choose(number, [(r.quantiles, r.curve[-1]) for r in store.ranked()])
-        record = Record(number, quantiles, self._search.parameters(number, quantiles))
+        record = TrialRecord(number, quantiles, self._search.parameters(number, quantiles))
         store.save(record)
         return {
             "number": number,
@@ -101,7 +101,7 @@ class _Suggester(_Transient, Searcher):
 
 
 class _Recorder(_Transient, tune.Callback):
-    def __init__(self, store: Store, scheduler: Any, changed: Callable[[Record], None]) -> None:
+    def __init__(self, store: Store, scheduler: Any, changed: Callable[[TrialRecord], None]) -> None:
         self._store, self._scheduler, self._changed = store, scheduler, changed
 
     def _update(self, trial: Any, **changes: Any) -> None:
@@ -136,7 +136,7 @@ class _Recorder(_Transient, tune.Callback):
 class _Deadlines(_Transient, tune.Callback, tune.Stopper):
     """Ends the sweep when its time is up, or when no trial has had resources for too long."""
 
-    def __init__(self, job: Job, budget: float | None) -> None:
+    def __init__(self, job: TrialSetup, budget: float | None) -> None:
         self._job, self._end = job, time.monotonic() + (budget or math.inf)
         self._ran = self._said = time.monotonic()
 
@@ -163,7 +163,7 @@ class _Deadlines(_Transient, tune.Callback, tune.Stopper):
         return self.starved or self.out_of_time
 
 
-def reserve_one_trial(job: Job) -> tuple[list[Resources], int]:
+def reserve_one_trial(job: TrialSetup) -> tuple[list[Resources], int]:
     """A trial's bundles, and how many trials can run at once. Waits until the cluster has had room for one."""
     bundles = job.needs.bundles(cluster.nodes_alive())
     if not slots(bundles, nodes := cluster.nodes_alive()):
@@ -183,10 +183,10 @@ def unfinished(store: Store, search: Search) -> list[int]:
 def run_trials(
     store: Store,
     search: Search,
-    job: Job,
+    job: TrialSetup,
     bundles: list[Resources],
     room: int,
-    changed: Callable[[Record], None],
+    changed: Callable[[TrialRecord], None],
 ) -> None:
     # No further ahead than can run, so that each choice knows as many results as possible. On a cluster, asking for
     # more makes an autoscaler add nodes.

@@ -15,7 +15,7 @@ from ..wire.protocol import Abort, Broadcast, Join
 from ..wire.transports.collective import Rendezvous
 from .fleet import Fleet
 from .options import Options
-from .remote import Remote
+from .peer import Peer
 from .session import Session
 from .versions import Snapshots
 
@@ -34,7 +34,7 @@ class Collective:
         self._attempt, self._snapshots, self._fleet = attempt, snapshots, fleet
         self._workers = [worker for session in sessions for worker in session.workers]
         self._owners = snapshots.ranks[: len(snapshots.partition.owned_bytes)]
-        self._members: list[Remote] = [*self._owners, *self._workers]
+        self._members: list[Peer] = [*self._owners, *self._workers]
         self._aborted: Future[Any] = Future()
         for worker in self._workers:
             worker.paused = Future()
@@ -59,10 +59,10 @@ class Collective:
             )
             self.joined.set_result(None)
             for go_on in self._await([worker.paused for worker in self._workers]):
-                _settle(go_on, None)
+                _resolve(go_on, None)
             return sum(self._await([owner.ask(order) for owner in self._owners]))
         except Exception as error:
-            _settle(self.joined, TransportError(str(error)))
+            _resolve(self.joined, TransportError(str(error)))
             self.abort()
             return 0
 
@@ -81,7 +81,7 @@ class Collective:
 
     def abort(self) -> None:
         """Release everyone who waits on it."""
-        if not _settle(self._aborted, None):
+        if not _resolve(self._aborted, None):
             return
         self._fleet.group = None
         self._rendezvous.close()
@@ -89,10 +89,10 @@ class Collective:
             member.ask(Abort(self._attempt))
         error = TransportError("another member of the broadcast failed")
         for worker in self._workers:
-            worker.paused.add_done_callback(lambda paused: _settle(paused.result(), error))
+            worker.paused.add_done_callback(lambda paused: _resolve(paused.result(), error))
 
 
-def _settle(future: Future[Any], error: Exception | None) -> bool:
+def _resolve(future: Future[Any], error: Exception | None) -> bool:
     """Returns whether it was the first to."""
     with contextlib.suppress(InvalidStateError):
         future.set_exception(error) if error else future.set_result(None)

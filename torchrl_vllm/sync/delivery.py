@@ -12,7 +12,7 @@ from collections.abc import Callable
 from .. import errors
 from ..errors import EngineError, NoRoomError, ResendError, TransportError
 from ..net.threads import background
-from ..wire.label import Label
+from ..wire.label import ServingState
 from ..wire.protocol import Adopt, Commit, Stream
 from . import staging
 from .broadcast import Collective
@@ -78,7 +78,7 @@ class Delivery:
     def run(self, sessions: list[Session]) -> None:
         self._fleet.each([s for s in sessions if self._options.transport != "auto"], self._check_transport)
         if self._version.adapter is not None:
-            self._adopt([s for s in sessions if s.label == Label() and s.workers[0].loaded is None])
+            self._adopt([s for s in sessions if s.label == ServingState() and s.workers[0].loaded is None])
         self._shared = len(sessions) > 1
         try:
             while pending := [s for s in sessions if s not in self.committed and s in self._fleet.sessions]:
@@ -87,7 +87,7 @@ class Delivery:
         finally:
             if self._shared:  # Pools stop using the engines that were left behind.
                 alive = [session for session in self.committed if session.error is None]
-                concurrent.futures.wait([background(session.settle) for session in alive])
+                concurrent.futures.wait([background(session.end_sync) for session in alive])
         self._sealed.result()
 
     def _check_transport(self, session: Session) -> None:
@@ -124,7 +124,7 @@ class Delivery:
 
         def adopt(session: Session) -> None:
             for worker in session.workers:
-                worker.learn("weights", weights.partition, fetches=False)
+                worker.set_layout("weights", weights.partition, fetches=False)
             for worker, adopted in zip(session.workers, session.ask(Adopt(weights.id, sums)), strict=True):
                 worker.loaded = weights.id if adopted else None
 
@@ -182,7 +182,7 @@ class Delivery:
         weights, boxes = self._version.weights, {}
         for session in sessions:
             for worker in session.workers:
-                worker.learn("weights", weights.partition, fetches=True)
+                worker.set_layout("weights", weights.partition, fetches=True)
                 names = worker.plan.with_whole_layers(changed if self._has_base(session) else None)
                 boxes[worker] = {name: worker.plan.uses[name].box for name in names}
         if self._may_broadcast:
@@ -213,7 +213,7 @@ class Delivery:
         on_failure: Callable[[], None],
     ) -> None:
         version, began = self._version, time.monotonic()
-        label = Label(version.number, version.adapter is not None)
+        label = ServingState(version.number, version.adapter is not None)
         base = self._base.id if self._base and self._has_base(session) and changed is not None else None
         adapter = version.adapter.id if version.adapter else None
         changed = changed if base else None

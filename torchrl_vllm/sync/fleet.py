@@ -18,7 +18,7 @@ from ..wire.segment import Segment, host_id
 from ..wire.transports.collective import Rendezvous
 from .listeners import Listeners
 from .options import Options
-from .remote import Remote
+from .peer import Peer
 from .session import Session
 
 TESTED_VLLM = ((0, 32), (0, 36))
@@ -30,7 +30,7 @@ class Fleet:
 
     def __init__(self, engines: Iterable[Destination], options: Options, listeners: Listeners) -> None:
         self.engines, self.listeners = list(engines), listeners
-        self.group: tuple[list[Remote], Rendezvous] | None = None  # The last collective's.
+        self.group: tuple[list[Peer], Rendezvous] | None = None  # The last collective's.
         self.failed: dict[Destination, Exception] = {}
         self._options = options
         self._name = f"updater {secrets.token_hex(3)} of process {os.getpid()} on {socket.gethostname()}"

@@ -10,7 +10,7 @@ from typing import Any
 from ..net.channel import LOOPBACK, Address, Channel, Listener, is_loopback
 from ..net.messages import Message, decode
 from ..wire.owner import Owner
-from ..wire.protocol import Listen, Want
+from ..wire.protocol import ChunkRequest, Listen
 from .options import Options
 
 
@@ -22,7 +22,7 @@ class Listeners:
     """
 
     def __init__(self, options: Options, owner: Owner) -> None:
-        self.handlers: dict[type[Message], Callable[[Channel, Any], None]] = {Want: owner.serve}
+        self.handlers: dict[type[Message], Callable[[Channel, Any], None]] = {ChunkRequest: owner.serve}
         self._hosts: dict[bool, str] = {}
         self._options = options
         self._token = secrets.token_hex(16)

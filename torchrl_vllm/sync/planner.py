@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..net.messages import T
-from ..wire.protocol import Read
+from ..wire.protocol import ReadOrder
 
 _FALLBACKS = 3
 _MOST_CONNECTIONS = 4
@@ -36,7 +36,9 @@ class Host(NamedTuple):
     beside: frozenset[int] = frozenset()
 
 
-def plan(owned_bytes: Sequence[int], hosts: Sequence[Host], holders: Sequence[str] = ()) -> list[list[Read]]:
+def plan(
+    owned_bytes: Sequence[int], hosts: Sequence[Host], holders: Sequence[str] = ()
+) -> list[list[ReadOrder]]:
     """The reads of each host. ``holders`` have the version already, and spare the owners."""
     reads: list[dict[tuple[str, ...], list[int]]] = [collections.defaultdict(list) for _ in hosts]
     groups, neighbours = collections.defaultdict(list), collections.defaultdict(set)
@@ -55,7 +57,7 @@ def plan(owned_bytes: Sequence[int], hosts: Sequence[Host], holders: Sequence[st
             members = [index for index in group if index not in skipped]
             for index, relays in _chain(hosts, members, turn, _rotated(holders, turn)):
                 reads[index][relays] += owners
-    return [[Read(owners, list(relays)) for relays, owners in own.items()] for own in reads]
+    return [[ReadOrder(owners, list(relays)) for relays, owners in own.items()] for own in reads]
 
 
 def _rotated(items: Sequence[T], turn: int) -> list[T]:

@@ -22,7 +22,7 @@ from .versions import Version
 logger = logging.getLogger("torchrl_vllm")
 
 
-class _Job(NamedTuple):
+class _Submitted(NamedTuple):
     version: Version
     futures: list[Future[SyncReport]]
     connected: bool
@@ -43,8 +43,8 @@ class Publisher:
         self._fleet, self._options = fleet, options
         self.last_report: SyncReport | None = None
         self._number, self._rounding = 0, RoundingWatch()
-        self._running: _Job | None = None
-        self._queued: _Job | None = None
+        self._running: _Submitted | None = None
+        self._queued: _Submitted | None = None
         self._last: Future[SyncReport] | None = None
         self._lock = threading.Lock()
 
@@ -65,7 +65,7 @@ class Publisher:
         future: Future[SyncReport] = Future()
         future.set_running_or_notify_cancel()
         with self._lock:
-            job = _Job(
+            job = _Submitted(
                 version, [*(self._queued.futures if self._queued else ()), future], connected, blocking
             )
             self._last = future
@@ -99,7 +99,7 @@ class Publisher:
                 else:
                     future.set_result(outcome)
 
-    def _publish(self, job: _Job) -> SyncReport:
+    def _publish(self, job: _Submitted) -> SyncReport:
         fleet, version = self._fleet, job.version
         if not job.connected:
             fleet.connect()

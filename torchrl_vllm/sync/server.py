@@ -20,23 +20,23 @@ from ..net.messages import Json, encode
 from ..net.threads import background, spawn
 from ..wire.chunks import Partition, Portion, whole_claim
 from ..wire.endpoint import Endpoint
-from ..wire.label import Label
+from ..wire.label import ServingState
 from ..wire.layout import Manifest
 from ..wire.owner import Owner
 from ..wire.plan import LoadPlan, Use
 from ..wire.protocol import (
     Agree,
     Agreement,
-    Bring,
     CallWorkers,
     CloseVersion,
     Commit,
     CommitTurn,
+    DeliverLatest,
     ModelInfo,
-    Notices,
     OpenVersion,
     ReadTensor,
     Status,
+    TakeNotices,
 )
 from ..wire.receiver import Receiver
 from ..wire.snapshot import new_id
@@ -45,7 +45,7 @@ from .delivery import Delivery
 from .fleet import Fleet
 from .listeners import Listeners
 from .options import Options
-from .team import Rank
+from .rank_links import Rank
 from .versions import Snapshots, Version
 
 
@@ -160,7 +160,7 @@ class WeightServer(Endpoint):
             "weights", snapshot.id, self._division[0], self._ranks, [snapshot.segment.address]
         )
         contract = agreement.Contract("merged", self._manifest, layout, None)
-        version = Version(contract, weights, number=Label.parse(order.label).version)
+        version = Version(contract, weights, number=ServingState.parse(order.label).version)
         version.captured.set_result(None)
         with self._lock:
             self._latest = version
@@ -199,12 +199,12 @@ class WeightServer(Endpoint):
                 self._notices.append(f"Version {version.number} did not reach the subscribers: {error}")
             self._distributed = version
 
-    def notices(self, request: Notices) -> list[str]:
+    def notices(self, request: TakeNotices) -> list[str]:
         if request.finish:
             rpc.pulsing(self._distribute)
         return [self._notices.popleft() for _ in range(len(self._notices))]
 
-    def bring(self, request: Bring) -> int:
+    def bring(self, request: DeliverLatest) -> int:
         handle = engine_from_json(request.engine)
 
         def work() -> int:
@@ -261,8 +261,8 @@ def run_server(host: str, options: Options) -> Iterator[str]:
             Status: lambda _: {"label": server.label},
             CallWorkers: lambda request: [rpc.pulsing(server.call, encode(request.message))],
             CommitTurn: commit,
-            Bring: server.bring,
-            Notices: server.notices,
+            DeliverLatest: server.bring,
+            TakeNotices: server.notices,
             OpenVersion: server.open,
             ReadTensor: server.read,
             CloseVersion: server.done,

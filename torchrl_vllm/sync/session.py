@@ -19,7 +19,7 @@ from ..net.link import DIED, Link, typed
 from ..net.messages import Request, T
 from ..net.threads import background
 from ..wire.chunks import Partition
-from ..wire.label import Label
+from ..wire.label import ServingState
 from ..wire.plan import LoadPlan
 from ..wire.protocol import (
     VERSION,
@@ -27,27 +27,27 @@ from ..wire.protocol import (
     Committed,
     CommitTurn,
     Connect,
-    Forget,
+    ForgetWeights,
     InFlight,
-    Learn,
     ModelInfo,
-    Server,
+    ServerAccess,
+    SetLayout,
     Slot,
-    Turn,
-    Watch,
+    TakeTurn,
+    WatchPause,
     WorkerHello,
     WorkerState,
     upgrade_advice,
 )
-from .remote import Remote
+from .peer import Peer
 
 if TYPE_CHECKING:
     from .agreement import Agreed
 
-_SETTLE_SECONDS = 3.0
+_END_SYNC_SECONDS = 3.0
 
 
-class WorkerLink(Remote):
+class WorkerLink(Peer):
     """One worker, and what the trainer believes it to hold. The worker checks each belief before it acts.
 
     Attributes:
@@ -67,16 +67,16 @@ class WorkerLink(Remote):
         self.staged: dict[Slot, int] = {}
         self.silent_since = -math.inf
         self.paused: Future[Future[None]] = Future()
-        self._learned: dict[Slot, tuple[Partition, bool]] = {}
+        self._layouts: dict[Slot, tuple[Partition, bool]] = {}
 
-    def learn(self, slot: Slot, partition: Partition, fetches: bool) -> None:
+    def set_layout(self, slot: Slot, partition: Partition, fetches: bool) -> None:
         """Tell it what it needs to know of a partition, unless it does."""
-        known, whole = self._learned.get(slot, (None, False))
+        known, whole = self._layouts.get(slot, (None, False))
         if known is not partition or (fetches and not whole):
-            self._learned[slot] = partition, fetches
+            self._layouts[slot] = partition, fetches
             self.staged.pop(slot, None)
             ranges = partition.ranges if fetches else None
-            self.ask(Learn(slot, partition.layout.to_json(), ranges, partition.chunk_bytes))
+            self.ask(SetLayout(slot, partition.layout.to_json(), ranges, partition.chunk_bytes))
 
     def handle(self, request: Request[Any], answer: Future[Any]) -> None:
         if self.paused.done():
@@ -93,7 +93,7 @@ class Session:
     """
 
     model: ModelInfo
-    label: Label
+    label: ServingState
     address: str
 
     def __init__(self, engine: Destination, timeout: float) -> None:
@@ -142,7 +142,7 @@ class Session:
             time.sleep(0.2)
         self.wait([self._complete], self.timeout)
 
-    def _call_workers(self, call: Connect | Turn) -> list[WorkerState]:
+    def _call_workers(self, call: Connect | TakeTurn) -> list[WorkerState]:
         [replies] = self.wait([background(self.backend.call_workers, call, self.timeout)])
         return [WorkerState(r["label"], r["error"], r["protocol"]) for r in replies]
 
@@ -165,7 +165,7 @@ class Session:
     def take_turn(self, request: Request[T]) -> list[T]:
         """Have each worker's main thread do something, between two steps of the engine."""
         replies = [worker.ask(request) for worker in self.workers]
-        self._call_workers(Turn(self.key))
+        self._call_workers(TakeTurn(self.key))
         return self.wait(replies, self.timeout)
 
     def commit(
@@ -184,17 +184,17 @@ class Session:
         self._commits = [worker.ask(order) for worker, order in zip(self.workers, orders, strict=True)]
         for commit in self._commits:
             commit.add_done_callback(watch)
-        turn = Turn(self.key, orders[0].label, streaming=orders[0].stream is not None)
+        turn = TakeTurn(self.key, orders[0].label, streaming=orders[0].stream is not None)
         [(self.label, stall)] = self.wait(
             [background(self.backend.commit, CommitTurn(turn, in_flight, shared), self, self.timeout)]
         )
         return stall, self.wait(self._commits, self.timeout)
 
-    def settle(self) -> None:
-        self.backend.settle(min(self.timeout, _SETTLE_SECONDS))
+    def end_sync(self) -> None:
+        self.backend.end_sync(min(self.timeout, _END_SYNC_SECONDS))
 
-    def watch_pause(self, server: Server | None) -> None:
-        self.wait([self.workers[0].ask(Watch(server))])
+    def watch_pause(self, server: ServerAccess | None) -> None:
+        self.wait([self.workers[0].ask(WatchPause(server))])
 
     def labels(self) -> list[str | None]:
         return [commit.label for commit in self.wait(self._commits, self.timeout)]
@@ -210,7 +210,7 @@ class Session:
         for worker in self.workers:
             worker.loaded = None
             worker.staged.clear()
-        self.ask(Forget())
+        self.ask(ForgetWeights())
 
     def end(self, error: Exception, unreachable: bool = False) -> None:
         with self._lock:

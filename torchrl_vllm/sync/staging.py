@@ -16,12 +16,12 @@ from ..net.threads import background
 from ..wire.chunks import Partition
 from ..wire.layout import Box, enclose
 from ..wire.plan import LoadPlan
-from ..wire.protocol import Abort, Read, Share, Stage, Staged
-from . import planner, team
+from ..wire.protocol import Abort, ReadOrder, Share, Stage, Staged
+from . import planner, rank_links
 from .fleet import Fleet
 from .options import Options
+from .rank_links import Rank
 from .session import Session, WorkerLink
-from .team import Rank
 from .versions import Snapshots
 
 _LISTEN_SECONDS = 1.0  # A host that takes longer to open its port relays nothing this time.
@@ -44,7 +44,7 @@ def sources(worker: WorkerLink, snapshots: Snapshots, fleet: Fleet, options: Opt
     owners = snapshots.ranks[: len(snapshots.partition.owned_bytes)]
     instruction = fleet.listeners.instruction
     asked = [(rank, rank.listen(instruction)) for rank in owners[1:] if rank.alive]
-    addresses = {rank: [address] for (rank, _), address in zip(asked, team.answers(asked), strict=True)}
+    addresses = {rank: [address] for (rank, _), address in zip(asked, rank_links.answers(asked), strict=True)}
     addresses[owners[0]] = [worker.session.address]
     return [
         [f"shm://{segment}"] * beside(worker, rank, options) + addresses.get(rank, [])
@@ -115,7 +115,7 @@ class Staging:
         relays = self._relays([*stagers, *holders])
         hosts, chunks = [], []
         for stager, workers in zip(stagers, wanting.values(), strict=True):
-            stager.learn(slot, snapshots.partition, fetches=True)
+            stager.set_layout(slot, snapshots.partition, fetches=True)
             key, own = needs(
                 snapshots.partition, tuple(w.plan for w in workers) if slot == "weights" else None
             )
@@ -146,7 +146,7 @@ class Staging:
         self,
         stager: WorkerLink,
         chunks: torch.Tensor,
-        reads: list[Read],
+        reads: list[ReadOrder],
         relays: dict[WorkerLink, str],
         count: int,
     ) -> Staged:
@@ -178,7 +178,7 @@ class Staging:
                     raise TransportError(f"the engine that fetches for its host failed: {error}") from None
             if stager is not worker:
                 worker.staged.pop(snapshots.slot, None)
-            worker.learn(snapshots.slot, snapshots.partition, fetches=False)
+            worker.set_layout(snapshots.slot, snapshots.partition, fetches=False)
             shares.append(worker.ask(Share(snapshots.slot, snapshots.id, segment)))
         session.wait(shares)
 

@@ -12,7 +12,7 @@ from torch import nn
 from ..engines.base import Engine
 from ..engines.destination import Destination
 from ..errors import EngineError, SyncError
-from ..wire.protocol import Audit, Compare
+from ..wire.protocol import Compare, FindForeignWeights
 from .fleet import Fleet
 from .session import Session
 from .versions import Version
@@ -111,14 +111,14 @@ def _staleness(fleet: Fleet, published: Version | None, now: Version | None) -> 
     sums = now.weights.checksums() if unsynced and now and not now.adapter else []
 
     def find(session: Session) -> str | None:
-        if foreign := [name for names in session.take_turn(Audit()) for name in names]:
+        if foreign := [name for names in session.take_turn(FindForeignWeights()) for name in names]:
             return f"its {foreign[0]} was changed by other means than a sync"
         if published is not None and session.label.version != published.number:
             return f"it has missed version {published.number}"
         differing = changed
         if sums and now and not session.label.version:
             for worker in session.workers:
-                worker.learn("weights", now.weights.partition, fetches=False)
+                worker.set_layout("weights", now.weights.partition, fetches=False)
             answers = session.ask(Compare(sums))
             differing = None if None in answers else [name for names in answers for name in names or ()]
         return None if differing is None else f"it has other values in {differing[0]}" if differing else ""

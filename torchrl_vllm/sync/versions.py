@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from ..wire.chunks import Partition
 from ..wire.protocol import Checksums, CountChanges, Seal, Slot, TensorSums
 from .agreement import Contract
+from .rank_links import Rank, ask_all
 from .report import PHASES
-from .team import Rank, ask_all
 
 Ties = Collection[tuple[str, str]]
 

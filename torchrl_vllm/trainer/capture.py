@@ -12,11 +12,11 @@ from torch import nn
 
 from ..net.messages import Request, T
 from ..wire import fault_points
+from ..wire.chunk_server import machine
 from ..wire.chunks import Portion
 from ..wire.layout import Layout
-from ..wire.node import machine
 from ..wire.owner import Owner
-from ..wire.protocol import Allocate, Claim, Claims, Copy, Probe, ReadModel, Slot
+from ..wire.protocol import Allocate, Copy, ListRanges, OwnedRanges, ReadModel, ScoreTokens, Slot
 from ..wire.snapshot import Snapshot
 from . import ownership, shards
 from .ownership import Division, Stretch
@@ -103,13 +103,13 @@ class Capture:
         match request:
             case ReadModel():
                 return self._read(request)
-            case Claim():
+            case ListRanges():
                 return self._claim(request)
             case Allocate():
                 return self._allocate(request)
             case Copy():
                 return self._copy(request, check)
-            case Probe():
+            case ScoreTokens():
                 model = self._weights
                 assert isinstance(model, nn.Module)
                 return self._together(lambda tick: trainer_logprobs(model, request.token_ids), check)
@@ -134,12 +134,12 @@ class Capture:
         if not self._parts:
             self.source.check_values()
 
-    def _claim(self, request: Claim) -> Claims:
+    def _claim(self, request: ListRanges) -> OwnedRanges:
         part, key = self.part(request.part), (self._ranks, request.sharing)
         if request.part not in self._divisions or self._divisions[request.part][0] != key:
             self._divisions[request.part] = key, Division(part, self._ranks, self._rank, request.sharing)
         division = self._divisions[request.part][1]
-        return Claims(
+        return OwnedRanges(
             part.digest, division.digest, None if division.digest == request.known else division.claims
         )
 

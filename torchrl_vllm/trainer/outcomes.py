@@ -73,7 +73,7 @@ def post(outcome: Future[Json], weights: ranks.Weights, timeout: float) -> None:
     spawn(beat, name="rank-heartbeat")
 
 
-class _Reader:
+class _OutcomeReader:
     """On another rank. Its calls take their turns, and each begins to look after the post that the last has had."""
 
     def __init__(self) -> None:
@@ -111,4 +111,4 @@ class _Reader:
         return value["result"]
 
 
-outcome_for = _Reader().outcome_for
+outcome_for = _OutcomeReader().outcome_for

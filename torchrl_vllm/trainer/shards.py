@@ -180,7 +180,7 @@ def _whole(tensor: Any) -> torch.Tensor:
     return tensor.detach().reshape(shape_of(tensor))
 
 
-def settle(module: Any) -> None:
+def reshard(module: Any) -> None:
     """Make FSDP2 expose its shards: the gathered copy left by a forward pass misses later optimizer steps."""
     if is_a(module, "FSDPModule"):
         module.reshard()

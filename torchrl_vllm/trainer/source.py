@@ -128,7 +128,7 @@ class Source:
         self._model = names.language_model(module)
         # Without a process group nothing is sharded, and a pass over all modules is saved.
         for part in module.modules() if torch.distributed.is_initialized() else ():
-            shards.settle(part)
+            shards.reshard(part)
         self._walk(self._model, "", ())
 
     def _walk(self, module: Any, prefix: str, loras: tuple[Lora, ...]) -> None:

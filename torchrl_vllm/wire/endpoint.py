@@ -11,7 +11,7 @@ import torch
 from .. import errors
 from ..errors import EngineError, ResendError
 from ..net.messages import Json, Message, decode
-from .node import machine
+from .chunk_server import machine
 from .protocol import (
     VERSION,
     Agree,
@@ -21,7 +21,7 @@ from .protocol import (
     Connect,
     ModelInfo,
     Restore,
-    Turn,
+    TakeTurn,
     WorkerHello,
     WorkerState,
     upgrade_advice,
@@ -71,7 +71,7 @@ class Endpoint(abc.ABC):
             elif isinstance(message, Restore):
                 self.handle(message)
             elif (
-                isinstance(message, Turn)
+                isinstance(message, TakeTurn)
                 and session
                 and session.key == message.key
                 and not session.link.lost.done()
@@ -81,7 +81,7 @@ class Endpoint(abc.ABC):
             error = errors.with_traceback(caught)
         return self.state()._replace(error=error)._asdict()
 
-    def _on_turn(self, session: Receiver, turn: Turn, request: Message) -> object:
+    def _on_turn(self, session: Receiver, turn: TakeTurn, request: Message) -> object:
         if isinstance(request, Agree):
             return self.agree(request)
         if not isinstance(request, Commit):

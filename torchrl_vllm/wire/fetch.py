@@ -11,9 +11,9 @@ from concurrent.futures import Future
 
 from ..errors import NoRoomError, SyncError, TransportError
 from ..net.threads import background
-from .protocol import Stage, Staged, Want
+from .protocol import ChunkRequest, Stage, Staged
 from .shadow import Shadow
-from .transports import Reader, Transport, open_transport
+from .transports import Fetcher, Transport, open_transport
 
 _SILENCE_SECONDS = 1.5  # A live source says something several times a second.
 _GONE_SECONDS = 4.0  # For peers to finish what they have on its way, once an owner has died.
@@ -37,7 +37,7 @@ class Fetch:
             tick()
 
         self._order, self._shadow, self._timeout, self._tick = order, shadow, timeout, note_life
-        self._reader = Reader(shadow.partition, min(_SILENCE_SECONDS, timeout / 2), note_life)
+        self._reader = Fetcher(shadow.partition, min(_SILENCE_SECONDS, timeout / 2), note_life)
         self._open: set[Transport] = set()
         self._aborted = threading.Event()
         self._silent: set[str] = set()
@@ -140,7 +140,7 @@ class Fetch:
         try:
             for base, group in ((order.base, patched), (None, whole)):
                 if group:
-                    self._take(address, Want(order.id, base, group, wait))
+                    self._take(address, ChunkRequest(order.id, base, group, wait))
         except NoRoomError:
             raise
         except (OSError, SyncError) as error:
@@ -149,13 +149,13 @@ class Fetch:
             return error
         return None
 
-    def _take(self, address: str, want: Want) -> None:
+    def _take(self, address: str, want: ChunkRequest) -> None:
         self._open.add(transport := open_transport(address, self._reader))
         try:
             if self._aborted.is_set():
                 raise TransportError("the transfer was aborted")
-            for parcel, patch in transport.fetch(want, self._shadow.place):
-                self._received.append((address, parcel.size))
-                self._shadow.accept(parcel, patch)
+            for header, patch in transport.fetch(want, self._shadow.place):
+                self._received.append((address, header.size))
+                self._shadow.accept(header, patch)
         finally:
             self._open.discard(transport)

@@ -15,7 +15,7 @@ UNSETTLED = "~"
 SERVING, UPDATING, BROKEN, ASLEEP, STALE = "", "updating", "broken", "asleep", "stale"
 
 
-class Label(NamedTuple):
+class ServingState(NamedTuple):
     """A version, whether it includes an adapter, and why the engine is out of service if it is."""
 
     version: int = 0
@@ -23,7 +23,7 @@ class Label(NamedTuple):
     state: str = SERVING
 
     @classmethod
-    def parse(cls, text: str | None) -> Label:
+    def parse(cls, text: str | None) -> ServingState:
         """Text that is not ours, such as vLLM's initial ``default``, is version 0."""
         match = re.fullmatch(r"(\d+)(\+adapter)?(?:!(\w+))?~?", text or "")
         return cls(int(match[1]), bool(match[2]), match[3] or SERVING) if match else cls()
@@ -40,10 +40,10 @@ class Label(NamedTuple):
         return {"lora_name": self.adapter_name, "lora_path": ADAPTER_PATH, "load_inplace": True}
 
 
-def agreed(before: Label, reports: list[str | None]) -> Label:
+def agreed(before: ServingState, reports: list[str | None]) -> ServingState:
     """An engine's label, given what each worker says that it holds. Workers that differ serve nothing.
 
     A worker that no sync has touched reports None: it holds whatever the engine did before.
     """
-    labels = {before if report is None else Label.parse(report) for report in reports}
+    labels = {before if report is None else ServingState.parse(report) for report in reports}
     return labels.pop() if len(labels) == 1 else before._replace(state=BROKEN)

@@ -10,15 +10,26 @@ from ..errors import SyncError, WeightsError
 from ..net.messages import Message
 from . import fault_points
 from .checksum import checksum
+from .chunk_server import ChunkServer
 from .chunks import Portion
-from .node import Node
-from .protocol import Abort, Broadcast, Checksums, CountChanges, Discard, Join, Listen, Seal, Slot, Want
+from .protocol import (
+    Abort,
+    Broadcast,
+    Checksums,
+    ChunkRequest,
+    CountChanges,
+    Discard,
+    Join,
+    Listen,
+    Seal,
+    Slot,
+)
 from .segment import Segment
 from .snapshot import Snapshot
 from .transports import Outgoing, collective
 
 
-class Owner(Node):
+class Owner(ChunkServer):
     def __init__(self, timeout: float, memory: type[Segment] = Segment) -> None:
         super().__init__(torch.device("cpu"), timeout)
         self._memory = memory
@@ -47,7 +58,7 @@ class Owner(Node):
         _, base = self._snapshots.get(number or 0, (None, None))
         return base if base is not None and base.portion == snapshot.portion else None
 
-    def outgoing(self, want: Want) -> Iterator[Outgoing | None] | None:
+    def outgoing(self, want: ChunkRequest) -> Iterator[Outgoing | None] | None:
         fault_points.passing("serve")
         if (found := self._snapshots.get(want.id)) is None:
             return None

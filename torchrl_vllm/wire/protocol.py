@@ -47,7 +47,7 @@ class Connect(Message):
     protocol: int
 
 
-class Turn(Message):
+class TakeTurn(Message):
     """Carry out the request that waits on the link. For a commit, ``label`` is the new one and ``before`` the old."""
 
     key: str
@@ -90,15 +90,15 @@ class CallWorkers(Request[list[Json]]):
 class CommitTurn(Request[tuple[str, float]]):
     """Pause, give the workers their turn, and resume. The answer is the new label and the seconds paused.
 
-    With ``shared``, other engines are being given the same version, until a ``Settle``.
+    With ``shared``, other engines are being given the same version, until a ``EndSync``.
     """
 
-    turn: Turn
+    turn: TakeTurn
     in_flight: InFlight
     shared: bool = False
 
 
-class Settle(Request[None]):
+class EndSync(Request[None]):
     """The sync is over: an engine that lacks this one's version is not going to get it."""
 
 
@@ -129,21 +129,21 @@ class Subscribe(Request[None]):
     timeout: float
 
 
-class Counters(Request[Json]):
+class ReadCounters(Request[Json]):
     pass
 
 
 # To the parameter server
 
 
-class Bring(Request[int]):
+class DeliverLatest(Request[int]):
     """Give one engine the latest version now, and every later one too if it subscribes."""
 
     engine: Json
     subscribe: bool
 
 
-class Notices(Request[list[str]]):
+class TakeNotices(Request[list[str]]):
     """What went wrong since the last call. With ``finish``, the latest version is delivered first."""
 
     finish: bool
@@ -211,7 +211,7 @@ class RankHello(Message):
     protocol: int
 
 
-class Want(Message):
+class ChunkRequest(Message):
     """Chunks of snapshot ``id``, as deltas against ``base`` where possible. With ``wait``, also those to come.
 
     With ``boxes``, a chunk may be trimmed to the bytes that lie inside them. It is then shorter.
@@ -224,7 +224,7 @@ class Want(Message):
     boxes: dict[str, Box] | None = None
 
 
-class Parcel(NamedTuple):
+class ChunkHeader(NamedTuple):
     """What precedes each chunk's bytes. A delta has ``changes`` values of ``width`` bytes; others have no width."""
 
     chunk: int
@@ -234,16 +234,16 @@ class Parcel(NamedTuple):
     checksum: str = ""
 
     def pack(self) -> bytes:
-        return PARCEL.pack(*self[:4], self.checksum.encode())
+        return HEADER.pack(*self[:4], self.checksum.encode())
 
     @classmethod
-    def unpack(cls, data: bytes | bytearray) -> Parcel:
-        chunk, size, width, changes, checksum = PARCEL.unpack(data)
+    def unpack(cls, data: bytes | bytearray) -> ChunkHeader:
+        chunk, size, width, changes, checksum = HEADER.unpack(data)
         return cls(chunk, size, width, changes, checksum.rstrip(b"\0").decode("latin-1"))
 
 
-PARCEL = struct.Struct("<qqqq40s")
-STILL_THERE, NO_MORE = Parcel(-1), Parcel(-2)
+HEADER = struct.Struct("<qqqq40s")
+STILL_THERE, NO_MORE = ChunkHeader(-1), ChunkHeader(-2)
 
 
 # To any node
@@ -258,7 +258,7 @@ class Listen(Request[str]):
     ports: list[int] | None
 
 
-class Ticket(Message):
+class GroupAddress(Message):
     """How to join a collective's group."""
 
     host: str
@@ -270,7 +270,7 @@ class Ticket(Message):
 
 class Join(Request[None]):
     attempt: int
-    ticket: Ticket
+    ticket: GroupAddress
     rank: int
 
 
@@ -319,7 +319,7 @@ class Sharing(Message):
     ties: list[list[str]] = field(default_factory=list)
 
 
-class Claims(Message):
+class OwnedRanges(Message):
     """``ranges`` has rows of tensor number, first element and count; None if ``digest`` was known already."""
 
     manifest: str
@@ -327,7 +327,7 @@ class Claims(Message):
     ranges: torch.Tensor | None
 
 
-class Claim(Request[Claims]):
+class ListRanges(Request[OwnedRanges]):
     part: str
     sharing: Sharing
     known: str
@@ -356,7 +356,7 @@ class Copy(Request[str]):
     fingerprint: str = ""
 
 
-class Probe(Request[torch.Tensor]):
+class ScoreTokens(Request[torch.Tensor]):
     """Run the model, which is collective if it is sharded."""
 
     token_ids: list[list[int]]
@@ -408,7 +408,7 @@ class Agree(Request[Agreement]):
     adapter: list[str]
 
 
-class Learn(Request[None]):
+class SetLayout(Request[None]):
     """The layout of later snapshots, and for a worker that fetches chunks, who owns which bytes of it."""
 
     slot: Slot
@@ -417,7 +417,7 @@ class Learn(Request[None]):
     chunk_bytes: int
 
 
-class Read(Message):
+class ReadOrder(Message):
     """Take these owners' chunks from the first of ``relays`` that answers, and failing that from each owner."""
 
     owners: list[int]
@@ -441,7 +441,7 @@ class Stage(Request[Staged]):
     id: int
     base: int | None
     chunks: torch.Tensor
-    reads: list[Read]
+    reads: list[ReadOrder]
     owners: list[list[str]]
     peers: list[str]
     connections: int
@@ -501,15 +501,15 @@ class Compare(Request[list[str] | None]):
     checksums: TensorSums
 
 
-class Audit(Request[list[str]]):
+class FindForeignWeights(Request[list[str]]):
     """On its turn: what has changed in the model since the last commit."""
 
 
-class Forget(Request[None]):
+class ForgetWeights(Request[None]):
     """Trust nothing that was loaded or staged."""
 
 
-class Server(Message):
+class ServerAccess(Message):
     """How a worker reaches its own ``vllm serve``, and the state that the trainer found it in."""
 
     url: str
@@ -524,10 +524,10 @@ class Server(Message):
 class KeepStash(Request[None]):
     """On its turn: copy the model aside. With a ``server``, put it back if the trainer dies."""
 
-    server: Server | None = None
+    server: ServerAccess | None = None
 
 
-class Watch(Request[None]):
+class WatchPause(Request[None]):
     """The trainer is about to pause this server, and the worker must resume it if the trainer dies. None ends that."""
 
-    server: Server | None
+    server: ServerAccess | None

@@ -16,42 +16,42 @@ from ..errors import ResendError, SyncError
 from ..net.channel import Address, Channel
 from ..net.link import Link, typed
 from ..net.messages import Message, Request, encode
-from ..net.threads import settle, spawn
+from ..net.threads import run_into, spawn
 from . import fault_points, stream
+from .chunk_server import ChunkServer
 from .chunks import Partition
 from .device_segment import open_segment
 from .fetch import Fetch
 from .layout import Box, Layout
-from .node import Node
 from .protocol import (
     Abort,
     Agree,
-    Audit,
+    ChunkRequest,
     Commit,
     Connect,
-    Forget,
+    FindForeignWeights,
+    ForgetWeights,
     Join,
     KeepStash,
-    Learn,
     Listen,
     Paused,
+    SetLayout,
     Share,
     Slot,
     Stage,
     Staged,
     Stream,
-    Want,
     WorkerHello,
 )
 from .segment import Segment
 from .shadow import Shadow
-from .transports import Outgoing, Reader, Transport, open_transport
+from .transports import Fetcher, Outgoing, Transport, open_transport
 from .upload import Uploader
 
 Work = tuple[Request[Any], Future[Any]]
 
 
-class Mapped(NamedTuple):
+class StagedWeights(NamedTuple):
     """A checked copy of the snapshot ``id`` in this host's memory."""
 
     id: int
@@ -66,7 +66,7 @@ class Mapped(NamedTuple):
         return self.segment.views(self.layout)
 
 
-class Receiver(Node):
+class Receiver(ChunkServer):
     """It lives exactly as long as its link.
 
     Args:
@@ -94,7 +94,7 @@ class Receiver(Node):
         self._handle_more, self._on_lost = handle, on_lost
         self._partitions: dict[Slot, Partition] = {}
         self._shadows: dict[Slot, Shadow] = {}
-        self._mapped: dict[Slot, list[Mapped]] = {}  # The latest first.
+        self._mapped: dict[Slot, list[StagedWeights]] = {}  # The latest first.
         self._uploader: Uploader | None = None
         self._staging: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._turns: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
@@ -131,10 +131,10 @@ class Receiver(Node):
     def _route(self, request: Request[Any], answer: Future[Any]) -> None:
         match request:
             case Abort():
-                settle(answer, self.abort, request)
-            case Learn():  # At once: the next request, on whichever thread, builds on it.
-                settle(answer, self._learn, request)
-            case Agree() | Audit() | Commit() | KeepStash():
+                run_into(answer, self.abort, request)
+            case SetLayout():  # At once: the next request, on whichever thread, builds on it.
+                run_into(answer, self._learn, request)
+            case Agree() | FindForeignWeights() | Commit() | KeepStash():
                 self._turns.put((request, answer))
             case _:
                 self._staging.put((request, answer))
@@ -142,14 +142,14 @@ class Receiver(Node):
     def take_turn(self, handle: Callable[[Message], object]) -> None:
         """On the worker's main thread. The request may still be on its way, for as long as the link lasts."""
         if (work := self._turns.get()) is not None:
-            settle(work[1], handle, work[0])
+            run_into(work[1], handle, work[0])
         self.rest()
 
     def _stage_until_lost(self) -> None:
         if self.device.type == "cuda":  # A new thread starts on the first GPU, which may be another worker's.
             torch.cuda.set_device(self.device)
         while (work := self._staging.get()) is not None:
-            settle(work[1], self._handle, work[0])
+            run_into(work[1], self._handle, work[0])
             self.rest()
             del work
         self.close()
@@ -167,7 +167,7 @@ class Receiver(Node):
                 return self.listen(request)
             case Join():
                 self.join(request)
-            case Forget():
+            case ForgetWeights():
                 self._forget()
         return self._handle_more(request)
 
@@ -176,7 +176,7 @@ class Receiver(Node):
         self._mapped.clear()
         self._uploader = None
 
-    def _learn(self, request: Learn) -> None:
+    def _learn(self, request: SetLayout) -> None:
         layout = self.layouts[request.slot] = Layout.from_json(request.layout)
         if request.ranges is not None:
             self._partitions[request.slot] = Partition(layout, request.ranges, request.chunk_bytes)
@@ -193,7 +193,7 @@ class Receiver(Node):
         self.aborted(order.attempt).add_done_callback(lambda _: (alive := abort()) and alive())
         return fetch.run()
 
-    def outgoing(self, want: Want) -> Iterator[Outgoing | None] | None:
+    def outgoing(self, want: ChunkRequest) -> Iterator[Outgoing | None] | None:
         return next(
             (shadow.outgoing(want) for shadow in list(self._shadows.values()) if shadow.id == want.id), None
         )
@@ -210,19 +210,21 @@ class Receiver(Node):
             segment = next(known, None) or open_segment(request.segment, self.device)
         # The last few stay mapped: the trainer takes turns between its snapshots.
         others = [mapped for mapped in recent if mapped.segment is not segment][:2]
-        self._mapped[slot] = [Mapped(request.id, self.layouts[slot], segment), *others]
+        self._mapped[slot] = [StagedWeights(request.id, self.layouts[slot], segment), *others]
         if slot == "weights" and self.device.type == "cuda":
             self._uploader = self._uploader or Uploader(self.device)
             self._uploader.prepare(segment, self.layouts[slot], self.boxes)
 
-    def staged(self, slot: Slot, number: int) -> Mapped:
+    def staged(self, slot: Slot, number: int) -> StagedWeights:
         mapped = next(iter(self._mapped.get(slot, ())), None)
         if mapped is None or mapped.id != number:
             raise ResendError(f"the {slot} to commit are not staged")
         mapped.check()
         return mapped
 
-    def staged_tensors(self, mapped: Mapped, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    def staged_tensors(
+        self, mapped: StagedWeights, names: Iterable[str]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
         views = mapped.tensors()
         if self._uploader is None:
             return ((name, views[name]) for name in names)
@@ -235,7 +237,7 @@ class Receiver(Node):
         partition, aborted = self._partitions["weights"], self.aborted(order.attempt)
 
         def connect(address: str) -> Transport:
-            transport = open_transport(address, Reader(partition, self.timeout, self.tick, self.group))
+            transport = open_transport(address, Fetcher(partition, self.timeout, self.tick, self.group))
             aborted.add_done_callback(lambda _: transport.abort())
             return transport
 

@@ -14,7 +14,7 @@ from . import delta, fault_points
 from .checksum import checksum_of_parts
 from .chunks import Partition
 from .memory import check_memory
-from .protocol import Parcel, Want
+from .protocol import ChunkHeader, ChunkRequest
 from .segment import DIRTY, Segment
 from .transports import BEAT_SECONDS, Outgoing
 
@@ -35,7 +35,7 @@ class Shadow:
         self.segment = Segment.create(partition.layout.nbytes, sparse=True)
         self.id, self._base = DIRTY, DIRTY
         self._versions: list[int | None] = [None] * len(partition)  # None: no memory yet.
-        self._arrived: dict[int, tuple[Parcel, torch.Tensor | None]] = {}
+        self._arrived: dict[int, tuple[ChunkHeader, torch.Tensor | None]] = {}
         self._order: list[int] = []
         self._filling = False
         self._heard = 0.0
@@ -75,23 +75,23 @@ class Shadow:
         self._versions[chunk] = DIRTY
         return self._views(chunk)
 
-    def accept(self, parcel: Parcel, patch: torch.Tensor | None) -> None:
+    def accept(self, header: ChunkHeader, patch: torch.Tensor | None) -> None:
         """Check a chunk that has been placed, or apply and check a delta. Raises ResendError if it is corrupt."""
-        chunk = parcel.chunk
+        chunk = header.chunk
         views = self._views(chunk)
         fault_points.passing("receive", views[0] if patch is None else memory_of(patch))
         if patch is not None:
             self._versions[chunk] = DIRTY
-            delta.apply(self.segment.data, self.partition.spans(chunk), patch, parcel.width, parcel.changes)
-        if checksum_of_parts(views, like=parcel.checksum) != parcel.checksum:
+            delta.apply(self.segment.data, self.partition.spans(chunk), patch, header.width, header.changes)
+        if checksum_of_parts(views, like=header.checksum) != header.checksum:
             raise ResendError("a chunk does not match its owner's checksum")
         with self._changed:
             self._versions[chunk] = self.id
-            self._arrived[chunk] = parcel, patch
+            self._arrived[chunk] = header, patch
             self._order.append(chunk)
             self._changed.notify_all()
 
-    def outgoing(self, want: Want) -> Iterator[Outgoing | None]:
+    def outgoing(self, want: ChunkRequest) -> Iterator[Outgoing | None]:
         """The chunks in the order of their arrival; and None now and then while more are to come."""
         wanted, seen = set(want.chunks), 0
         while wanted:
@@ -103,17 +103,17 @@ class Shadow:
                     raise SyncError("a newer version has replaced this one")
                 fresh, seen = self._order[seen:], len(self._order)
                 ready = [self._arrived[chunk] for chunk in fresh if chunk in wanted]
-            for parcel, patch in ready:
-                wanted.remove(parcel.chunk)
-                yield self._pass_on(parcel, patch if want.base == self._base else None)
+            for header, patch in ready:
+                wanted.remove(header.chunk)
+                yield self._pass_on(header, patch if want.base == self._base else None)
             if not waiting:
                 return
             if not ready and time.monotonic() - self._heard < _STUCK_SECONDS:
                 yield None
 
-    def _pass_on(self, parcel: Parcel, patch: torch.Tensor | None) -> Outgoing:
+    def _pass_on(self, header: ChunkHeader, patch: torch.Tensor | None) -> Outgoing:
         """Under the owner's checksum."""
-        chunk = parcel.chunk
+        chunk = header.chunk
         if patch is None:
-            parcel = Parcel(chunk, self.partition.size(chunk), checksum=parcel.checksum)
-        return Outgoing(parcel, self.segment, self.partition.spans(chunk), patch)
+            header = ChunkHeader(chunk, self.partition.size(chunk), checksum=header.checksum)
+        return Outgoing(header, self.segment, self.partition.spans(chunk), patch)

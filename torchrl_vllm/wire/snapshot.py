@@ -16,7 +16,7 @@ from . import boxes, delta
 from .checksum import checksum
 from .chunks import Held, Portion
 from .layout import Box
-from .protocol import Parcel, Want
+from .protocol import ChunkHeader, ChunkRequest
 from .segment import DIRTY, Segment
 from .transports import BEAT_SECONDS, Outgoing
 
@@ -174,26 +174,28 @@ class Snapshot:
     def chunk(self, chunk: int) -> torch.Tensor:
         return self.segment.data[slice(*self.portion.bounds(chunk))]
 
-    def outgoing(self, want: Want, base: Snapshot | None) -> Iterator[Outgoing | None]:
+    def outgoing(self, want: ChunkRequest, base: Snapshot | None) -> Iterator[Outgoing | None]:
         """The chunks in order, as deltas where that is cheaper; and None now and then while one is not ready."""
         for chunk in want.chunks:
             start, stop = self.portion.bounds(chunk)
             while not self._has(stop):
                 yield None
             if want.boxes is not None and (trimmed := self._trimmed(chunk, want.boxes)) is not None:
-                parcel = Parcel(chunk, len(trimmed), checksum=checksum(trimmed))
+                header = ChunkHeader(chunk, len(trimmed), checksum=checksum(trimmed))
                 self.check()
-                yield Outgoing(parcel, self.segment, [], trimmed)
+                yield Outgoing(header, self.segment, [], trimmed)
                 continue
             new = self.segment.data[start:stop]
             whole = Outgoing(
-                Parcel(chunk, stop - start, checksum=checksum(new)), self.segment, [[start, stop - start]]
+                ChunkHeader(chunk, stop - start, checksum=checksum(new)),
+                self.segment,
+                [[start, stop - start]],
             )
             if base is not None:
                 width = self.portion.width(chunk)
                 if sparse := delta.encode(new, base.segment.data[start:stop], width):
-                    parcel = whole.parcel._replace(size=len(sparse[1]), width=width, changes=sparse[0])
-                    whole = whole._replace(parcel=parcel, payload=sparse[1])
+                    header = whole.header._replace(size=len(sparse[1]), width=width, changes=sparse[0])
+                    whole = whole._replace(header=header, payload=sparse[1])
             self.check()
             yield whole
 

@@ -18,7 +18,7 @@ from .boxes import bytes_before, inside, join
 from .checksum import matches
 from .chunks import Partition
 from .layout import Box, Spec
-from .protocol import Parcel, Stream, Want
+from .protocol import ChunkHeader, ChunkRequest, Stream
 from .transports import Transport, collective
 
 _aten = torch.ops.aten
@@ -157,17 +157,17 @@ def checked_chunks(
     for source, chunk in zip(sources, stream.chunks, strict=True):
         wanted[source].append(chunk)
     arrivals = {
-        source: connect(source).fetch(Want(number, None, own, boxes=dict(boxes)), None)
+        source: connect(source).fetch(ChunkRequest(number, None, own, boxes=dict(boxes)), None)
         for source, own in wanted.items()
     }
     for source, chunk in zip(sources, stream.chunks, strict=True):
         try:
-            parcel, data = next(arrivals[source], (Parcel(-1), None))
+            header, data = next(arrivals[source], (ChunkHeader(-1), None))
         except OSError as error:
             raise TransportError(f"a rank of the trainer stopped sending: {error}") from None
-        if data is None or parcel.chunk != chunk:
+        if data is None or header.chunk != chunk:
             raise TransportError("a rank of the trainer has given these weights up")
         fault_points.passing("receive", memory_of(data) if data.is_cpu else None)
-        if parcel.checksum and not matches(data, parcel.checksum):
+        if header.checksum and not matches(data, header.checksum):
             raise ResendError("a chunk does not match its owner's checksum")
         yield chunk, data

@@ -21,8 +21,8 @@ from ..wire.label import PARAMETER_SERVER_ACTOR
 from ..wire.layout import Manifest, Spec
 from ..wire.protocol import CloseVersion, OpenVersion, ReadTensor
 from . import compat
-from .agent import agent_of
 from .loader import Loader
+from .worker_sync import sync_of
 
 
 @dataclass
@@ -122,7 +122,7 @@ class WorkerExtension:
         problems = loader.plan.problems + [f"gets only a part of {name}" for name in loader.incomplete]
         try:
             if not problems:
-                agent_of(self).forget()
+                sync_of(self).forget()
                 with compat.borrowing_kv_cache(self, is_empty=False):
                     loader.load(loader.plan.uses, tensors)
         finally:

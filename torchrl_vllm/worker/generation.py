@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..errors import EngineError
-from ..net.link import Link, Reply
+from ..net.link import Link, PendingAnswer
 from ..net.messages import Json
-from ..wire.label import ADAPTER_PATH, Label
+from ..wire.label import ADAPTER_PATH, ServingState
 from ..wire.protocol import Generate
 from ..wire.samples import about_prompt, sampling_of_each
 from . import compat
@@ -29,7 +29,7 @@ _ADAPTER_IDS = 1 << 20  # Ours start here, clear of those that a user gives to a
 
 
 @dataclass(eq=False)
-class Batch:
+class QueuedRequest:
     """One ``Generate``, from when it is queued until its last sample ends.
 
     Attributes:
@@ -39,7 +39,7 @@ class Batch:
     request: Generate
     future: Future[list[Json]]
     pieces: list[Json] = field(default_factory=list)
-    running: dict[str, _Sample] = field(default_factory=dict)
+    running: dict[str, _RunningSample] = field(default_factory=dict)
     version: int = 0
     noted: float = field(default_factory=time.monotonic)
 
@@ -49,24 +49,24 @@ class Batch:
 
     @property
     def link(self) -> Link | None:
-        return self.future.link if isinstance(self.future, Reply) else None
+        return self.future.link if isinstance(self.future, PendingAnswer) else None
 
 
 @dataclass(eq=False)
-class _Sample:
-    batch: Batch
+class _RunningSample:
+    queued: QueuedRequest
     index: int
     prompt_token_ids: list[int] | None
     """Until the client has them, if it sent text."""
     sent: int = 0
 
 
-def check_serving(label: Label) -> None:
+def check_serving(label: ServingState) -> None:
     if label.state:
         raise EngineError(f"it is out of service ({label.state}) until a sync gives it weights")
 
 
-def adapter_request(label: Label) -> LoRARequest | None:
+def adapter_request(label: ServingState) -> LoRARequest | None:
     from vllm.lora.request import LoRARequest
 
     return (
@@ -79,10 +79,10 @@ class Generation:
 
     def __init__(self, engine: LLMEngine) -> None:
         self._engine = engine
-        self.waiting: collections.deque[Batch] = collections.deque()
-        self.withdrawn: collections.deque[Batch] = collections.deque()
-        self.running: dict[str, _Sample] = {}
-        self._batches: set[Batch] = set()
+        self.waiting: collections.deque[QueuedRequest] = collections.deque()
+        self.withdrawn: collections.deque[QueuedRequest] = collections.deque()
+        self.running: dict[str, _RunningSample] = {}
+        self._admitted: set[QueuedRequest] = set()
         self._ids = itertools.count()
         self._totals = {"generated_tokens": 0, "prompt_tokens": 0, "cached_tokens": 0}
         self._next_notes = 0.0
@@ -90,10 +90,10 @@ class Generation:
     def loads(self) -> collections.Counter[Link | None]:
         """The unfinished samples of each client."""
         loads: collections.Counter[Link | None] = collections.Counter()
-        for batch in list(self.waiting):
-            loads[batch.link] += batch.size * (not batch.future.done())
-        for batch in list(self._batches):
-            loads[batch.link] += len(batch.running)
+        for queued in list(self.waiting):
+            loads[queued.link] += queued.size * (not queued.future.done())
+        for queued in list(self._admitted):
+            loads[queued.link] += len(queued.running)
         return loads
 
     def counters(self) -> Json:
@@ -110,24 +110,24 @@ class Generation:
     def _so_far(self, name: str) -> compat.SoFar | None:
         return compat.output_so_far(self._engine, name)
 
-    def admit(self, label: Label) -> None:
+    def admit(self, label: ServingState) -> None:
         for _ in range(len(self.waiting)):
-            batch = self.waiting.popleft()
-            if batch.future.done():
+            queued = self.waiting.popleft()
+            if queued.future.done():
                 continue
             try:
-                self._admit(batch, label)
+                self._admit(queued, label)
             except Exception as error:
-                self._drop(batch)
+                self._drop(queued)
                 known = isinstance(error, EngineError | TypeError)
-                _settle(batch.future, error if known else ValueError(str(error)))
+                _answer(queued.future, error if known else ValueError(str(error)))
 
-    def _admit(self, batch: Batch, label: Label) -> None:
+    def _admit(self, queued: QueuedRequest, label: ServingState) -> None:
         check_serving(label)
-        request, batch.version = batch.request, label.version
+        request, queued.version = queued.request, label.version
         each = [compat.sampling_parameters(sampling) for sampling in sampling_of_each(request.sampling)]
         adapter = adapter_request(label)
-        self._batches.add(batch)
+        self._admitted.add(queued)
         for number, prompt in enumerate(request.prompts):
             is_text = isinstance(prompt, str)
             try:
@@ -137,19 +137,19 @@ class Generation:
                 for parameters in each:
                     name = f"torchrl-vllm-{next(self._ids)}"
                     self._engine.add_request(name, rendered, parameters, lora_request=adapter)
-                    sample = _Sample(
-                        batch, len(batch.running), rendered["prompt_token_ids"] if is_text else None
+                    sample = _RunningSample(
+                        queued, len(queued.running), rendered["prompt_token_ids"] if is_text else None
                     )
-                    self.running[name] = batch.running[name] = sample
+                    self.running[name] = queued.running[name] = sample
             except Exception as error:
                 raise about_prompt(error, number, len(request.prompts)) from None
 
-    def _drop(self, batch: Batch) -> None:
-        self._engine.abort_request(list(batch.running))
-        for name in batch.running:
+    def _drop(self, queued: QueuedRequest) -> None:
+        self._engine.abort_request(list(queued.running))
+        for name in queued.running:
             del self.running[name]
-        batch.running.clear()
-        self._batches.discard(batch)
+        queued.running.clear()
+        self._admitted.discard(queued)
 
     def drop_withdrawn(self) -> None:
         while self.withdrawn:
@@ -166,28 +166,28 @@ class Generation:
 
     def _end(self, name: str, piece: Json) -> None:
         sample = self.running.pop(name)
-        batch = sample.batch
-        del batch.running[name]
+        queued = sample.queued
+        del queued.running[name]
         self._totals["generated_tokens"] += sample.sent
-        batch.pieces.append(piece)
-        if not batch.running:
-            self._batches.discard(batch)
-            _settle(batch.future, batch.pieces)
+        queued.pieces.append(piece)
+        if not queued.running:
+            self._admitted.discard(queued)
+            _answer(queued.future, queued.pieces)
 
     def _note_progress(self, now: float) -> None:
         """Send ahead what has been generated, so that it outlives this engine."""
         soonest = 0.05
-        for batch in self._batches:
-            if (every := batch.request.every) is None or not isinstance(batch.future, Reply):
+        for queued in self._admitted:
+            if (every := queued.request.every) is None or not isinstance(queued.future, PendingAnswer):
                 continue
             soonest = min(soonest, every)
-            if now - batch.noted >= every:
-                for name, sample in batch.running.items():
+            if now - queued.noted >= every:
+                for name, sample in queued.running.items():
                     if (so_far := self._so_far(name)) and len(so_far.token_ids) > sample.sent:
-                        batch.pieces.append(_piece(sample, so_far))
-                if batch.pieces:
-                    batch.future.note(batch.pieces)
-                batch.pieces, batch.noted = [], now
+                        queued.pieces.append(_piece(sample, so_far))
+                if queued.pieces:
+                    queued.future.note(queued.pieces)
+                queued.pieces, queued.noted = [], now
         self._next_notes = now + soonest
 
     def abort_all(self) -> None:
@@ -195,14 +195,14 @@ class Generation:
         endings = {}
         for name, sample in self.running.items():
             so_far = self._so_far(name) or compat.SoFar([], None, [], "")
-            ending = {"finish_reason": "abort", "text": so_far.text, "version": sample.batch.version}
+            ending = {"finish_reason": "abort", "text": so_far.text, "version": sample.queued.version}
             endings[name] = _piece(sample, so_far) | ending
         self._engine.abort_request(list(endings))
         for name, piece in endings.items():
             self._end(name, piece)
 
 
-def _settle(future: Future[list[Json]], outcome: list[Json] | Exception) -> None:
+def _answer(future: Future[list[Json]], outcome: list[Json] | Exception) -> None:
     if future.set_running_or_notify_cancel():
         if isinstance(outcome, Exception):
             future.set_exception(outcome)
@@ -218,14 +218,14 @@ def _tables(tops: Sequence[Mapping[int, Logprob] | None]) -> list[list[tuple[int
     return [[(token, entry.logprob) for token, entry in top.items()] for top in tops if top]
 
 
-def _piece(sample: _Sample, so_far: compat.SoFar) -> Json:
+def _piece(sample: _RunningSample, so_far: compat.SoFar) -> Json:
     """What has not been sent yet."""
-    sampling, start, stop = sample.batch.request.sampling, sample.sent, len(so_far.token_ids)
+    sampling, start, stop = sample.queued.request.sampling, sample.sent, len(so_far.token_ids)
     tokens, tops = list(so_far.token_ids[start:]), so_far.logprobs[start:] if so_far.logprobs else []
     versions: list[int] = []
     for (text, first), (_, end) in itertools.pairwise([*so_far.versions, ("", stop)]):
         if end > start:
-            versions += [Label.parse(text).version] * (end - max(first, start))
+            versions += [ServingState.parse(text).version] * (end - max(first, start))
     piece = {
         "index": sample.index,
         "token_ids": tokens,
@@ -240,15 +240,15 @@ def _piece(sample: _Sample, so_far: compat.SoFar) -> Json:
     return piece
 
 
-def _last_piece(sample: _Sample, output: RequestOutput) -> Json:
+def _last_piece(sample: _RunningSample, output: RequestOutput) -> Json:
     [own] = output.outputs
     versions = [(span.version, span.start) for span in own.weight_versions or ()]
     piece = _piece(sample, compat.SoFar(own.token_ids, own.logprobs, versions, own.text))
-    piece |= {"finish_reason": own.finish_reason, "text": own.text, "version": sample.batch.version}
+    piece |= {"finish_reason": own.finish_reason, "text": own.text, "version": sample.queued.version}
     piece["cached_tokens"] = output.num_cached_tokens
     if output.prompt_logprobs:
         piece["prompt_logprobs"] = _chosen(output.prompt_token_ids, output.prompt_logprobs)
-        if sample.batch.request.sampling.get("prompt_logprobs"):
+        if sample.queued.request.sampling.get("prompt_logprobs"):
             piece["top_prompt_logprobs"] = _tables(output.prompt_logprobs)
     if own.routed_experts is not None:
         piece["routed_experts"] = torch.from_numpy(own.routed_experts)

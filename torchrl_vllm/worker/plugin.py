@@ -12,11 +12,11 @@ from . import compat, internals
 
 def _call(worker: object, message: str) -> Json:
     from ..wire.protocol import VERSION, WorkerState
-    from .agent import agent_of, has_agent
+    from .worker_sync import has_sync, sync_of
 
-    if not has_agent(worker) and (refusal := internals.refusal(worker)):
+    if not has_sync(worker) and (refusal := internals.refusal(worker)):
         return WorkerState(None, protocol=VERSION, unfit=refusal)._asdict()
-    return agent_of(worker).call(json.loads(message))
+    return sync_of(worker).call(json.loads(message))
 
 
 def register() -> None:

@@ -8,20 +8,20 @@ import time
 
 from ..net.http import HTTPClient
 from ..net.messages import Message, encode
-from ..wire.label import BROKEN, WORKER_METHOD, Label, agreed
-from ..wire.protocol import Describe, Restore, Server
+from ..wire.label import BROKEN, WORKER_METHOD, ServingState, agreed
+from ..wire.protocol import Describe, Restore, ServerAccess
 
 logger = logging.getLogger("torchrl_vllm")
 
 
-def _label_after(call: Message, client: HTTPClient, server: Server) -> Label:
+def _label_after(call: Message, client: HTTPClient, server: ServerAccess) -> ServingState:
     """Make this call to every worker, and say what they then hold."""
     body = {"method": WORKER_METHOD, "args": [json.dumps(encode(call))]}
     states = client.post("/collective_rpc", server.timeout, body)["results"]
-    return agreed(Label.parse(server.before), [state["label"] for state in states])
+    return agreed(ServingState.parse(server.before), [state["label"] for state in states])
 
 
-def rescue(server: Server) -> None:
+def rescue(server: ServerAccess) -> None:
     """The trainer died with the server paused. Label it with what it holds, and resume it if that is whole."""
     client = HTTPClient(server.url, server.api_key)
     timeout = server.timeout
@@ -39,7 +39,7 @@ def rescue(server: Server) -> None:
         logger.warning("The trainer died during a sync, and the server could not be resumed: %s", error)
 
 
-def restore(server: Server) -> None:
+def restore(server: ServerAccess) -> None:
     """``check`` died with its own weights in the server. Give it those from the stash, under their old label."""
     client, timeout = HTTPClient(server.url, server.api_key), server.timeout
     time.sleep(0.5)
@@ -55,7 +55,7 @@ def restore(server: Server) -> None:
         logger.warning("torchrl-vllm check died, and the server did not get its own weights back: %s", error)
 
 
-def announce(server: Server, label: str) -> None:
+def announce(server: ServerAccess, label: str) -> None:
     """Tell the server what its workers hold, after somebody put it to sleep without a handle of ours."""
     try:
         client = HTTPClient(server.url, server.api_key)

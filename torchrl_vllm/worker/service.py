@@ -22,24 +22,24 @@ import torch
 from ..errors import EngineDiedError, EngineError
 from ..net import process, rpc
 from ..net.messages import Json, Message, T, encode
-from ..net.threads import settle, spawn
+from ..net.threads import run_into, spawn
 from ..patching import replaced
-from ..wire.label import ASLEEP, BROKEN, STALE, WORKER_METHOD, Label, agreed
+from ..wire.label import ASLEEP, BROKEN, STALE, WORKER_METHOD, ServingState, agreed
 from ..wire.protocol import (
     CallWorkers,
     CommitTurn,
     Connect,
-    Counters,
     Describe,
+    EndSync,
     Generate,
-    Settle,
+    ReadCounters,
     Sleep,
     Status,
     Subscribe,
     WakeUp,
 )
 from . import compat
-from .generation import Batch, Generation, adapter_request, check_serving
+from .generation import Generation, QueuedRequest, adapter_request, check_serving
 from .subscribers import Subscribers
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ _OWNER_SECONDS = 1.0  # Enough for the engine's thread to take the lock.
 
 
 @dataclass(eq=False)
-class _Task(Generic[T]):
+class _EngineTask(Generic[T]):
     """Work for the engine's thread. It lets requests finish until ``drain_until``, and none begin meanwhile."""
 
     function: Callable[[], T]
@@ -65,12 +65,12 @@ class EngineService:
     def __init__(self, llm: LLM, host: str, own_thread: bool = True) -> None:
         """Without ``own_thread``, the caller's thread must :meth:`run` it."""
         self._engine, self._is_users_llm = llm.llm_engine, own_thread
-        self._label = Label.parse(self._engine.get_weight_version())
+        self._label = ServingState.parse(self._engine.get_weight_version())
         self._failure: str | None = None
         self._generation = Generation(self._engine)
         self._subscribers = Subscribers(self._status, self._generation.loads)
         self._unsettled = False
-        self._tasks: collections.deque[_Task[Any]] = collections.deque()
+        self._tasks: collections.deque[_EngineTask[Any]] = collections.deque()
         self._wake = threading.Event()
         self._engine_lock = threading.RLock()
         self._ticks = 0
@@ -94,11 +94,11 @@ class EngineService:
                 Describe: self._describe,
                 Status: lambda _: self._status(),
                 Subscribe: self._subscribe,
-                Counters: lambda _: {**self._generation.counters(), "label": self._status()["label"]},
+                ReadCounters: lambda _: {**self._generation.counters(), "label": self._status()["label"]},
                 Generate: self._generate,
                 CallWorkers: self._relay,
                 CommitTurn: self._commit_turn,
-                Settle: self._settle,
+                EndSync: self._end_sync,
                 Sleep: lambda request: self.sleep(request.level),
                 WakeUp: lambda _: self.wake_up(),
             }
@@ -159,13 +159,13 @@ class EngineService:
     def _generate(self, request: Generate) -> object:
         """A subscriber is answered later. Another client's thread waits here."""
         reply = rpc.current_reply()
-        batch = Batch(request, reply if reply is not None and reply.number is not None else Future())
-        batch.future.add_done_callback(
-            lambda done: self._generation.withdrawn.append(batch) if done.cancelled() else None
+        queued = QueuedRequest(request, reply if reply is not None and reply.number is not None else Future())
+        queued.future.add_done_callback(
+            lambda done: self._generation.withdrawn.append(queued) if done.cancelled() else None
         )
-        self._generation.waiting.append(batch)
+        self._generation.waiting.append(queued)
         self._wake.set()
-        return rpc.LATER if batch.future is reply else self._await(batch.future, patient=False)
+        return rpc.LATER if queued.future is reply else self._await(queued.future, patient=False)
 
     def _relay(self, request: CallWorkers) -> list[Json]:
         # Until it has connected, a worker has no link that would tell the trainer of a freeze.
@@ -175,7 +175,7 @@ class EngineService:
     def _commit_turn(self, request: CommitTurn) -> tuple[str, float]:
         """Pause, have the workers load, drop the caches, take the new label and resume."""
         in_flight = request.in_flight
-        if Label.parse(request.turn.label).adapter != self._label.adapter and in_flight != "abort":
+        if ServingState.parse(request.turn.label).adapter != self._label.adapter and in_flight != "abort":
             in_flight = "wait"  # A running request cannot gain or lose an adapter.
         drain = (
             {"wait": math.inf, "abort": 0.0, "keep": 0.0}[in_flight]
@@ -189,7 +189,7 @@ class EngineService:
             self._subscribers.tell(wait=True)
         return str(self._label), time.monotonic() - (asked if drain else began)
 
-    def _settle(self, _: Settle) -> None:
+    def _end_sync(self, _: EndSync) -> None:
         self._unsettled = False
         self._subscribers.tell(wait=True)
 
@@ -221,7 +221,7 @@ class EngineService:
         def guarded(*args: object, **kwargs: object) -> T:
             # What waits goes first, or a busy owner would starve it.
             if self._owner != threading.get_ident():
-                waiting: list[_Task[Any] | Batch] = [*self._tasks, *self._generation.waiting]
+                waiting: list[_EngineTask[Any] | QueuedRequest] = [*self._tasks, *self._generation.waiting]
                 concurrent.futures.wait([work.future for work in waiting], _OWNER_SECONDS)
             with self._engine_lock, self._counting_steps():
                 check_serving(self._label)
@@ -250,7 +250,7 @@ class EngineService:
             self._owner = outer
 
     def _run(self, function: Callable[[], T], drain: float = 0.0, patient: bool = True) -> T:
-        task = _Task(function, time.monotonic() + drain)
+        task = _EngineTask(function, time.monotonic() + drain)
         self._tasks.append(task)
         return self._await(task.future, patient)
 
@@ -303,7 +303,7 @@ class EngineService:
             if task.future.set_running_or_notify_cancel():
                 self._in_task = True
                 self._subscribers.tell()
-                settle(task.future, task.function)
+                run_into(task.future, task.function)
                 self._in_task = False
                 self._subscribers.tell()
             # Between two tasks too, or back-to-back syncs would starve requests.

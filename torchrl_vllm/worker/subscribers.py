@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 
 from ..errors import EngineDiedError
-from ..net.link import Link, Reply
+from ..net.link import Link, PendingAnswer
 from ..net.messages import Json
 
 _LOAD_SECONDS = 0.1
@@ -20,11 +20,11 @@ _FLUSH_SECONDS = 0.5  # For all of them together: a frozen client must not hold 
 class Subscribers:
     def __init__(self, status: Callable[[], Json], loads: Callable[[], Counter[Link | None]]) -> None:
         self._status, self._loads = status, loads
-        self._told: dict[Reply, Json] = {}
+        self._told: dict[PendingAnswer, Json] = {}
         self._due = 0.0
         self._lock = threading.Lock()  # So that an older status never follows a newer one.
 
-    def add(self, reply: Reply) -> None:
+    def add(self, reply: PendingAnswer) -> None:
         self._status()  # Raises if the engine has died.
         with self._lock:
             self._told[reply] = {}

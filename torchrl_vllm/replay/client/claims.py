@@ -14,7 +14,7 @@ from ...errors import ReplayError
 from ...net.threads import background, spawn
 from .. import protocol
 from ..protocol import ClaimTerms
-from .caller import GRACE_SECONDS, Caller
+from .calls import GRACE_SECONDS, NodeCalls
 
 logger = logging.getLogger("torchrl_vllm")
 _OWED_SECONDS = 3600.0
@@ -34,13 +34,13 @@ class Claim:
 
     def __init__(self, trainer: int, step: int, expiry: float | None, may_owe: bool) -> None:
         self._trainer, self._step, self._expiry, self._may_owe = trainer, step, expiry, may_owe
-        self._parts: dict[int, Caller] = {}
+        self._parts: dict[int, NodeCalls] = {}
         self._began: float | None = None
-        self._owed: dict[int, tuple[Caller, bool]] = {}
+        self._owed: dict[int, tuple[NodeCalls, bool]] = {}
         self._ended, self._abandoned = threading.Event(), threading.Event()
         self.thread = spawn(self._keep, name="claim")
 
-    def terms_for(self, node: Caller) -> ClaimTerms:
+    def terms_for(self, node: NodeCalls) -> ClaimTerms:
         id = secrets.randbits(62) + 1
         self._parts[id] = node
         return ClaimTerms(id, self._trainer, self._step, self._expiry)
@@ -62,7 +62,7 @@ class Claim:
 
     def _pay(self) -> None:
         for id, (node, used) in list(self._owed.items()):
-            if _tell(node, "settle", {"claim": id, "used": used}):
+            if _tell(node, "end_claim", {"claim": id, "used": used}):
                 self._owed.pop(id, None)
 
     def begin(self) -> None:
@@ -78,14 +78,14 @@ class Claim:
     def give_back(self) -> None:
         while self._parts:
             id, node = self._parts.popitem()
-            if not _tell(node, "settle", {"claim": id, "used": False}):
+            if not _tell(node, "end_claim", {"claim": id, "used": False}):
                 self._owed[id] = node, False
 
     def acknowledge(self) -> None:
         expired = []
         for id, node in list(self._parts.items()):
             try:
-                if not node.call("settle", claim=id, used=True):
+                if not node.call("end_claim", claim=id, used=True):
                     expired.append(node.where)
             except ReplayError:
                 if not self._may_owe:
@@ -117,7 +117,7 @@ class Claim:
         self.thread.join(2 * GRACE_SECONDS * len(self._owed))
 
 
-def _tell(node: Caller, method: str, arguments: dict[str, object]) -> bool:
+def _tell(node: NodeCalls, method: str, arguments: dict[str, object]) -> bool:
     """One try. Returns whether the node has answered."""
     with contextlib.suppress(ConnectionError, PermissionError, ReplayError):
         with contextlib.suppress(ValueError):  # It does not consume its rows.

@@ -25,9 +25,9 @@ from ..rows.batch import Batch, Path, from_mapping, name_of, take_apart
 from ..rows.layouts import Layout
 from ..rows.values import NON_TENSORS
 from . import advantage
-from .backend import Backend, Drawn
+from .access import Drawn, NodeAccess
 from .claims import Claim, trainer_id
-from .connection import Connection
+from .node_client import NodeClient
 
 trees.install()
 
@@ -39,7 +39,7 @@ _Built = tuple[Any, dict[Any, torch.Tensor]]  # What the user gets, and the samp
 _Prepared = tuple[Drawn, _Shape, _Built, Claim | None]
 
 
-class _Rows(LazyMemmapStorage):
+class _RemoteStorage(LazyMemmapStorage):
     """The buffer's mapped files as a TorchRL storage. Reading copies, so a row never changes afterwards."""
 
     def __init__(self, buffer: BufferInterface) -> None:
@@ -75,7 +75,7 @@ class BufferInterface(TensorDictReplayBuffer):
     _is_node = False
 
     def __init__(
-        self, connection: Backend, batch_size: int | None, prefetch: int, shard: Any, **options: Any
+        self, connection: NodeAccess, batch_size: int | None, prefetch: int, shard: Any, **options: Any
     ) -> None:
         if prefetch and batch_size is None:
             raise ValueError("prefetch needs a batch_size.")
@@ -91,7 +91,7 @@ class BufferInterface(TensorDictReplayBuffer):
         self._half_written: dict[bytes, np.ndarray] = {}
         self._collate = options.pop("collate_fn", None)
         writer = TensorDictRoundRobinWriter(**UNSHARED)
-        super().__init__(storage=_Rows(self), writer=writer, batch_size=batch_size, **options)
+        super().__init__(storage=_RemoteStorage(self), writer=writer, batch_size=batch_size, **options)
         self.shared = True  # Other processes reach the same rows; collectors need not move anything.
 
     def share(self, shared: bool = True) -> Self:
@@ -384,7 +384,7 @@ class BufferInterface(TensorDictReplayBuffer):
 
     def _new_claim(self, trainer: int = 0, step: int = 0, expiry: float | None = None) -> Claim:
         claim = Claim(
-            trainer, step, expiry, may_owe=not trainer and not isinstance(self._connection, Connection)
+            trainer, step, expiry, may_owe=not trainer and not isinstance(self._connection, NodeClient)
         )
         self._claims.add(claim)
         return claim
@@ -438,7 +438,7 @@ class BufferInterface(TensorDictReplayBuffer):
     def _draw(self, query: Query, timeout: float | None, shape: _Shape, ahead: bool = False) -> _Prepared:
         """Rows that may have to go back are only claimed: a consuming node gives a drawn row's place to the next."""
         backend, claim, drawn = self._connection, None, None
-        if (ahead or not isinstance(backend, Connection)) and backend.greeting(timeout)["most_draws"]:
+        if (ahead or not isinstance(backend, NodeClient)) and backend.greeting(timeout)["most_draws"]:
             claim = self._new_claim()
         try:
             drawn = backend.draw(query, timeout, claim)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import transports
-from .connection import Connection
 from .interface import BufferInterface
-from .spread import Spread
+from .node_client import NodeClient
+from .sharded import ShardedClient
 
 
 class RemoteReplayBuffer(BufferInterface):
@@ -47,10 +47,10 @@ class RemoteReplayBuffer(BufferInterface):
         self.address = address
         self._options = {"prefetch": prefetch, "shard": shard, "direct": direct, "timeout": timeout}
         addresses = list(address) if isinstance(address, list | tuple) else [address]
-        nodes = [Connection(transports.connect(each, timeout), timeout, direct) for each in addresses]
+        nodes = [NodeClient(transports.connect(each, timeout), timeout, direct) for each in addresses]
         if not nodes or len({node.where for node in nodes}) < len(nodes):
             raise ValueError("Give at least one address, and each only once.")
-        connection = nodes[0] if len(nodes) == 1 else Spread(nodes, timeout)
+        connection = nodes[0] if len(nodes) == 1 else ShardedClient(nodes, timeout)
         super().__init__(connection, batch_size, prefetch or 0, shard, transform=transform)
 
     @property

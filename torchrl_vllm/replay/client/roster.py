@@ -14,8 +14,8 @@ from typing import Any
 from ...errors import ReplayError
 from ...net.threads import background
 from ..rows.batch import Batch
-from .caller import GRACE_SECONDS, NoAnswerError
-from .connection import Connection
+from .calls import GRACE_SECONDS, NoAnswerError
+from .node_client import NodeClient
 
 logger = logging.getLogger("torchrl_vllm")
 Answers = dict[int, Any]
@@ -32,7 +32,7 @@ class Roster:
         unheard: For each node, the step of each trainer that it has yet to hear acknowledged.
     """
 
-    def __init__(self, nodes: list[Connection], timeout: float) -> None:
+    def __init__(self, nodes: list[NodeClient], timeout: float) -> None:
         self.nodes, self._timeout = nodes, timeout
         self.unheard: list[dict[int, int]] = [{} for _ in nodes]
         self._silent: dict[int, Future[Any]] = {}
@@ -56,7 +56,7 @@ class Roster:
             node.greeting()
         return answer
 
-    def _call(self, node: Connection, method: str, arguments: dict[str, Any]) -> Any:
+    def _call(self, node: NodeClient, method: str, arguments: dict[str, Any]) -> Any:
         try:
             return node.transport.call(method, self._timeout, **arguments)
         except ConnectionError:  # Perhaps only a connection to its last run.
@@ -86,7 +86,7 @@ class Roster:
         self._check_alike([self.nodes[number] for number in answers])
         return answers
 
-    def _check_alike(self, nodes: list[Connection]) -> None:
+    def _check_alike(self, nodes: list[NodeClient]) -> None:
         for one, other in itertools.pairwise(nodes):
             for name in _SHARED_SETTINGS:
                 if one.node[name] != other.node[name]:

@@ -22,7 +22,7 @@ _rpc_node: dict[str, Methods] = {}
 _SMALL_BYTES = 1 << 16
 
 
-class Transport(Protocol):
+class NodeTransport(Protocol):
     """A call raises ConnectionError if it gets no answer; the node may or may not have carried it out."""
 
     where: str
@@ -117,7 +117,7 @@ def _unframe(framed: Framed) -> Message:
     return frames.decode(head[frames.PREFIX.size :], torch.cat(parts) if parts else frames.NO_BYTES)
 
 
-class _Probe:
+class _WorkerLives:
     """Whether a worker lives. A call to a dead one fails at once, and to a stopped one after its ``patience``."""
 
     def __init__(self, worker: str, patience: float) -> None:
@@ -137,7 +137,7 @@ def _answer(method: str, arguments: Framed, caller: tuple[str, float] | None = N
     try:
         if not _rpc_node:
             raise ConnectionError("that worker has not called serve_rpc()")
-        with rpc.called_by(_Probe(*caller)) if caller else contextlib.nullcontext():
+        with rpc.called_by(_WorkerLives(*caller)) if caller else contextlib.nullcontext():
             return _frame({"result": _rpc_node["methods"][method](**_unframe(arguments))})
     except Exception as error:
         return _frame({"error": errors.to_message(error)})
@@ -158,7 +158,7 @@ def stop_rpc(methods: Methods) -> None:
             del _rpc_node["methods"]
 
 
-def connect(address: object, timeout: float) -> Transport:
+def connect(address: object, timeout: float) -> NodeTransport:
     if not isinstance(address, str) or not address.startswith(("rpc://", "tcp://")):
         raise ValueError(f"{address!r} is neither what serve() returned nor rpc://<worker name>.")
     return (

@@ -21,8 +21,8 @@ from ...net import rpc
 from ...net.channel import LOOPBACK, MAX_MESSAGE_BYTES, Address
 from ...net.threads import background
 from ..client import transports
-from ..client.connection import Connection
 from ..client.interface import BufferInterface
+from ..client.node_client import NodeClient
 from ..client.remote import RemoteReplayBuffer, rebuild
 from ..storage import directory
 from . import dumps, on_ray, service
@@ -120,7 +120,7 @@ class ReplayBufferNode(BufferInterface):
             if not self._temporary:
                 stack.callback(core.flush)
             local: service.Methods = {}  # They need the transform, which TorchRL's constructor makes.
-            connection = Connection(transports.InProcess(local), timeout, direct=False)
+            connection = NodeClient(transports.InProcess(local), timeout, direct=False)
             path = core.settings.priority_key
             buffer_kwargs["priority_key"] = path[0] if len(path) == 1 else path
             local["hello"] = core.hello

@@ -21,10 +21,10 @@ from ..rows.schema import Schema
 from ..storage.contents import DROPPED, LOST, OVERWRITTEN, SAMPLES, STEPS, WRITES
 from ..storage.lease_file import boot_id
 from ..storage.ledger import Ledger
+from .claim_table import ClaimTable
 from .leases import Leases
 from .sealer import Sealer
 from .settings import Settings
-from .stock import Stock
 from .table import Table
 
 logger = logging.getLogger("torchrl_vllm")
@@ -67,7 +67,7 @@ class Core:
             try:
                 with self.locked():
                     now = time.monotonic()
-                    if self.table.stock is not None and self.table.stock.expire(
+                    if self.table.claims is not None and self.table.claims.expire(
                         min(now - last, 4 * _TICK_SECONDS)
                     ):
                         self.changed.notify_all()
@@ -93,7 +93,7 @@ class Core:
     def _check_open(self) -> None:
         if self._closed.is_set():
             raise ConnectionError("the node was closed")
-        if self.table.stock is not None and self.table.stock.expire():
+        if self.table.claims is not None and self.table.claims.expire():
             self.changed.notify_all()
 
     def until(self, attempt: Callable[[], T], wait: float) -> T:
@@ -157,7 +157,7 @@ class Core:
                 "dropped_count": state[DROPPED],
                 "overwritten_count": state[OVERWRITTEN],
                 "lost_count": state[LOST],
-                **({"claimed": 0, "held": 0} if table.stock is None else table.stock.counts()),
+                **({"claimed": 0, "held": 0} if table.claims is None else table.claims.counts()),
             }
 
     def lease(self) -> tuple[int, int] | None:
@@ -190,33 +190,33 @@ class Core:
     # Claims
 
     @property
-    def stock(self) -> Stock:
-        if self.table.stock is None:
+    def claims(self) -> ClaimTable:
+        if self.table.claims is None:
             raise ValueError("This node does not consume its rows. Make it with consume_after_n_samples=1.")
-        return self.table.stock
+        return self.table.claims
 
     def renew(self, claim: int, expiry: float | None) -> None:
         with self.locked():
-            self.stock.renew(claim, expiry, rpc.presence())
+            self.claims.renew(claim, expiry, rpc.presence())
 
-    def settle(self, claim: int, used: bool) -> bool:
+    def end_claim(self, claim: int, used: bool) -> bool:
         with self.locked():
             self.changed.notify_all()
-            return self.stock.settle(claim, used)
+            return self.claims.end_claim(claim, used)
 
     def acknowledge(self, trainer: int, step: int) -> None:
         with self.locked():
-            self.stock.acknowledge(trainer, step)
+            self.claims.acknowledge(trainer, step)
             self.changed.notify_all()
 
     def check_rewind(self, trainer: int, step: int) -> None:
         with self.locked():
-            self.stock.check_rewind(trainer, step)
+            self.claims.check_rewind(trainer, step)
 
     def rewind(self, trainer: int, step: int) -> None:
         with self.locked():
-            self.stock.acknowledge(trainer, step)
-            self.stock.rewind(trainer, step)
+            self.claims.acknowledge(trainer, step)
+            self.claims.rewind(trainer, step)
             self.changed.notify_all()
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ..storage.lease_file import MAX_LEASES, LeaseFile
-from ..storage.space import Reservation, Space
+from ..storage.space import FreeSpace, Reservation
 
 IDLE_SECONDS = 10.0
 _FEW_CLIENTS = 8
@@ -28,12 +28,12 @@ class Lease:
     reservation: Reservation | None = None
     pinned: np.ndarray | None = None
 
-    def unpin(self, space: Space) -> None:
+    def unpin(self, space: FreeSpace) -> None:
         if self.pinned is not None:
             space.unpin(self.pinned)
             self.pinned = None
 
-    def cancel(self, space: Space) -> None:
+    def cancel(self, space: FreeSpace) -> None:
         if self.reservation is not None:
             space.cancel(self.reservation)
             self.reservation = None
@@ -63,7 +63,7 @@ class Leases:
                 time.sleep(0.01)
         return False
 
-    def open(self, space: Space) -> tuple[int, int] | None:
+    def open(self, space: FreeSpace) -> tuple[int, int] | None:
         """None if all are taken, or cannot be locked. The client's rows then travel in messages."""
         if (now := time.monotonic()) - self._swept > 1:
             self._sweep(now, space)
@@ -77,7 +77,7 @@ class Leases:
                         return index, token
         return None
 
-    def use(self, token: int, space: Space) -> Lease | None:
+    def use(self, token: int, space: FreeSpace) -> Lease | None:
         """The lease, if it still holds. Its client is done with what it was reading."""
         now = time.monotonic()
         lease = self._leases.get(token)
@@ -90,7 +90,7 @@ class Leases:
             self._sweep(now, space)
         return lease
 
-    def _sweep(self, now: float, space: Space) -> None:
+    def _sweep(self, now: float, space: FreeSpace) -> None:
         self._swept = now
         for token, lease in list(self._leases.items()):
             if now - lease.used > IDLE_SECONDS:

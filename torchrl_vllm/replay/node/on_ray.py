@@ -17,7 +17,7 @@ from ..client.remote import RemoteReplayBuffer
 from ..storage.directory import InUseError
 
 
-class _Owner(RemoteReplayBuffer):
+class _OwningClient(RemoteReplayBuffer):
     """Its pickles are plain clients."""
 
     nodes: contextlib.ExitStack
@@ -54,7 +54,7 @@ def start(count: int, capacity: int, timeout: float, options: dict[str, Any]) ->
             addresses = [started.result() for started in starting]  # Each has its own deadline.
         except ChildError as error:
             raise ReplayError(f"A replay node did not start: {error}") from None
-        buffer = _Owner(addresses, options.get("batch_size"), timeout=options.get("timeout", 60.0))
+        buffer = _OwningClient(addresses, options.get("batch_size"), timeout=options.get("timeout", 60.0))
         buffer.nodes = stack.pop_all()
     return buffer
 

@@ -29,11 +29,11 @@ class Queue(NamedTuple):
 def line_up(table: Table, query: Query) -> Queue:
     """Enough to fill the batch, if there are so many. On a consuming node this also drops what is stale."""
     catalog = table.catalog
-    if table.stock is None:
+    if table.claims is None:
         selection = catalog.select(query.min_version, query.shard)
     else:  # Consuming gives every client different rows by itself.
         if query.min_version is not None and len(stale := catalog.stale(query.min_version)):
-            table.stock.drop(stale)
+            table.claims.drop(stale)
         selection = catalog.drawable.select()
     if query.seed is None and not query.oldest:
         query = query._replace(seed=table.selector.seed())

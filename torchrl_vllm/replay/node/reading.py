@@ -16,7 +16,7 @@ from . import picker
 from .core import Core, copying
 
 _INDEX_BYTES = 22  # A row's slot and serial, as text in a reply.
-Drawn = tuple[np.ndarray, dict[str, Any]]
+_Chosen = tuple[np.ndarray, dict[str, Any]]
 
 
 class Reading:
@@ -37,7 +37,7 @@ class Reading:
             raise ValueError(
                 f"Groups have {size} rows, so a batch cannot have {query.rows}. Ask for a multiple."
             )
-        return table.stock is not None or size is not None or query.oldest or query.max_tokens is not None
+        return table.claims is not None or size is not None or query.oldest or query.max_tokens is not None
 
     def _limited(self) -> bool:
         return not self._core.settings.limit.may_sample(*self._core.flow())
@@ -66,11 +66,11 @@ class Reading:
                 "groups": as_text(np.stack([queue.rows, queue.tokens, queue.written])),
             }
 
-    def _draw(self, query: Query, token: int | None, limit: int | None) -> Drawn | None:
+    def _draw(self, query: Query, token: int | None, limit: int | None) -> _Chosen | None:
         table, picks = self._table, self._picks(query)
         if self._limited():
             return None
-        drawn: Drawn | None = None
+        drawn: _Chosen | None = None
         if table.length and picks:
             queue = picker.line_up(table, query)
             try:
@@ -101,8 +101,8 @@ class Reading:
         core, table, asked = self._core, self._table, Query(*query)
         terms = None if claim is None else ClaimTerms(*claim)
 
-        def draw() -> Drawn | None:
-            if terms is not None and (slots := core.stock.renew(terms.id, None, rpc.presence())) is not None:
+        def draw() -> _Chosen | None:
+            if terms is not None and (slots := core.claims.renew(terms.id, None, rpc.presence())) is not None:
                 return slots, {}
             if drawn := self._draw(asked, token, limit):
                 self._count(drawn[0], terms, token, limit)
@@ -117,7 +117,7 @@ class Reading:
                 return {"retry": why, "limited": limited}
             slots, info = drawn
             ran_out = (
-                table.selector.sampler.ran_out if table.stock is None else not len(table.catalog.drawable)
+                table.selector.sampler.ran_out if table.claims is None else not len(table.catalog.drawable)
             )
             notes = [[key, value] for key, value in info.items() if isinstance(value, torch.Tensor)]
             reply: Reply = {"info": notes, "ran_out": bool(ran_out)}
@@ -133,21 +133,21 @@ class Reading:
         self, slots: np.ndarray, terms: ClaimTerms | None, token: int | None, limit: int | None
     ) -> None:
         """The draw stands, unless its batch cannot be delivered."""
-        stock = self._table.stock
+        claims = self._table.claims
         try:
             self._check_fits(len(slots), slots, token, limit)
-            if stock is not None and rpc.caller_left():
+            if claims is not None and rpc.caller_left():
                 raise ConnectionError("the client has left")
         except BaseException:
             self._table.selector.give_back(slots)
             raise
-        if stock is None:
+        if claims is None:
             self._core.ledger.state[SAMPLES] += len(slots)
         elif terms is None:
-            stock.draw(slots)
+            claims.draw(slots)
         else:
-            stock.claim(slots, terms, rpc.presence())
-        if stock is not None or self._core.settings.limit.samples_per_insert:
+            claims.claim(slots, terms, rpc.presence())
+        if claims is not None or self._core.settings.limit.samples_per_insert:
             self._core.changed.notify_all()
 
     def give_back(self, slots: str, serials: str) -> None:
@@ -155,11 +155,11 @@ class Reading:
         table, state, index = self._table, self._core.ledger.state, indices(slots)
         with self._core.locked():
             present = index[table.present(index, serials)]
-            if table.stock is None:
+            if table.claims is None:
                 state[SAMPLES] = max(0, state[SAMPLES] - len(index))
                 table.selector.give_back(present)
             else:
-                table.stock.draw(present, -1)
+                table.claims.draw(present, -1)
             self._core.changed.notify_all()
 
     def read(self, index: object, token: int | None, limit: int | None = None) -> Reply:

@@ -40,7 +40,7 @@ class Selector:
         self.sampler, self.writer = self._buffer.sampler, self._buffer.writer
         self.prioritized = isinstance(self.sampler, PrioritizedSampler)
         self.consuming = isinstance(self.sampler, ConsumingSampler)
-        # A consuming node's stock chooses for it, so it keeps nothing in its sampler.
+        # A consuming node's claim table chooses for it, so it keeps nothing in its sampler.
         self.uniform = type(self.sampler) is RandomSampler or self.consuming
         self.most_draws: float = self.sampler.max_sample_count if self.consuming else math.inf
         self.overwrites_oldest = type(self.writer) is TensorDictRoundRobinWriter

@@ -43,7 +43,7 @@ def _core_methods(core: Core) -> Methods:
             core.generations,
             core.empty,
         ),
-        *(core.renew, core.settle, core.acknowledge, core.check_rewind, core.rewind),
+        *(core.renew, core.end_claim, core.acknowledge, core.check_rewind, core.rewind),
         *(writing.reserve, writing.commit, writing.write, writing.patch),
         *(reading.offer, reading.sample, reading.give_back, reading.read),
     )

@@ -31,14 +31,14 @@ from ..storage.contents import (
 )
 from ..storage.files import CELL_WORDS, MARKS, PRIORITY, SERIAL, WRITTEN, RowFiles, as_marks
 from ..storage.ledger import Ledger
-from ..storage.space import Reservation, Space
+from ..storage.space import FreeSpace, Reservation
 from .catalog import Catalog
+from .claim_table import ClaimTable
 from .groups import Labels
 from .index import Selection
 from .sealer import Sealer
 from .selector import Selector
 from .settings import Settings
-from .stock import Stock
 from .view import View
 
 
@@ -47,11 +47,11 @@ class Table:
 
     Attributes:
         schema: None until the first write. ``files`` and ``space`` exist from then on.
-        stock: None unless the node consumes its rows.
+        claims: None unless the node consumes its rows.
     """
 
     files: RowFiles
-    space: Space
+    space: FreeSpace
 
     def __init__(self, ledger: Ledger, settings: Settings, sealer: Sealer, clean_start: bool) -> None:
         self._ledger, self._state, self._cells = ledger, ledger.state, ledger.slots[:, CELL]
@@ -60,8 +60,8 @@ class Table:
         self.schema: Schema | None = None
         self.selector = Selector(View(self._cells), settings.selector)
         self.catalog = Catalog(ledger, settings, self.selector)
-        self.stock = (
-            Stock(ledger, self.catalog, self.selector.most_draws) if self.selector.consuming else None
+        self.claims = (
+            ClaimTable(ledger, self.catalog, self.selector.most_draws) if self.selector.consuming else None
         )
         if settings.group_key is not None and not self.selector.uniform:
             raise TypeError(
@@ -82,7 +82,7 @@ class Table:
             if self._ledger.meta.get("schema") is None:
                 self._ledger.save_schema(schema)
             self.files = self.catalog.files = self._sealer.files = files
-            self.space = Space(files, self.capacity, self._live, reuse=self._clean_start)
+            self.space = FreeSpace(files, self.capacity, self._live, reuse=self._clean_start)
             self.selector.view.attach_files(files)
             self._restore_selector()
             self._load_catalog(self.settings.groups_as(self._ledger.meta.get("options", {})))
@@ -101,8 +101,8 @@ class Table:
     def _note(self, slots: np.ndarray) -> None:
         """These rows are new, or were patched."""
         broken = self.catalog.note_values(slots, self.length)
-        if self.stock is not None:
-            self.stock.give_up(broken)
+        if self.claims is not None:
+            self.claims.give_up(broken)
 
     def contents(self) -> Contents:
         slots, files = self._ledger.slots[: self.length].copy(), self.files if self.schema else None
@@ -209,12 +209,12 @@ class Table:
         self.files.cells.words[place.cells, WRITTEN] = words[:, WRITTEN]
         self.selector.empty()
         _, _, targets, entries = self._place(place.cells, counters, None)
-        kept = slice(GROUP if grouped else DRAWS, DRAWS if self.stock is None else None)
+        kept = slice(GROUP if grouped else DRAWS, DRAWS if self.claims is None else None)
         entries[:, kept] = uses[place.cells.searchsorted(entries[:, CELL]), kept]
         counters[SAMPLES] = int(entries[:, DRAWS].sum())
         self._ledger.commit(targets, entries, counters)
-        if self.stock is not None:
-            self.stock.find_claims()
+        if self.claims is not None:
+            self.claims.find_claims()
         self._load_catalog(grouped)
         self._release(np.concatenate([old, np.setdiff1d(place.cells, entries[:, CELL])]))
 
@@ -225,7 +225,7 @@ class Table:
         try:
             self._ledger.prepare(len(cells))
             labels = self.catalog.labels(cells)
-            if self.stock is not None and counters[LENGTH]:
+            if self.claims is not None and counters[LENGTH]:
                 slots = self._place_in_stock(len(cells), counters)
             else:
                 slots, counters[CURSOR] = self.selector.place(cells, counters[CURSOR])
@@ -311,9 +311,9 @@ class Table:
         self._state[LOST] *= keep_write_count
         self.selector.empty()
         self.catalog.clear()
-        if self.stock is not None:
-            self.stock.find_claims()
-            self.stock.forget_steps()
+        if self.claims is not None:
+            self.claims.find_claims()
+            self.claims.forget_steps()
         if self.schema is not None:
             self._release(old)
 

@@ -92,8 +92,8 @@ class Writing:
 
     def _gate(self, ticket: list[int], rows: int, wait: float) -> Reply | None:
         """The reply to a write that must not be inserted now: a repeat, or one that has to wait."""
-        core, stock, drop_oldest = self._core, self._table.stock, self._core.settings.drop_oldest
-        if stock is not None and not drop_oldest and rows > self._table.capacity:
+        core, claims, drop_oldest = self._core, self._table.claims, self._core.settings.drop_oldest
+        if claims is not None and not drop_oldest and rows > self._table.capacity:
             raise ValueError(
                 f"{rows} rows do not fit a consuming node with a capacity of {self._table.capacity}. Write fewer."
             )
@@ -101,12 +101,12 @@ class Writing:
         def obstacle() -> str | None:
             if core.ledger.already_written(*ticket):
                 return None
-            if stock is not None and not drop_oldest and rows > stock.room(False):
-                stock.unblock(rows, time.monotonic() < core.starved)
-            if stock is not None and min(rows, self._table.capacity) > stock.room(drop_oldest):
+            if claims is not None and not drop_oldest and rows > claims.room(False):
+                claims.unblock(rows, time.monotonic() < core.starved)
+            if claims is not None and min(rows, self._table.capacity) > claims.room(drop_oldest):
                 return (
                     "the node is full, with {length} rows that nobody has read, {claimed} that are claimed and {held} "
-                    "that await acknowledge(). Raise the capacity".format(**stock.counts())
+                    "that await acknowledge(). Raise the capacity".format(**claims.counts())
                     + ("" if drop_oldest else ", or make the node with drop_oldest=True")
                 )
             # A trainer that waits for rows lifts the limit, or neither side could ever go on.

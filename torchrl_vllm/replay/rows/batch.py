@@ -53,7 +53,7 @@ def holds(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.to(dtype).to(tensor.dtype).equal(tensor)
 
 
-class Group(NamedTuple):
+class Nested(NamedTuple):
     """A nested TensorDict or tensorclass, and its batch dimensions within a row."""
 
     kind: str | None
@@ -134,7 +134,7 @@ def join_columns(columns: Sequence[Column], has: np.ndarray) -> Column:
 class Batch(NamedTuple):
     rows: int
     columns: dict[Path, Column]
-    groups: dict[Path, Group]
+    groups: dict[Path, Nested]
     """Children stand after their parents."""
     ragged: bool
     """Whether it is the kind of batch whose rows may differ: a lazy stack, or one with jagged tensors."""
@@ -177,7 +177,7 @@ class _NeedsRows(Exception):
 
 
 def take_apart(data: TensorDictBase) -> Batch:
-    groups: dict[Path, Group] = {}
+    groups: dict[Path, Nested] = {}
     count = data.batch_size[0]
     if not isinstance(data, LazyStackedTensorDict):
         try:
@@ -233,7 +233,7 @@ def _column(value: Any) -> Column:
 
 
 def _transpose(
-    rows: Sequence[object], path: Path, columns: dict[Path, Column], groups: dict[Path, Group]
+    rows: Sequence[object], path: Path, columns: dict[Path, Column], groups: dict[Path, Nested]
 ) -> None:
     """What :func:`_walk` finds in plain rows with the same keys, without any Python for each row."""
     if set(map(type, rows)) != {TensorDict} or any(map(_BATCH_SIZE, rows)):
@@ -241,7 +241,7 @@ def _transpose(
     entries = list(map(_ENTRIES, rows))
     if len(set(map(tuple, entries))) > 1:
         raise _NeedsRows
-    groups[path] = Group(None, ())
+    groups[path] = Nested(None, ())
     for key in entries[0]:
         if not path and key in RESERVED:
             continue
@@ -253,7 +253,7 @@ def _transpose(
 
 
 def _walk(
-    group: Any, path: Path, leaves: dict[Path, Any], groups: dict[Path, Group], batch_dims: int
+    group: Any, path: Path, leaves: dict[Path, Any], groups: dict[Path, Nested], batch_dims: int
 ) -> None:
     tensorclass = type(group) is not TensorDict and is_tensorclass(group)
     td = group._tensordict if tensorclass else group
@@ -264,7 +264,7 @@ def _walk(
         leaves[path] = group  # A history, or a whole trajectory: it has a length of its own.
         return
     if path not in groups:
-        groups[path] = Group(class_name(group) if tensorclass else None, dims)
+        groups[path] = Nested(class_name(group) if tensorclass else None, dims)
     for key, value in td._tensordict.items() if type(td) is TensorDict else td.items():
         if not path and key in RESERVED:
             continue

@@ -10,7 +10,7 @@ from tensordict import LazyStackedTensorDict, NonTensorData, TensorDictBase
 from torch.nested._internal.nested_tensor import NestedTensor
 
 from . import spans, texts
-from .batch import Batch, Column, Group, Path, bytes_of
+from .batch import Batch, Column, Nested, Path, bytes_of
 from .values import as_class, make_td
 
 Layout = Literal["jagged", "padded"] | None
@@ -26,7 +26,7 @@ def assemble(batch: Batch, layout: Layout, extras: dict[Path, torch.Tensor]) -> 
             path: value.view(-1, *[1] * len(dims), *value.shape[1:]).expand(-1, *dims, *value.shape[1:])
             for path, value in extras.items()
         }
-    parents = {path[:depth]: Group(None, dims) for path in extras for depth in range(1, len(path))}
+    parents = {path[:depth]: Nested(None, dims) for path in extras for depth in range(1, len(path))}
     columns = batch.columns | {path: Column(value) for path, value in extras.items()}
     batch = batch._replace(columns=columns, groups=batch.groups | parents | batch.groups)
     if layout is None and (batch.ragged or any(column.has is not None for column in batch.columns.values())):

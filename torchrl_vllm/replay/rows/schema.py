@@ -13,7 +13,7 @@ import torch
 from tensordict import LazyStackedTensorDict, is_tensorclass
 
 from ...net.frames import parse_dtype
-from .batch import RESERVED, Batch, Column, Group, Path, common_dtype, name_of
+from .batch import RESERVED, Batch, Column, Nested, Path, common_dtype, name_of
 from .values import NON_TENSORS, class_name
 
 ANY = -1
@@ -124,7 +124,7 @@ class Schema:
     """
 
     fields: tuple[Field, ...]
-    groups: tuple[tuple[Path, Group], ...]
+    groups: tuple[tuple[Path, Nested], ...]
     outline: frozenset[Path] = frozenset()
     open: bool = False
 
@@ -198,7 +198,7 @@ class Schema:
             tuple(
                 Field(tuple(p), d and parse_dtype(d), tuple(s), *more) for p, d, s, *more in value["fields"]
             ),
-            tuple((tuple(path), Group(kind, tuple(dims))) for path, kind, dims in value["groups"]),
+            tuple((tuple(path), Nested(kind, tuple(dims))) for path, kind, dims in value["groups"]),
             frozenset(map(tuple, value["outline"])),
             value.get("open", False),
         )

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..rows.packing import Packed
 from ..rows.schema import MAX_OPEN_FIELDS, Field, Schema
-from .mapped import Mapped, Mode
+from .mapped import MappedFile, Mode
 
 # The words that the ``cells`` file has for each cell. PRIORITY is a float64, and WRITTEN the time in nanoseconds.
 # From MARKS on, there is a bit for each field that the row has.
@@ -43,22 +43,22 @@ def from_marks(marks: np.ndarray) -> np.ndarray:
 class RowFiles:
     def __init__(self, path_of: Callable[[str], Path], schema: Schema, capacity: int, mode: Mode) -> None:
         self._path_of, self._capacity, self._mode = path_of, capacity, mode
-        self.cells = Mapped(path_of("cells"), 8 * CELL_WORDS, mode)
-        self.heap = Mapped(path_of("heap"), 1, mode)
-        self.columns: list[Mapped] = []
+        self.cells = MappedFile(path_of("cells"), 8 * CELL_WORDS, mode)
+        self.heap = MappedFile(path_of("heap"), 1, mode)
+        self.columns: list[MappedFile] = []
         self._widening = threading.Lock()
         self.widen(schema)
 
-    def open_columns(self, schema: Schema) -> list[Mapped]:
+    def open_columns(self, schema: Schema) -> list[MappedFile]:
         """The files for the fields that a longer schema adds."""
         return [
-            Mapped(
+            MappedFile(
                 self._path_of(f"column-{number}"), width_of(schema.fields[number]), self._mode, self._capacity
             )
             for number in range(len(self.columns), len(schema.fields))
         ]
 
-    def widen(self, schema: Schema, opened: list[Mapped] | None = None) -> None:
+    def widen(self, schema: Schema, opened: list[MappedFile] | None = None) -> None:
         with self._widening:
             if len(schema.fields) > len(self.columns):
                 self.columns = self.columns + (opened or self.open_columns(schema))

@@ -16,7 +16,7 @@ from ..rows.schema import MAX_OPEN_FIELDS, Schema
 from . import contents, directory, files
 from .contents import WRITER_WORDS, WRITERS, Contents
 from .directory import Meta
-from .mapped import Mapped, failing_as
+from .mapped import MappedFile, failing_as
 
 _SERIAL, _PRIORITY, _DRAWS, _START, _SIZE = range(5)
 _CELL_WORDS = 5
@@ -40,7 +40,7 @@ def inspect(folder: Path, meta: Meta) -> Contents:
             used = int(cells.max()) + 1
             old = directory.read_words(folder, "cells", used * _CELL_WORDS).reshape(used, -1)[cells]
             schema = Schema.from_json(meta["schema"])
-            rows, sizes = _Rows(folder, schema, cells, old).read, old[:, _SIZE] + schema.column_bytes
+            rows, sizes = _Format1Rows(folder, schema, cells, old).read, old[:, _SIZE] + schema.column_bytes
             slots[:, contents.DRAWS] = old[:, _DRAWS]
             words[:, files.SERIAL] = words[:, files.WRITTEN] = old[:, _SERIAL]
             words[:, files.PRIORITY] = old[:, _PRIORITY]
@@ -77,13 +77,13 @@ def _ledger(folder: Path, capacity: int) -> tuple[np.ndarray, np.ndarray, np.nda
     return state, slots, writers.reshape(WRITERS, -1)
 
 
-class _Rows:
+class _Format1Rows:
     def __init__(self, folder: Path, schema: Schema, cells: np.ndarray, words: np.ndarray) -> None:
         self._schema, self._cells, self._spans = schema, cells, words[:, [_START, _SIZE]]
         self._stop = int(cells.max()) + 1
-        self._heap = Mapped(directory.require(folder, "heap", int(self._spans.sum(1).max())), 1, "r")
+        self._heap = MappedFile(directory.require(folder, "heap", int(self._spans.sum(1).max())), 1, "r")
         self._columns = [
-            Mapped(
+            MappedFile(
                 directory.require(folder, f"column-{number}", self._stop * field.nbytes), field.nbytes, "r"
             )
             for number, field in enumerate(field for field in schema.fields if field.fixed)

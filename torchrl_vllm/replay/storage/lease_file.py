@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from .mapped import Mapped
+from .mapped import MappedFile
 
 MAX_LEASES = 4096
 
@@ -23,7 +23,7 @@ class LeaseFile:
     """
 
     def __init__(self, folder: Path, create: bool) -> None:
-        self._file = Mapped(folder / "leases", 8, "a" if create else "r+")
+        self._file = MappedFile(folder / "leases", 8, "a" if create else "r+")
         if create:
             self._file.allocate(MAX_LEASES)
         self.tokens = self._file.words[:MAX_LEASES, 0]

@@ -17,7 +17,7 @@ from ..rows.schema import Schema
 from . import contents, directory, recovery
 from .contents import JOURNAL_HEAD, JOURNALED, SLOT_WORDS, UNFLUSHED, WRITER_WORDS, WRITERS, Contents
 from .directory import FORMAT, META, WAITING
-from .mapped import Mapped, failing_as
+from .mapped import MappedFile, failing_as
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -43,7 +43,7 @@ class Ledger:
             if found.salvaged or self.meta["format"] < FORMAT:
                 self._rewrite(found)
         sizes = contents.ledger_words(capacity)
-        self._files = {name: Mapped(self.folder / name, 8, "a") for name in sizes}
+        self._files = {name: MappedFile(self.folder / name, 8, "a") for name in sizes}
         for name, words in sizes.items():
             self._files[name].allocate(words)
         if not self.meta:

@@ -41,7 +41,7 @@ def _worth_threads(size: int) -> bool:
     return size >= _THREADED_BYTES and torch.get_num_threads() > 1
 
 
-class Mapped:
+class MappedFile:
     """A file of rows of ``width`` bytes. Only the node grows it; anyone maps what has been added.
 
     ``capacity`` is about the number of rows that it will have, where that is known.
@@ -164,7 +164,7 @@ class Mapped:
             self.array.take(rows, 0, copy.numpy().reshape(len(rows), self.width), "clip")
         return copy
 
-    def read_spans(self, heap: Mapped, rows: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
+    def read_spans(self, heap: MappedFile, rows: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
         """A copy of the bytes of ``heap`` that these rows point at, and the size of each."""
         starts, sizes = self.words.take(rows, 0).T
         heap.reach(int((starts + sizes).max(initial=0)))

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import ReplayError
-from .affinity import Affinity
 from .files import SERIAL, RowFiles
 from .gaps import Gaps
-from .mapped import Mapped
+from .mapped import MappedFile
+from .warm_cells import WarmCells
 
 
 class Reservation(NamedTuple):
@@ -23,7 +23,7 @@ class Reservation(NamedTuple):
     """Whether this same writer filled these cells a moment ago."""
 
 
-class Space:
+class FreeSpace:
     """Kept in memory only: after a restart, whatever no slot points at is free."""
 
     def __init__(self, files: RowFiles, capacity: int, live: np.ndarray, reuse: bool) -> None:
@@ -31,13 +31,13 @@ class Space:
         self._cells = int(live.max(initial=-1)) + 1 if reuse else files.cells.rows
         self._free = [np.setdiff1d(np.arange(self._cells), live)] if reuse else []
         self._pins = np.zeros(self._cells, np.int32)
-        self._affinity = Affinity()
+        self._affinity = WarmCells()
         self._limbo = np.empty(0, np.int64)
         self._limbo_spans = np.empty((0, 3), np.int64)  # Start, size, and the row's serial.
         used = files.spans(live).reshape(-1, 2)
         self._gaps = Gaps(used, 0 if reuse else files.heap.rows, files.heap.allocate)
 
-    def make_room_in(self, columns: list[Mapped]) -> None:
+    def make_room_in(self, columns: list[MappedFile]) -> None:
         """New columns get a place for every cell there is."""
         for column in columns:
             column.allocate(self._cells)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...net.messages import Json
 from .form import ANY_NAME, TAG, CallForm, Keyed, common_start, loosely
 from .literals import read_json, read_literal, typed
-from .messages import Call, check_depth
+from .messages import ToolCall, check_depth
 
 # A template in the harmony format puts the recipient before the channel. Its models do it either way.
 _HARMONY = "to=functions."
@@ -25,13 +25,13 @@ class Found(NamedTuple):
         unwritten: What the first one lacks there, and what the last one lacks, of the template's closing.
     """
 
-    calls: list[Call]
+    calls: list[ToolCall]
     end: int
     first_end: int
     unwritten: tuple[str, str]
 
 
-def checked_call(name: object, arguments: object, call_id: object = "") -> Call:
+def checked_call(name: object, arguments: object, call_id: object = "") -> ToolCall:
     """Raises ValueError for one that an agent could not run, or not send back."""
     if isinstance(arguments, str):
         arguments = json.loads(arguments or "{}")
@@ -39,7 +39,7 @@ def checked_call(name: object, arguments: object, call_id: object = "") -> Call:
         raise ValueError("A call has a name, and its arguments are a mapping.")
     check_depth(arguments, "An argument")
     json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
-    return Call(name, arguments, call_id if isinstance(call_id, str) else "")
+    return ToolCall(name, arguments, call_id if isinstance(call_id, str) else "")
 
 
 class CallReader:
@@ -85,7 +85,7 @@ class CallReader:
         lacks = closing.lstrip()[len(written) :] if written else closing
         return Found(calls, len(text), first_end, (first_lacks, lacks))
 
-    def _read_one(self, text: str, place: int, tools: list[Json]) -> tuple[Call, int]:
+    def _read_one(self, text: str, place: int, tools: list[Json]) -> tuple[ToolCall, int]:
         if self._form.object_keys is not None:
             return self._read_object(text, place, *self._form.object_keys)
         if not (head := self._head.match(text, place)):
@@ -100,7 +100,7 @@ class CallReader:
 
     def _read_object(
         self, text: str, place: int, name: str, arguments: str, call_id: str | None
-    ) -> tuple[Call, int]:
+    ) -> tuple[ToolCall, int]:
         value, place = read_json(text, place)
         assert isinstance(value, dict)
         given = [value[key] for key in (arguments, "arguments", "parameters") if key in value]

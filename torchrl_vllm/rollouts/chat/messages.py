@@ -16,7 +16,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CLIENTS_OWN = ("cache_control", "provider_specific_fields")
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: Json
     id: str = ""
@@ -145,14 +145,14 @@ def first_question(messages: list[Json]) -> str:
     return next((message["content"] for message in messages if message["role"] == "user"), "")
 
 
-def calls_of(message: Json) -> list[Call]:
+def calls_of(message: Json) -> list[ToolCall]:
     return [
-        Call(call["function"]["name"], call["function"]["arguments"], call.get("id") or "")
+        ToolCall(call["function"]["name"], call["function"]["arguments"], call.get("id") or "")
         for call in message.get("tool_calls", ())
     ]
 
 
-def assistant(text: str, reasoning: str = "", calls: Sequence[Call] = ()) -> Json:
+def assistant(text: str, reasoning: str = "", calls: Sequence[ToolCall] = ()) -> Json:
     message: Json = {"role": "assistant", "content": text}
     if reasoning:
         message["reasoning_content"] = reasoning

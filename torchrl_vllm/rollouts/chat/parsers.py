@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from ...errors import require
 from ...net.messages import Json
 from .calls import checked_call
-from .messages import Call
+from .messages import ToolCall
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-ToolParser = Callable[[str, str, list[Json]], tuple[str, list[Call]]]
+ToolParser = Callable[[str, str, list[Json]], tuple[str, list[ToolCall]]]
 """From a reply without its reasoning, the token that ended it, and the tools: its text and its calls."""
 
 
@@ -21,7 +21,7 @@ def response_template_parser(tokenizer: PreTrainedTokenizerBase) -> ToolParser |
     if "tool_calls" not in (getattr(tokenizer, "response_template", None) or {}).get("fields", ()):
         return None
 
-    def parse(text: str, end: str, tools: list[Json]) -> tuple[str, list[Call]]:
+    def parse(text: str, end: str, tools: list[Json]) -> tuple[str, list[ToolCall]]:
         found = tokenizer.parse_response(text + end, prefix="", tools=tools)
         functions = [call.get("function", call) for call in found.get("tool_calls") or ()]
         return found.get("content") or "", [
@@ -44,7 +44,7 @@ def vllm_parser(tokenizer: PreTrainedTokenizerBase, name: str) -> ToolParser:
     except Exception as error:
         raise ValueError(f"vLLM's tool parser {name!r} does not fit this tokenizer: {error}") from None
 
-    def parse(text: str, end: str, tools: list[Json]) -> tuple[str, list[Call]]:
+    def parse(text: str, end: str, tools: list[Json]) -> tuple[str, list[ToolCall]]:
         request = ChatCompletionRequest(messages=[], tools=tools)
         found = kind(tokenizer, request.tools).extract_tool_calls(text, request)
         calls = found.tool_calls if found.tools_called else []

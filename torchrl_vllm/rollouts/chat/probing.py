@@ -9,7 +9,7 @@ import re
 
 from ...net.messages import Json
 from .form import ID, TAG, CallForm, Form, Keyed, Reasoning, common_end, common_start
-from .messages import Call, assistant
+from .messages import ToolCall, assistant
 from .rendering import (
     KEY,
     KEY_2,
@@ -32,7 +32,7 @@ _NEXT = {"role": "user", "content": "zqnext"}
 _KNOWN_REASONING = {"</think>": "<think>", "<channel|>": "<|channel>thought", "[/THINK]": "[THINK]"}
 
 
-class Probe:
+class TemplateProbe:
     """``vocabulary`` is the template's source, and any tags that the tokenizer has tokens for."""
 
     def __init__(self, rendering: Rendering, vocabulary: str) -> None:
@@ -72,7 +72,7 @@ class Probe:
 
     def answer(self, arguments: list[Json], tools: list[Json]) -> str:
         """A reply with calls as the model would write it, with its ids. For use after :meth:`learn`."""
-        calls = [Call(NAME, each, self._style.new_id()) for each in arguments]
+        calls = [ToolCall(NAME, each, self._style.new_id()) for each in arguments]
         return self._without_end(self._answer_of(self._reply(assistant("", calls=calls), tools=tools)))
 
     def _reply(self, *messages: Json, tools: list[Json] | None = None, prompting: bool = False) -> str:
@@ -90,7 +90,7 @@ class Probe:
         return without + reply[len(with_tools) :] if reply and reply.startswith(with_tools) else reply
 
     def _calls(self, arguments: list[Json], text: str = "", thought: str = "") -> str:
-        calls = [Call(NAME, each, self._style.new_id()) for each in arguments]
+        calls = [ToolCall(NAME, each, self._style.new_id()) for each in arguments]
         reply = self._reply(assistant(text, thought, calls), tools=TOOLS)
         if not reply:  # Some take no call without its result.
             reply = self._reply(assistant(text, thought, calls), *results_of(calls), tools=TOOLS)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...net.messages import Json
 from .encoding import Encoder
-from .messages import REASONING_KEYS, Call, assistant
+from .messages import REASONING_KEYS, ToolCall, assistant
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -40,7 +40,7 @@ class CallStyle(NamedTuple):
         return self.id_prefix + secrets.token_hex(self.id_digits)[: self.id_digits]
 
 
-def results_of(calls: list[Call]) -> list[Json]:
+def results_of(calls: list[ToolCall]) -> list[Json]:
     return [{"role": "tool", "content": RESULT, "tool_call_id": c.id, "name": c.name} for c in calls]
 
 
@@ -100,7 +100,7 @@ class Rendering:
         for (prefix, digits), as_text in itertools.product(ids, [False, True]):
             lengths = {}
             for style in (CallStyle(prefix, digits, no_text, as_text) for no_text in ("", None)):
-                calls = [Call(NAME, {KEY: VALUE}, style.new_id())]
+                calls = [ToolCall(NAME, {KEY: VALUE}, style.new_id())]
                 with contextlib.suppress(ValueError):
                     messages = [QUESTION, assistant("", calls=calls), *results_of(calls)]
                     text = self._apply(messages, TOOLS, self._wants_parts, style, {})

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ...net.messages import Json
 from .calls import CallReader, Found
 from .form import TAG, Form, loosely
-from .messages import Call
+from .messages import ToolCall
 from .parsers import ToolParser
 
 # What models of the harmony format write before a text, besides what their template does.
@@ -20,7 +20,7 @@ _NEVER = re.compile("(?!)")
 
 
 @dataclass
-class Reading:
+class ReplyParts:
     """A reply's parts.
 
     Attributes:
@@ -30,7 +30,7 @@ class Reading:
 
     text: str = ""
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     is_reasoning: bool = False
     spans: list[Found] = field(default_factory=list)
 
@@ -52,7 +52,7 @@ class Setting:
     is_constrained: bool = False
 
 
-class Reader:
+class ReplyReader:
     """With a ``parser``, that reads the calls in place of the form."""
 
     def __init__(self, form: Form, parser: ToolParser | None = None) -> None:
@@ -81,7 +81,7 @@ class Reader:
     def ends_in_reasoning(self, prompt: str) -> bool:
         return self._reasoning is not None and prompt.rstrip().endswith(self._reasoning.open.strip())
 
-    def read(self, raw: str, setting: Setting, specials: Collection[str], end: str | None) -> Reading:
+    def read(self, raw: str, setting: Setting, specials: Collection[str], end: str | None) -> ReplyParts:
         """``specials`` are the tokens to leave out. ``end`` is the one that stopped it.
 
         That is empty after a stop string, and None for a reply that was cut short.
@@ -106,7 +106,9 @@ class Reader:
                     reading.text, reading.calls = _without(text, [*specials, end]).strip(), calls
         return reading
 
-    def read_so_far(self, raw: str, setting: Setting, specials: Collection[str], stops: list[str]) -> Reading:
+    def read_so_far(
+        self, raw: str, setting: Setting, specials: Collection[str], stops: list[str]
+    ) -> ReplyParts:
         """As much of a growing reply as the whole is sure to begin with. Beside tools, that is its reasoning."""
         raw = raw[: min([len(raw), *(place for stop in stops if (place := raw.find(stop)) >= 0)])]
         # Twice, since the first cut may fall inside a marker that was whole.
@@ -114,16 +116,16 @@ class Reader:
             raw = raw[: len(raw) - max(_overlap(raw, marker) for marker in markers)]
         opened, reasoning = bool(setting.opened), self._reasoning
         if opened and reasoning and not reasoning.is_always_closed and reasoning.close not in raw:
-            return Reading()  # It may yet turn out to be the answer.
+            return ReplyParts()  # It may yet turn out to be the answer.
         if not setting.tools:
             reading = self._trimmed(self._scan(raw, opened, specials), setting)
-            return Reading(reading.text.rstrip(), reading.reasoning, is_reasoning=reading.is_reasoning)
+            return ReplyParts(reading.text.rstrip(), reading.reasoning, is_reasoning=reading.is_reasoning)
         if reasoning and (opened or self._open.match(raw.lstrip())):
             thought = self._scan(raw.partition(reasoning.close)[0], opened, specials).reasoning
-            return Reading(reasoning=thought, is_reasoning=True)
-        return Reading()
+            return ReplyParts(reasoning=thought, is_reasoning=True)
+        return ReplyParts()
 
-    def _trimmed(self, reading: Reading, setting: Setting) -> Reading:
+    def _trimmed(self, reading: ReplyParts, setting: Setting) -> ReplyParts:
         """Without the whitespace that the template puts before a text."""
         if not setting.continues:
             text = reading.text
@@ -138,8 +140,8 @@ class Reader:
         tools: list[Json] | None = None,
         has_ended: bool = True,
         unframed: bool = True,
-    ) -> Reading:
-        reading, thoughts, place = Reading(), [], 0
+    ) -> ReplyParts:
+        reading, thoughts, place = ReplyParts(), [], 0
         texts = [""] if opened else []
         calls = self._calls if tools else None
         while True:

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...net.messages import Json
 from .encoding import Encoder, source_of
 from .form import ANY_NAME, ID, TAG, Form, common_start
-from .messages import Call, assistant, calls_of
+from .messages import ToolCall, assistant, calls_of
 from .parsers import ToolParser, vllm_parser
 from .rendering import NAME, QUESTION, TEXT, TOOLS, CallStyle, Rendering, results_of
-from .replies import Reader, Setting
+from .replies import ReplyReader, Setting
 from .trial import choose_reader
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Sampled(NamedTuple):
     unwritten: str = ""
 
 
-class Prompt(NamedTuple):
+class RenderedPrompt(NamedTuple):
     """Token ids, and the end of their text."""
 
     tokens: list[int]
@@ -94,11 +94,11 @@ class Template:
         return self._learned[0]
 
     @property
-    def reader(self) -> Reader:
+    def reader(self) -> ReplyReader:
         return self._learned[1]
 
     @functools.cached_property
-    def _learned(self) -> tuple[Form, Reader]:
+    def _learned(self) -> tuple[Form, ReplyReader]:
         return choose_reader(
             self.rendering, self._tokenizer, source_of(self._tokenizer, self.options), self._parser
         )
@@ -153,7 +153,7 @@ class Template:
             return role
         return self._left_out.get(shape)
 
-    def whole(self, messages: list[Json], wanted: Wanted, may_lose_system: bool = False) -> Prompt:
+    def whole(self, messages: list[Json], wanted: Wanted, may_lose_system: bool = False) -> RenderedPrompt:
         text = self._render(messages, wanted)
         tokens = self.encoder.encode(text, wanted.limit)
         role = self.left_out(messages, wanted.tools)
@@ -161,16 +161,16 @@ class Template:
             self._warn_of_system()
         elif role is not None:
             raise ValueError(f"The chat template leaves out a message of the role {role!r}.")
-        return Prompt(tokens, text[-_ENDING:])
+        return RenderedPrompt(tokens, text[-_ENDING:])
 
     def after_reply(
         self, messages: list[Json], reply: int, sampled: Sampled, wanted: Wanted
-    ) -> Prompt | None:
+    ) -> RenderedPrompt | None:
         """What follows the generated tokens of ``messages[reply]``; None unless all later messages are in that.
 
         A mark stands in for the reply, so it does not matter what the template makes of earlier turns.
         """
-        calls = [Call(call.name, {"key": _REPLY}, call.id) for call in calls_of(messages[reply])]
+        calls = [ToolCall(call.name, {"key": _REPLY}, call.id) for call in calls_of(messages[reply])]
         form = self.form.calls if self.rendering.call_style else None
         if form is not None and form.between is None:
             calls = calls[-1:]
@@ -185,7 +185,7 @@ class Template:
         elif calls and self.rendering.call_style:
             rest = rest[max(0, rest.find(self.form.turn_end)) :]
         rest = self._past(sampled.last_token, rest) if sampled.stopped else sampled.unwritten + rest
-        return Prompt(self.encoder.after(sampled.last_token, rest, wanted.limit), text[-_ENDING:])
+        return RenderedPrompt(self.encoder.after(sampled.last_token, rest, wanted.limit), text[-_ENDING:])
 
     def _past(self, stop_token: int, rest: str) -> str:
         """A model's own end of its turn takes the place of the template's."""
@@ -219,7 +219,7 @@ class Template:
             text += reasoning.close + reasoning.joint
         return text
 
-    def opened(self, prompt: Prompt, begun: str | None) -> bool | None:
+    def opened(self, prompt: RenderedPrompt, begun: str | None) -> bool | None:
         """Whether a prompt ends inside reasoning, or the message that it has ``begun``. None if that is over."""
         if begun is not None:
             return self.reader.read(begun, Setting(), (), None).is_reasoning or None
@@ -232,7 +232,7 @@ class Template:
     @functools.cached_property
     def counts_turns(self) -> bool:
         """Whether what it writes after a reply depends on how many came before, as where rounds have numbers."""
-        calls = [Call(NAME, {"key": _REPLY}, self.new_call_id())]
+        calls = [ToolCall(NAME, {"key": _REPLY}, self.new_call_id())]
         for exchange in ([assistant(_REPLY), QUESTION], [assistant("", calls=calls), *results_of(calls)]):
             texts = [self.rendering.attempt([QUESTION, *exchange * n], TOOLS, prompting=True) for n in (2, 5)]
             if len({text.rpartition(_REPLY)[2] for text in texts if _REPLY in text}) > 1:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from ...net.messages import Json
 from .form import TAG, CallForm, Form
 from .parsers import ToolParser, response_template_parser
-from .probing import Probe
+from .probing import TemplateProbe
 from .rendering import NAME, Rendering
-from .replies import Reader, Setting
+from .replies import ReplyReader, Setting
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -38,34 +38,36 @@ _TAGGED_JSON = CallForm(
 
 def choose_reader(
     rendering: Rendering, tokenizer: PreTrainedTokenizerBase, source: str, named: ToolParser | None
-) -> tuple[Form, Reader]:
+) -> tuple[Form, ReplyReader]:
     """A parser that the user has ``named`` is trusted. If no candidate fits, the reader reads no calls."""
     has_tags = "</think>" in getattr(tokenizer, "added_tokens_encoder", ())
-    probe = Probe(rendering, f"{source}</think>" if has_tags else source)
+    probe = TemplateProbe(rendering, f"{source}</think>" if has_tags else source)
     if not _is_readable(form := probe.learn(), probe):
         form = dataclasses.replace(form, calls=None)
     if form.calls and named is None:
-        return form, Reader(form)
-    reader = Reader(form, named or response_template_parser(tokenizer))
+        return form, ReplyReader(form)
+    reader = ReplyReader(form, named or response_template_parser(tokenizer))
     if named is None and rendering.call_style is not None:
         end = "".join(TAG.findall(form.text_closing))
         if not _reads_back(reader, probe.answer([_SIMPLE], _TRIAL_TOOLS), [_SIMPLE], end):
-            return form, Reader(form)
+            return form, ReplyReader(form)
     tagged = f"{_TAGGED_JSON.opening}{_TAGGED_JSON.head}{json.dumps(_SIMPLE)}}}{_TAGGED_JSON.closing}"
     if form.calls is None and _reads_back(reader, tagged, [_SIMPLE]):
         form = dataclasses.replace(form, calls=_TAGGED_JSON)  # For a call that is demanded.
     return form, reader
 
 
-def _is_readable(form: Form, probe: Probe) -> bool:
+def _is_readable(form: Form, probe: TemplateProbe) -> bool:
     if form.calls is not None:
         trials = [[each] for each in _TRIAL] + ([] if form.calls.between is None else [_TRIAL])
         with contextlib.suppress(re.error):
-            return all(_reads_back(Reader(form), probe.answer(each, _TRIAL_TOOLS), each) for each in trials)
+            return all(
+                _reads_back(ReplyReader(form), probe.answer(each, _TRIAL_TOOLS), each) for each in trials
+            )
     return False
 
 
-def _reads_back(reader: Reader, answer: str, arguments: list[Json], end: str = "") -> bool:
+def _reads_back(reader: ReplyReader, answer: str, arguments: list[Json], end: str = "") -> bool:
     reading = reader.read(answer, Setting(tools=_TRIAL_TOOLS), (), end)
     found = [(call.name, json.dumps(call.arguments, sort_keys=True)) for call in reading.calls]
     return not reading.text and found == [(NAME, json.dumps(each, sort_keys=True)) for each in arguments]

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from ...net.messages import Json
 from ..ask import Ask
-from ..chat.messages import Call, assistant
+from ..chat.messages import ToolCall, assistant
 from ..chat.switches import Wishes
 from ..conversations import Reply
-from .protocol import SAMPLING, Failure, NamedEvents, Session
+from .protocol import SAMPLING, EpisodeContext, Failure, NamedEvents
 
 # Anthropic's coding client puts this first in the system prompt, with a value that changes in each request.
 _BILLING = re.compile(r"^x-anthropic-billing-header.*\n?", re.MULTILINE)
@@ -19,7 +19,7 @@ _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_to
 _SAMPLING = tuple(name for name in SAMPLING if name not in ("n", "stop"))
 
 
-class Message(NamedEvents):
+class AnthropicMessages(NamedEvents):
     known = (
         *_SAMPLING,
         *("messages", "system", "tools", "tool_choice", "stream", "max_tokens", "stop_sequences", "thinking"),
@@ -27,7 +27,7 @@ class Message(NamedEvents):
         *("inference_geo", "speed"),  # Where and how fast Anthropic would run it.
     )
 
-    def __init__(self, fields: Json, session: Session) -> None:
+    def __init__(self, fields: Json, session: EpisodeContext) -> None:
         super().__init__(fields, session)
         for edit in (self._get("context_management", dict) or {}).get("edits") or ():
             if not isinstance(edit, dict) or edit.get("keep") != "all":
@@ -76,7 +76,7 @@ class Message(NamedEvents):
         try:
             if system := _BILLING.sub("", _text_of(self._fields.get("system") or "")):
                 messages.append({"role": "system", "content": system})
-            messages += self._session.translate(Message, self._get("messages", list) or [], _add)
+            messages += self._session.translate(AnthropicMessages, self._get("messages", list) or [], _add)
         except (KeyError, TypeError, AttributeError):
             raise ValueError(
                 "One of messages, or system, lacks a field or has one of another type."
@@ -173,7 +173,7 @@ def _add(message: Json, messages: list[Json]) -> None:
                 result = f"Error: {result}"
             messages.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": result})
         elif kind == "tool_use":
-            calls.append(Call(block["name"], block["input"], block["id"]))
+            calls.append(ToolCall(block["name"], block["input"], block["id"]))
         elif kind in ("thinking", "redacted_thinking"):
             thought += block.get("thinking", "")
         else:
@@ -208,7 +208,7 @@ def _tool(tool: object) -> Json:
     }
 
 
-def _tool_use(call: Call, arguments: Json) -> Json:
+def _tool_use(call: ToolCall, arguments: Json) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 

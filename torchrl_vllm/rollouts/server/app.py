@@ -28,8 +28,8 @@ from ..episode import Episode
 from ..episodes import Episodes
 from . import anthropic, bodies, completions, responses, tokens
 from .attempts import Attempt, Attempts
-from .connections import IDLE_SECONDS, KEYED, Connection
-from .protocol import Failure, Protocol, Session
+from .connections import IDLE_SECONDS, KEYED, TimedConnection
+from .protocol import EpisodeContext, Failure, Protocol
 
 _STOP_SECONDS = 5
 _EXPECTED = (HTTPException, ValueError, TypeError, EpisodeError, EngineError, ClientDisconnect)
@@ -37,17 +37,17 @@ _MESSAGES = "/v1/messages"
 _ROUTES: dict[str, type[Protocol]] = {
     "/v1/chat/completions": completions.ChatCompletion,
     "/v1/responses": responses.Response,
-    _MESSAGES: anthropic.Message,
-    "/inference/v1/generate": tokens.Generation,
+    _MESSAGES: anthropic.AnthropicMessages,
+    "/inference/v1/generate": tokens.TokenRoute,
 }
 _COUNTED_CONTEXTS = 4  # A client counts tokens in order to learn by how much a prompt is too long.
 
 
 @dataclass
-class _Client:
+class _AgentState:
     """What the server keeps for an episode, as long as that lives."""
 
-    session: Session
+    session: EpisodeContext
     attempts: Attempts = field(default_factory=Attempts)
     reading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -66,12 +66,12 @@ def _json(value: Json, status: int = 200) -> Response:
     return Response(json.dumps(value), status, media_type="application/json")
 
 
-class Server:
+class AgentServer:
     """``info`` is an engine's."""
 
     def __init__(self, episodes: Episodes, info: Json, host: str, port: int, max_request_bytes: int) -> None:
         self._episodes, self._info, self._limit = episodes, info, max_request_bytes
-        self._clients: weakref.WeakKeyDictionary[Episode, _Client] = weakref.WeakKeyDictionary()
+        self._clients: weakref.WeakKeyDictionary[Episode, _AgentState] = weakref.WeakKeyDictionary()
         self._socket = bind(host, port)  # It takes connections from here on.
         self.host, self.port = host, self._socket.getsockname()[1]
         public = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
@@ -85,7 +85,7 @@ class Server:
             app.add_exception_handler(kind, self._refuse)
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=TimedConnection,
             ws="none",
             log_config=None,
             access_log=False,
@@ -109,7 +109,9 @@ class Server:
                 404, f"There is no {path:.200} here, but {routes}. Only OpenAI's clients need the /v1."
             )
         protocol = (
-            anthropic.Message if _MESSAGES in path or "anthropic-version" in request.headers else Protocol
+            anthropic.AnthropicMessages
+            if _MESSAGES in path or "anthropic-version" in request.headers
+            else Protocol
         )
         return _json(protocol.error(failure), failure.status)
 
@@ -126,11 +128,11 @@ class Server:
         request.scope[KEYED] = True
         return episode
 
-    def _client(self, episode: Episode) -> _Client:
+    def _client(self, episode: Episode) -> _AgentState:
         if (client := self._clients.get(episode)) is None:
             encoder = episode._planner.encoder
-            client = self._clients[episode] = _Client(
-                Session(self._info["model"], lambda token: encoder.decode([token]))
+            client = self._clients[episode] = _AgentState(
+                EpisodeContext(self._info["model"], lambda token: encoder.decode([token]))
             )
         return client
 
@@ -146,7 +148,7 @@ class Server:
         )
 
     async def _translate(
-        self, kind: type[Protocol], request: Request, client: _Client
+        self, kind: type[Protocol], request: Request, client: _AgentState
     ) -> tuple[Protocol, bytes]:
         """Also a digest of the body. An episode's large requests are read one at a time, which bounds its memory."""
         async with client.reading if bodies.is_large(request) else contextlib.nullcontext():
@@ -157,7 +159,7 @@ class Server:
 
     async def _count_tokens(self, request: Request) -> Response:
         episode = self._episode(request)
-        protocol, _ = await self._translate(anthropic.Message, request, self._client(episode))
+        protocol, _ = await self._translate(anthropic.AnthropicMessages, request, self._client(episode))
         plan = await episode._plan(protocol.ask, _COUNTED_CONTEXTS * self._info["max_model_len"])
         return _json({"input_tokens": len(plan.prompt)})
 

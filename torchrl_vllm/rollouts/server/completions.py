@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...net.messages import Json
 from ..ask import OPENAI_OPTIONS, openai_ask
 from ..conversations import Reply
-from .protocol import SAMPLING, Protocol, Session, logprobs_of, openai_usage
+from .protocol import SAMPLING, EpisodeContext, Protocol, logprobs_of, openai_usage
 
 _REASONING = ("reasoning_content", "reasoning")
 
@@ -21,7 +21,7 @@ class ChatCompletion(Protocol):
         "prediction",  # It only makes an answer come sooner.
     )
 
-    def __init__(self, fields: Json, session: Session) -> None:
+    def __init__(self, fields: Json, session: EpisodeContext) -> None:
         super().__init__(fields, session)
         if fields.get("modalities") not in (None, ["text"]):
             raise ValueError('modalities can only be ["text"].')

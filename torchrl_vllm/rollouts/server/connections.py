@@ -12,7 +12,7 @@ KEYLESS_SECONDS = 10.0
 IDLE_SECONDS = 75  # Longer than a client keeps an idle connection, so that it is the one to close it.
 
 
-class Connection(H11Protocol):
+class TimedConnection(H11Protocol):
     """On h11, which unlike httptools limits the size of headers."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

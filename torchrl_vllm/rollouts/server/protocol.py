@@ -42,7 +42,7 @@ BOOKKEEPING = (
 
 
 @dataclass
-class Session:
+class EpisodeContext:
     """What the protocols may know of an episode.
 
     Attributes:
@@ -87,7 +87,7 @@ class Protocol:
     """The fields that it honours. Any other that is set, and is not mere bookkeeping, is refused."""
     ask: Ask
 
-    def __init__(self, fields: Json, session: Session) -> None:
+    def __init__(self, fields: Json, session: EpisodeContext) -> None:
         for name, value in fields.items():
             if name not in self.known and name not in BOOKKEEPING and value not in (None, False, "", [], {}):
                 raise ValueError(f"{name:.80} is not supported here. Leave it out.")

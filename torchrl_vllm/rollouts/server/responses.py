@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ...net.messages import Json
 from ..ask import openai_ask
-from ..chat.messages import Call
+from ..chat.messages import ToolCall
 from ..conversations import Reply
-from .protocol import SAMPLING, Failure, NamedEvents, Session, logprobs_of
+from .protocol import SAMPLING, EpisodeContext, Failure, NamedEvents, logprobs_of
 
 _OPTIONS = ("tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 _LOGPROBS = "message.output_text.logprobs"
@@ -45,7 +45,7 @@ class Response(NamedEvents):
         "client_metadata",
     )
 
-    def __init__(self, fields: Json, session: Session) -> None:
+    def __init__(self, fields: Json, session: EpisodeContext) -> None:
         super().__init__(fields, session)
         text, reasoning = self._get("text", dict) or {}, self._get("reasoning", dict) or {}
         self._alternatives = self._get("top_logprobs", int) or 0
@@ -171,7 +171,7 @@ class Response(NamedEvents):
         own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
         return {**item, **own, "content": [self._part(kind, text, reply)]}
 
-    def _call(self, index: int, call: Call) -> Json:
+    def _call(self, index: int, call: ToolCall) -> Json:
         item = {"id": f"fc_{self.name}_{index}", "type": "function_call", "status": "completed"}
         return {**item, "call_id": call.id, "name": call.name, "arguments": call.arguments_text}
 

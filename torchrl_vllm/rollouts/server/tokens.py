@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from ...net.messages import Json
 from ..ask import Ask
 from ..conversations import Reply
-from .protocol import Protocol, Session, logprobs_of, openai_usage
+from .protocol import EpisodeContext, Protocol, logprobs_of, openai_usage
 
 # They ask for outputs that this route does not give.
 _NOT_RETURNED = ("prompt_logprobs", "prompt_logprob_token_ids", "logprob_token_ids")
 
 
-class Generation(Protocol):
+class TokenRoute(Protocol):
     known = ("token_ids", "sampling_params", "stream", "return_token_ids", "output_mode")
 
-    def __init__(self, fields: Json, session: Session) -> None:
+    def __init__(self, fields: Json, session: EpisodeContext) -> None:
         super().__init__(fields, session)
         if not (tokens := self._get("token_ids", list)):
             raise ValueError("token_ids is a list of one or more.")

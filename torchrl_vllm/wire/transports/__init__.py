@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 
 from ..chunks import Partition
-from ..protocol import Parcel, Want
+from ..protocol import ChunkHeader, ChunkRequest
 from ..segment import Segment
 
 if TYPE_CHECKING:
-    from .collective import Group
+    from .collective import BroadcastGroup
 
 BEAT_SECONDS = 0.25
 """A source that has nothing to send yet says so this often."""
@@ -25,13 +25,13 @@ Place = Callable[[int], list[memoryview]]
 class Outgoing(NamedTuple):
     """A chunk that is ready to be sent: ``payload`` if it is a delta or trimmed, or else these spans of memory."""
 
-    parcel: Parcel
+    header: ChunkHeader
     segment: Segment
     spans: list[list[int]]
     payload: torch.Tensor | None = None
 
 
-class Reader(NamedTuple):
+class Fetcher(NamedTuple):
     """What a transport may need to know of the node that fetches.
 
     Attributes:
@@ -44,16 +44,18 @@ class Reader(NamedTuple):
     partition: Partition
     silence: float
     tick: Callable[[], None]
-    group: Group | None = None
+    group: BroadcastGroup | None = None
 
 
 class Transport(Protocol):
     """One fetch from one source. A failure is an OSError or a SyncError."""
 
-    def __init__(self, address: str, reader: Reader) -> None: ...
+    def __init__(self, address: str, reader: Fetcher) -> None: ...
 
-    def fetch(self, want: Want, place: Place | None) -> Iterator[tuple[Parcel, torch.Tensor | None]]:
-        """Each chunk as it arrives, unchecked. A delta comes beside its parcel, and without ``place`` all do.
+    def fetch(
+        self, want: ChunkRequest, place: Place | None
+    ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
+        """Each chunk as it arrives, unchecked. A delta comes beside its header, and without ``place`` all do.
 
         Those bytes last until the next chunk is asked for. A relay may end before it has sent everything.
         """
@@ -62,5 +64,5 @@ class Transport(Protocol):
         """From any thread."""
 
 
-def open_transport(address: str, reader: Reader) -> Transport:
+def open_transport(address: str, reader: Fetcher) -> Transport:
     return importlib.import_module(f"{__name__}.{address.partition('://')[0]}").Transport(address, reader)

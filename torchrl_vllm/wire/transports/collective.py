@@ -23,8 +23,8 @@ from ...net.frames import memory_of
 from ...net.store import serve_store
 from ...net.threads import background
 from ..checksum import checksum
-from ..protocol import PARCEL, Parcel, Ticket, Want
-from . import Place, Reader
+from ..protocol import HEADER, ChunkHeader, ChunkRequest, GroupAddress
+from . import Fetcher, Place
 
 ADDRESS = "collective://"
 _WATCHDOG_SETTINGS = (
@@ -54,7 +54,7 @@ class Rendezvous:
 
     def __init__(self, host: str, backend: str, size: int, timeout: float) -> None:
         self._server: dist.TCPStore | None = serve_store(host, timeout)
-        self.ticket = Ticket(host, self._server.port, secrets.token_hex(16), backend, size)
+        self.ticket = GroupAddress(host, self._server.port, secrets.token_hex(16), backend, size)
 
     def close(self) -> None:
         self._server = None
@@ -68,13 +68,13 @@ def _as_transport_error(doing: str) -> Iterator[None]:
         raise TransportError(f"{doing} failed: {str(error).splitlines()[0]}") from None
 
 
-class Group:
+class BroadcastGroup:
     """Every operation has a deadline, and any thread can abort it. The owners have the first ranks."""
 
     _backend: Any  # torch's stubs leave out the operations.
 
     def __init__(
-        self, ticket: Ticket, rank: int, interface: str, device: torch.device, timeout: float
+        self, ticket: GroupAddress, rank: int, interface: str, device: torch.device, timeout: float
     ) -> None:
         self.key, self.rank, self._size, self._timeout = ticket.key, rank, ticket.size, timeout
         self.device = device if ticket.backend == "nccl" else torch.device("cpu")
@@ -94,12 +94,12 @@ class Group:
     def join(
         cls,
         aborted: Future[None],
-        ticket: Ticket,
+        ticket: GroupAddress,
         rank: int,
         interface: str,
         device: torch.device,
         timeout: float,
-    ) -> Group:
+    ) -> BroadcastGroup:
         """Connect on a thread, which can be left behind: waiting for a dead member cannot be cut short."""
         joining = background(cls, ticket, rank, interface, device, timeout)
         waited: list[Future[object]] = [joining, aborted]  # type: ignore[list-item]
@@ -157,21 +157,21 @@ class Group:
                     self._backend.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
 
 
-def _buffer(group: Group, largest: int) -> torch.Tensor:
-    """A broadcast is a chunk's parcel, and then its bytes."""
-    return torch.empty(PARCEL.size + largest, dtype=torch.uint8, device=group.device)
+def _buffer(group: BroadcastGroup, largest: int) -> torch.Tensor:
+    """A broadcast is a chunk's header, and then its bytes."""
+    return torch.empty(HEADER.size + largest, dtype=torch.uint8, device=group.device)
 
 
-def send(group: Group, own: Callable[[int], torch.Tensor], schedule: torch.Tensor) -> int:
+def send(group: BroadcastGroup, own: Callable[[int], torch.Tensor], schedule: torch.Tensor) -> int:
     """A rank's part in the broadcasts, given as rows of owner, chunk and size. Returns the bytes that it sent."""
     rows, sent = schedule.tolist(), 0
     buffer = _buffer(group, max((size for *_, size in rows), default=0))
     for owner, chunk, size in rows:
-        data = buffer[: PARCEL.size + size]
+        data = buffer[: HEADER.size + size]
         if owner == group.rank:
-            payload = data[PARCEL.size :].copy_(own(chunk), non_blocking=True)
-            parcel = Parcel(chunk, size, checksum=checksum(payload, portable=True))
-            data[: PARCEL.size] = torch.frombuffer(bytearray(parcel.pack()), dtype=torch.uint8)
+            payload = data[HEADER.size :].copy_(own(chunk), non_blocking=True)
+            header = ChunkHeader(chunk, size, checksum=checksum(payload, portable=True))
+            data[: HEADER.size] = torch.frombuffer(bytearray(header.pack()), dtype=torch.uint8)
             sent += size
         group.broadcast(data, owner)
     return sent
@@ -180,19 +180,21 @@ def send(group: Group, own: Callable[[int], torch.Tensor], schedule: torch.Tenso
 class Transport:
     """Only for streams: the bytes stay on the device."""
 
-    def __init__(self, address: str, reader: Reader) -> None:
+    def __init__(self, address: str, reader: Fetcher) -> None:
         assert reader.group is not None
         self._group, self._reader = reader.group, reader
 
-    def fetch(self, want: Want, place: Place | None) -> Iterator[tuple[Parcel, torch.Tensor | None]]:
+    def fetch(
+        self, want: ChunkRequest, place: Place | None
+    ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
         partition = self._reader.partition
         buffer = _buffer(self._group, max(map(partition.size, want.chunks), default=0))
         for chunk in want.chunks:
-            data = buffer[: PARCEL.size + partition.size(chunk)]
+            data = buffer[: HEADER.size + partition.size(chunk)]
             self._group.broadcast(data, partition.owner_of[chunk])
             self._reader.tick()
-            parcel = Parcel.unpack(bytes(memory_of(data[: PARCEL.size].cpu())))
-            yield parcel._replace(chunk=chunk, checksum=parcel.checksum or "missing"), data[PARCEL.size :]
+            header = ChunkHeader.unpack(bytes(memory_of(data[: HEADER.size].cpu())))
+            yield header._replace(chunk=chunk, checksum=header.checksum or "missing"), data[HEADER.size :]
 
     def abort(self) -> None:
         self._group.abort()

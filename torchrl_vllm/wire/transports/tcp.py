@@ -15,8 +15,8 @@ from ...errors import SyncError, TransportError
 from ...net.channel import Address, Channel
 from ...net.frames import memory_of
 from ...net.messages import encode
-from ..protocol import NO_MORE, PARCEL, STILL_THERE, Parcel, Want
-from . import BEAT_SECONDS, Outgoing, Place, Reader
+from ..protocol import HEADER, NO_MORE, STILL_THERE, ChunkHeader, ChunkRequest
+from . import BEAT_SECONDS, Fetcher, Outgoing, Place
 
 _UNKNOWN_SECONDS = 3.0  # A reader may ask a relay before the relay has been told to fetch.
 
@@ -29,7 +29,10 @@ def _block_for(sock: socket.socket, seconds: float) -> None:
 
 
 def serve(
-    channel: Channel, want: Want, find: Callable[[Want], Iterator[Outgoing | None] | None], timeout: float
+    channel: Channel,
+    want: ChunkRequest,
+    find: Callable[[ChunkRequest], Iterator[Outgoing | None] | None],
+    timeout: float,
 ) -> None:
     sock = channel.socket
     _block_for(sock, timeout)
@@ -48,7 +51,7 @@ def serve(
 
 
 def _once_known(
-    want: Want, find: Callable[[Want], Iterator[Outgoing | None] | None]
+    want: ChunkRequest, find: Callable[[ChunkRequest], Iterator[Outgoing | None] | None]
 ) -> Iterator[Outgoing | None]:
     deadline = time.monotonic() + _UNKNOWN_SECONDS
     while (chunks := find(want)) is None and want.wait and time.monotonic() < deadline:
@@ -58,7 +61,7 @@ def _once_known(
 
 
 def _send(sock: socket.socket, ready: Outgoing) -> None:
-    sock.sendall(ready.parcel.pack(), socket.MSG_MORE if ready.parcel.size else 0)
+    sock.sendall(ready.header.pack(), socket.MSG_MORE if ready.header.size else 0)
     if ready.payload is not None:
         sock.sendall(memory_of(ready.payload))
         return
@@ -70,36 +73,38 @@ def _send(sock: socket.socket, ready: Outgoing) -> None:
 
 
 class Transport:
-    def __init__(self, address: str, reader: Reader) -> None:
+    def __init__(self, address: str, reader: Fetcher) -> None:
         self._address, self._reader = Address.parse(address), reader
         self._channel: Channel | None = None
         self._aborted = False
 
-    def fetch(self, want: Want, place: Place | None) -> Iterator[tuple[Parcel, torch.Tensor | None]]:
+    def fetch(
+        self, want: ChunkRequest, place: Place | None
+    ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
         channel = self._channel = Channel.connect(self._address, self._reader.silence)
         try:
             channel.send(encode(want))
             _block_for(channel.socket, BEAT_SECONDS)
-            header, wanted = bytearray(PARCEL.size), set(want.chunks)
+            raw, wanted = bytearray(HEADER.size), set(want.chunks)
             while wanted:
-                self._receive(channel.socket, memoryview(header))
-                if (parcel := Parcel.unpack(header)) == NO_MORE:
+                self._receive(channel.socket, memoryview(raw))
+                if (header := ChunkHeader.unpack(raw)) == NO_MORE:
                     return
-                if parcel == STILL_THERE:
+                if header == STILL_THERE:
                     continue
-                size = self._reader.partition.size(parcel.chunk) if parcel.chunk in wanted else -1
-                shorter = parcel.width or (want.boxes is not None and parcel.size != size)
-                if not (0 <= parcel.size < size if shorter else parcel.size == size):
+                size = self._reader.partition.size(header.chunk) if header.chunk in wanted else -1
+                shorter = header.width or (want.boxes is not None and header.size != size)
+                if not (0 <= header.size < size if shorter else header.size == size):
                     raise TransportError("it sent something other than what was asked for")
-                wanted.remove(parcel.chunk)
-                if place is None or parcel.width:
-                    payload = torch.empty(parcel.size, dtype=torch.uint8)
+                wanted.remove(header.chunk)
+                if place is None or header.width:
+                    payload = torch.empty(header.size, dtype=torch.uint8)
                     self._receive(channel.socket, memory_of(payload))
-                    yield parcel, payload
+                    yield header, payload
                     continue
-                for view in place(parcel.chunk):
+                for view in place(header.chunk):
                     self._receive(channel.socket, view)
-                yield parcel, None
+                yield header, None
         finally:
             channel.close()
 

@@ -26,7 +26,7 @@ class Drawn(NamedTuple):
     ran_out: bool
 
 
-class Backend(Protocol):
+class NodeAccess(Protocol):
     """A ``timeout`` of None is the buffer's own. With ``serials``, rows that were replaced since are skipped."""
 
     timeout: float

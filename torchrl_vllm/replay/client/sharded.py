@@ -21,10 +21,10 @@ from ..protocol import Query, Reply
 from ..rows import packing
 from ..rows.batch import Batch, concatenate
 from . import routes, shares
-from .backend import Drawn, NoRowsError, PriorityOf
-from .caller import NoAnswerError
+from .access import Drawn, NoRowsError, PriorityOf
+from .calls import NoAnswerError
 from .claims import Claim
-from .connection import Connection
+from .node_client import NodeClient
 from .roster import Roster
 
 T = TypeVar("T")
@@ -33,10 +33,10 @@ NODE_SHIFT = 40
 _WEIGHTS = {("priority_weight",), ("_weight",)}
 
 
-class Spread:
-    """A ``Backend``. A call that needs a certain node waits for it, and any other goes on with those that are up."""
+class ShardedClient:
+    """A ``NodeAccess``. A call that needs a certain node waits for it, and any other goes on with those that are up."""
 
-    def __init__(self, nodes: list[Connection], timeout: float) -> None:
+    def __init__(self, nodes: list[NodeClient], timeout: float) -> None:
         self.nodes, self.timeout, self._roster = nodes, timeout, Roster(nodes, timeout)
         self._turns = itertools.count(secrets.randbelow(len(nodes)))
         self._in_doubt: dict[bytes, tuple[dict[int, np.ndarray], np.ndarray]] = {}

@@ -30,7 +30,7 @@ STUCK_SECONDS = 30.0
 
 
 @dataclass
-class _Claim:
+class _HeldClaim:
     """``silent`` counts the seconds for which the node has been running and has not heard from the holder."""
 
     slots: np.ndarray
@@ -43,12 +43,12 @@ class _Claim:
 class _Lapsed:
     """A claim whose holder seemed dead. It can be taken up again while nobody else has had its rows."""
 
-    claim: _Claim
+    claim: _HeldClaim
     entries: np.ndarray
     serials: np.ndarray
 
 
-class Stock:
+class ClaimTable:
     """Every change goes through the ledger's journal. Only the times of claims are not stored."""
 
     def __init__(self, ledger: Ledger, catalog: Catalog, most_draws: float) -> None:
@@ -61,7 +61,7 @@ class Stock:
         """They start their time anew, so that their holders can find a node that has restarted."""
         ids = self._ledger.slots[: self._ledger.state[LENGTH], CLAIM]
         slots = np.flatnonzero(ids)
-        self._claims = {id: _Claim(slots[ids[slots] == id]) for id in np.unique(ids[slots]).tolist()}
+        self._claims = {id: _HeldClaim(slots[ids[slots] == id]) for id in np.unique(ids[slots]).tolist()}
         self._lapsed: dict[int, _Lapsed] = {}
 
     def counts(self) -> dict[str, int]:
@@ -140,10 +140,10 @@ class Stock:
         entries = self._ledger.slots[slots]
         entries[:, CLAIM:] = terms.id, terms.trainer, terms.step
         self._commit(slots, entries, SAMPLES, len(slots))
-        self._claims[terms.id] = _Claim(slots)
+        self._claims[terms.id] = _HeldClaim(slots)
         self.renew(terms.id, terms.expiry, holder_lives)
 
-    def _find(self, id: int) -> _Claim | None:
+    def _find(self, id: int) -> _HeldClaim | None:
         if lapsed := self._lapsed.pop(id, None):
             slots = lapsed.claim.slots
             untouched = (
@@ -190,7 +190,7 @@ class Stock:
         entries[:, CLAIM:] = 0
         self._commit(slots, entries, SAMPLES, -len(slots), receipt)
 
-    def settle(self, id: int, used: bool) -> bool:
+    def end_claim(self, id: int, used: bool) -> bool:
         """End a claim. False if it had expired. May be repeated."""
         if (claim := self._find(id)) is None:
             return self._ledger.already_written(id, 1) is None

@@ -12,10 +12,10 @@ from ..net.messages import Request, T
 from ..trainer.capture import Capture
 from ..wire.chunks import Partition
 from ..wire.layout import Layout
-from ..wire.protocol import Allocate, Claim, Copy, Discard, Dismiss, Sharing, Slot
+from ..wire.protocol import Allocate, Copy, Discard, Dismiss, ListRanges, Sharing, Slot
 from ..wire.snapshot import new_id
-from . import team
-from .team import Rank
+from . import rank_links
+from .rank_links import Rank
 from .versions import Snapshots
 
 
@@ -27,7 +27,7 @@ class Partitions:
         self.made: dict[Slot, Partition] = {}
 
 
-class Call:
+class RankCall:
     """The ranks that wait in one call of the updater.
 
     Args:
@@ -44,9 +44,9 @@ class Call:
         asked = [
             (rank, rank.ask(request)) for rank, request in zip(self.ranks[1:], requests[1:], strict=True)
         ]
-        own = self.capture.handle(requests[0], functools.partial(team.check, asked))
+        own = self.capture.handle(requests[0], functools.partial(rank_links.check, asked))
         # A rank watches over the progress of its own copy.
-        return [own, *team.answers(asked, None if isinstance(requests[0], Copy) else self._timeout)]
+        return [own, *rank_links.answers(asked, None if isinstance(requests[0], Copy) else self._timeout)]
 
     def all(self, request: Request[T]) -> list[T]:
         return self.each([request] * len(self.ranks))
@@ -56,7 +56,7 @@ class Call:
         known = self._partitions.claims.get(slot, [])
         if len(known) != len(self.ranks):
             known = [("", torch.empty(0))] * len(self.ranks)
-        answers = self.each([Claim(part, sharing, digest) for digest, _ in known])
+        answers = self.each([ListRanges(part, sharing, digest) for digest, _ in known])
         if len({answer.manifest for answer in answers}) > 1:
             raise SyncError("The trainer's ranks hold different tensors. Pass the same model on each.")
         old = self._partitions.made.get(slot)

@@ -22,9 +22,9 @@ from ..rows.packing import Packed
 from ..rows.schema import Schema
 from ..storage.files import RowFiles
 from ..storage.lease_file import LeaseFile, boot_id
-from .backend import Drawn, NoRowsError, PriorityOf
-from .caller import GRACE_SECONDS, Caller
-from .transports import Transport
+from .access import Drawn, NoRowsError, PriorityOf
+from .calls import GRACE_SECONDS, NodeCalls
+from .transports import NodeTransport
 
 if TYPE_CHECKING:
     from .claims import Claim
@@ -40,10 +40,10 @@ class _Lane:
     reserved: Reply | None = None
 
 
-class Connection(Caller):
-    """A ``Backend``. Safe to use from several threads, and after a fork."""
+class NodeClient(NodeCalls):
+    """A ``NodeAccess``. Safe to use from several threads, and after a fork."""
 
-    def __init__(self, transport: Transport, timeout: float, direct: bool) -> None:
+    def __init__(self, transport: NodeTransport, timeout: float, direct: bool) -> None:
         super().__init__(transport, timeout)
         self._wants_direct = direct
         self._reset()

@@ -16,18 +16,18 @@ from ..net.link import Link, typed
 from ..net.messages import Request, T
 from ..net.threads import background, forward
 from ..trainer import meeting
+from ..wire.chunk_server import machine
 from ..wire.layout import Layout
-from ..wire.node import machine
 from ..wire.owner import Owner
 from ..wire.protocol import VERSION, Arrive, Begin, RankHello, Slot
 from .listeners import Listeners
 from .options import Options
-from .remote import Remote
+from .peer import Peer
 
 _POLL_SECONDS = 0.01
 
 
-class Rank(Remote):
+class Rank(Peer):
     """``link`` is None for the first rank itself.
 
     Attributes:
@@ -74,7 +74,7 @@ def ask_all(ranks: Iterable[Rank], request: Request[T]) -> list[T]:
     return answers([(rank, rank.ask(request)) for rank in ranks])
 
 
-class Team:
+class RankLinks:
     def __init__(self, owner: Owner, listeners: Listeners, options: Options) -> None:
         self.owner = owner
         self._listeners, self._options = listeners, options

@@ -9,7 +9,7 @@ from ..net.messages import Request, T
 from ..wire.protocol import Listen, Machine
 
 
-class Remote:
+class Peer:
     def __init__(self, machine: Machine, ask: Callable[[Request[T]], Future[T]]) -> None:
         self.machine = machine
         self._ask = ask

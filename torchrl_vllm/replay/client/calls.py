@@ -11,7 +11,7 @@ from typing import Any
 from ...errors import ReplayError
 from ..protocol import CHANGED, VERSION, Reply
 from ..rows.schema import Schema
-from .transports import Transport
+from .transports import NodeTransport
 
 GRACE_SECONDS = 1.5  # For which the node may be silent once the caller's own timeout has passed.
 
@@ -28,14 +28,14 @@ class _Deadline(threading.local):
     at: float | None = None
 
 
-class Caller:
+class NodeCalls:
     """Safe to use from several threads.
 
     Attributes:
         node: What the node last said of itself.
     """
 
-    def __init__(self, transport: Transport, timeout: float) -> None:
+    def __init__(self, transport: NodeTransport, timeout: float) -> None:
         self.transport, self.timeout = transport, timeout
         self.node: Reply = {}
         self.schema: Schema | None = None

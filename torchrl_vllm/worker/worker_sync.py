@@ -17,23 +17,23 @@ from ..net.threads import spawn
 from ..wire import fault_points
 from ..wire.checksum import matches
 from ..wire.endpoint import Endpoint
-from ..wire.label import BROKEN, STALE, Label
+from ..wire.label import BROKEN, STALE, ServingState
 from ..wire.layout import Manifest
 from ..wire.protocol import (
     Adopt,
     Agree,
     Agreement,
-    Audit,
     Commit,
     Compare,
-    Forget,
+    FindForeignWeights,
+    ForgetWeights,
     KeepStash,
     ModelInfo,
     Restore,
-    Server,
+    ServerAccess,
     Share,
     TensorSums,
-    Watch,
+    WatchPause,
     WorkerState,
 )
 from ..wire.receiver import Receiver
@@ -44,17 +44,17 @@ from .loader import Loader, Stash
 from .rescue import announce, rescue, restore
 
 
-def has_agent(worker: compat.Worker) -> bool:
-    return hasattr(worker, "_torchrl_vllm_agent")
+def has_sync(worker: compat.Worker) -> bool:
+    return hasattr(worker, "_torchrl_vllm_sync")
 
 
-def agent_of(worker: compat.Worker) -> Agent:
-    if not has_agent(worker):
-        worker._torchrl_vllm_agent = Agent(worker)
-    return worker._torchrl_vllm_agent
+def sync_of(worker: compat.Worker) -> WorkerSync:
+    if not has_sync(worker):
+        worker._torchrl_vllm_sync = WorkerSync(worker)
+    return worker._torchrl_vllm_sync
 
 
-class Agent(Endpoint):
+class WorkerSync(Endpoint):
     """Knows what this worker's model holds.
 
     Attributes:
@@ -69,9 +69,9 @@ class Agent(Endpoint):
         self._loader: Loader | None = None
         self._adapters = adapters.Adapters(worker)
         self._stash: tuple[Stash, adapters.MemoryAdapter | None] | None = None
-        self._lent_server: Server | None = None  # It gets the stash back if the trainer dies.
-        self._paused_server: Server | None = None
-        self._server: Server | None = None
+        self._lent_server: ServerAccess | None = None  # It gets the stash back if the trainer dies.
+        self._paused_server: ServerAccess | None = None
+        self._server: ServerAccess | None = None
         self._ballot = Ballot(compat.quantizing_group(worker))
         self._weights_asleep: bool | None = None  # Unknown at first: it may have slept before we were here.
         self._sleep, self._wake_up = worker.sleep, worker.wake_up
@@ -88,7 +88,7 @@ class Agent(Endpoint):
     def _sleep_and_forget(self, *args: object, **kwargs: object) -> object:
         self.forget()
         self._weights_asleep, self._imprint = True, None
-        self.label = str(Label.parse(self.label)._replace(state=STALE))
+        self.label = str(ServingState.parse(self.label)._replace(state=STALE))
         if self._server is not None:
             spawn(announce, self._server, self.label, name="announce")
         return self._sleep(*args, **kwargs)
@@ -118,7 +118,7 @@ class Agent(Endpoint):
 
     def handle(self, request: Message) -> object:
         match request:
-            case Watch():  # The trainer is about to pause our server over HTTP, or has resumed it.
+            case WatchPause():  # The trainer is about to pause our server over HTTP, or has resumed it.
                 self._paused_server = request.server
                 self._server = request.server or self._server
             case Share(slot="adapter") if self._session is not None:
@@ -131,15 +131,15 @@ class Agent(Endpoint):
                 return adopted
             case Compare():
                 return None if self._quantization else self._compare(request.checksums)
-            case Audit():
+            case FindForeignWeights():
                 return self._imprint.changed() if self._imprint else []
-            case Forget():
+            case ForgetWeights():
                 self.forget()
             case KeepStash():
                 self._stash = Stash(compat.model_of(self._worker)), self._adapters.copy_of_served()
                 self._lent_server = None if compat.rank_of(self._worker) else request.server
             case Restore():
-                adapter = self._restore(str(Label.parse(request.label)._replace(state=BROKEN)))
+                adapter = self._restore(str(ServingState.parse(request.label)._replace(state=BROKEN)))
                 self._finish(request.label, adapter)
                 self.label = request.label
         return None
@@ -179,7 +179,7 @@ class Agent(Endpoint):
         """The engine is paused, with its weights awake and its cache empty."""
         self._weights_asleep = False
         with self._ballot.voting(), compat.borrowing_kv_cache(self._worker, is_empty=True):
-            self._commit(session, order, str(Label.parse(before)._replace(state=BROKEN)))
+            self._commit(session, order, str(ServingState.parse(before)._replace(state=BROKEN)))
 
     def _commit(self, session: Receiver, order: Commit, broken: str) -> None:
         """Whatever can fail without touching the model comes first."""
@@ -219,7 +219,7 @@ class Agent(Endpoint):
         fault_points.passing("finish")
         self._imprint = self._imprint or Imprint(compat.model_of(self._worker))
         compat.drop_adapters(self._worker)
-        if Label.parse(label).adapter and adapter is not None:
+        if ServingState.parse(label).adapter and adapter is not None:
             self._adapters.serve(adapter)
 
     def _touch(self, broken: str) -> None:

@@ -10,7 +10,7 @@ WARM_SECONDS = 2.0  # Well within the kernel's write-back interval, after which 
 _KEPT_BATCHES = 2
 
 
-class Affinity:
+class WarmCells:
     """Keeps free cells aside, a few batches for each writer. A writer is a positive number."""
 
     def __init__(self) -> None:

@@ -14,10 +14,10 @@ import torch
 
 from ..net.channel import Address, Channel, Listener, is_loopback
 from ..net.messages import decode
-from .protocol import Abort, Join, Listen, Machine, Want
+from .protocol import Abort, ChunkRequest, Join, Listen, Machine
 from .segment import host_id
 from .transports import Outgoing, tcp
-from .transports.collective import Group
+from .transports.collective import BroadcastGroup
 
 ADVERTISE = "TORCHRL_VLLM_ADDRESS"
 """Where others reach this node, if that is none of its own addresses. It then listens on all of them."""
@@ -29,7 +29,7 @@ def machine(device: torch.device) -> Machine:
     return Machine(host_id(), gpu, torch.__version__)
 
 
-class Node(abc.ABC):
+class ChunkServer(abc.ABC):
     """A rank or a worker.
 
     Attributes:
@@ -40,17 +40,17 @@ class Node(abc.ABC):
     def __init__(self, device: torch.device, timeout: float) -> None:
         self.device, self.timeout = device, timeout
         self.interface = "127.0.0.1"
-        self.group: Group | None = None
+        self.group: BroadcastGroup | None = None
         self._listener: Listener | None = None
         self._aborted: collections.OrderedDict[int, Future[None]] = collections.OrderedDict()
         self._closed = False
         self._lock = threading.Lock()
 
     @abc.abstractmethod
-    def outgoing(self, want: Want) -> Iterator[Outgoing | None] | None:
+    def outgoing(self, want: ChunkRequest) -> Iterator[Outgoing | None] | None:
         """What it can send of that; None if it does not know the snapshot."""
 
-    def serve(self, channel: Channel, want: Want) -> None:
+    def serve(self, channel: Channel, want: ChunkRequest) -> None:
         tcp.serve(channel, want, self.outgoing, self.timeout)
 
     def _own_address(self, beside_first_rank: str) -> str:
@@ -90,7 +90,7 @@ class Node(abc.ABC):
             if self.group is not None:
                 self.group.abort()
             interface = self._own_address(request.ticket.host)
-            self.group = Group.join(
+            self.group = BroadcastGroup.join(
                 aborted, request.ticket, request.rank, interface, self.device, self.timeout
             )
         group = self.group

@@ -18,8 +18,8 @@ from ..errors import SyncError
 from ..net.channel import Address, Channel
 from ..net.link import Link, typed
 from ..net.messages import Request, encode
-from ..net.threads import settle, spawn
-from ..wire.node import machine
+from ..net.threads import run_into, spawn
+from ..wire.chunk_server import machine
 from ..wire.owner import Owner
 from ..wire.protocol import (
     VERSION,
@@ -27,12 +27,12 @@ from ..wire.protocol import (
     Allocate,
     Arrive,
     Begin,
-    Claim,
     Copy,
     Dismiss,
-    Probe,
+    ListRanges,
     RankHello,
     ReadModel,
+    ScoreTokens,
 )
 from . import meeting
 from .capture import Capture
@@ -41,7 +41,7 @@ Work = queue.SimpleQueue[tuple[Request[Any], Future[Any]] | None]
 _POLL_SECONDS = 0.01
 
 
-class Member:
+class Follower:
     """Its snapshots last as long as its link."""
 
     def __init__(self, timeout: float) -> None:
@@ -71,7 +71,7 @@ class Member:
                 if isinstance(request, Dismiss):
                     answer.set_result(None)
                     return outcome
-                settle(answer, capture.handle, request, check)
+                run_into(answer, capture.handle, request, check)
                 if not isinstance(error := answer.exception(), Exception | None):
                     raise error
             outcome.result()
@@ -143,12 +143,14 @@ class Member:
                         )  # Only now, so that it gets nothing of an earlier call.
                         awaited[1].set_result(self._work)
                 answer.set_result(awaited is not None)
-            case ReadModel() | Claim() | Allocate() | Copy() | Probe() | Dismiss() if work := self._work:
+            case ReadModel() | ListRanges() | Allocate() | Copy() | ScoreTokens() | Dismiss() if (
+                work := self._work
+            ):
                 work.put((request, answer))
             case Abort():
-                settle(answer, owner.handle, request)
+                run_into(answer, owner.handle, request)
             case _:
-                spawn(settle, answer, owner.handle, request, name="owner")
+                spawn(run_into, answer, owner.handle, request, name="owner")
 
     def drain(self) -> None:
         """Wait until engines need this rank's snapshots no more. The link bounds that."""
