@@ -11,7 +11,7 @@ from wire import seconds
 
 from torchrl_vllm.wire.layout import Layout, Spec
 from torchrl_vllm.wire.segment import Segment
-from torchrl_vllm.wire.upload import Uploader
+from torchrl_vllm.worker.upload import Uploader
 
 WORKERS = 8
 # Each with the dimension that the workers split.

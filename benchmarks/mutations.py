@@ -30,6 +30,7 @@ COPIES, TRAINER, ENGINES, REPLAY = (
 # The tests for each folder. Those that are likeliest to notice come first.
 TESTS = {
     "wire": [COPIES, "test/wire/test_wire.py", ENGINES],
+    "worker": [ENGINES, COPIES, "test/wire/test_wire.py"],
     "net": [REPLAY, TRAINER],
     "replay": [REPLAY],
     "objectives": [TRAINER],

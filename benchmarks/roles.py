@@ -25,12 +25,13 @@ import torchrl_vllm
 from torchrl_vllm.engines.hosted import HostedBackend
 from torchrl_vllm.net import rpc
 from torchrl_vllm.net.messages import encode
+from torchrl_vllm.protocol.engine import CallWorkers, CommitTurn, EndSync, Status
+from torchrl_vllm.protocol.workers import Agreement, ModelInfo
 from torchrl_vllm.trainer import shards
 from torchrl_vllm.wire.checksum import checksum
-from torchrl_vllm.wire.endpoint import Endpoint
 from torchrl_vllm.wire.layout import Manifest
 from torchrl_vllm.wire.plan import LoadPlan, Use
-from torchrl_vllm.wire.protocol import Agreement, CallWorkers, CommitTurn, EndSync, ModelInfo, Status
+from torchrl_vllm.worker.endpoint import Endpoint
 
 sys.path.append(str(Path(__file__).parent.parent / "test"))
 import helpers

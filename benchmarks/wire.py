@@ -12,7 +12,7 @@ import torch
 from torchrl_vllm.wire import checksum
 from torchrl_vllm.wire.chunks import Portion, whole_claim
 from torchrl_vllm.wire.layout import Layout, Spec
-from torchrl_vllm.wire.protocol import ChunkRequest
+from torchrl_vllm.wire.messages import ChunkRequest
 from torchrl_vllm.wire.segment import Segment
 from torchrl_vllm.wire.snapshot import Snapshot
 

@@ -6,9 +6,9 @@ import torch
 from helpers import PROBES
 from objective_parts import make_row
 
+from torchrl_vllm.protocol.parameter_server import CloseVersion, OpenVersion, ReadTensor
 from torchrl_vllm.recipes.losses import weighed
 from torchrl_vllm.wire.layout import Manifest
-from torchrl_vllm.wire.protocol import CloseVersion, OpenVersion, ReadTensor
 
 ROWS = [
     (PROBES[0], range(4, 12), 1.0),

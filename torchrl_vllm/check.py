@@ -13,9 +13,9 @@ import torch
 from . import Engine, HTTPEngine, LocalEngine, SyncError, vLLMRemoteWeightUpdater
 from .engines.http import HTTPBackend
 from .errors import ConfigError, loading_model
+from .protocol.workers import Commit, KeepStash, ServerAccess
 from .sync import verify
 from .sync.session import Session
-from .wire.protocol import Commit, KeepStash, ServerAccess
 
 _NOISE = 0.1  # Of each tensor's own spread: enough to show in any dtype, and little enough to stay tame.
 _ROUNDS = 3

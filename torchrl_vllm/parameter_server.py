@@ -16,10 +16,10 @@ from .net.channel import LOOPBACK
 from .net.process import Child
 from .net.ray import RayChild, node_address, start_ray
 from .net.rpc import Client
+from .protocol.parameter_server import DeliverLatest, TakeNotices
+from .protocol.state import PARAMETER_SERVER_ACTOR
 from .sync.options import Options
 from .updater import vLLMRemoteWeightUpdater
-from .wire.label import PARAMETER_SERVER_ACTOR
-from .wire.protocol import DeliverLatest, TakeNotices
 
 logger = logging.getLogger("torchrl_vllm")
 

@@ -23,6 +23,8 @@ from .engines.destination import Destination
 from .errors import EngineError, NoRoomError, SyncError, WeightsError
 from .net.messages import Json
 from .net.threads import background, run_into
+from .protocol import Slot
+from .protocol.ranks import ReadModel, ScoreTokens, Sharing
 from .sync import agreement, verify
 from .sync.agreement import Contract
 from .sync.fleet import Fleet
@@ -36,13 +38,12 @@ from .sync.versions import Snapshots, Version
 from .trainer import outcomes, ranks
 from .trainer.capture import Capture, SourceCache
 from .trainer.follower import Follower
+from .trainer.owner import Owner
 from .trainer.ranks import Weights
 from .trainer.source import flatten
 from .wire.chunks import Partition
 from .wire.device_segment import DeviceSegment
 from .wire.layout import BUCKET_BYTES
-from .wire.owner import Owner
-from .wire.protocol import ReadModel, ScoreTokens, Sharing, Slot
 from .wire.segment import Segment
 
 if TYPE_CHECKING:

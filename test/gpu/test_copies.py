@@ -13,7 +13,7 @@ from torchrl_vllm.wire.layout import Layout, Spec
 from torchrl_vllm.wire.pinning import whole_pages
 from torchrl_vllm.wire.segment import Segment
 from torchrl_vllm.wire.snapshot import Snapshot
-from torchrl_vllm.wire.upload import Uploader
+from torchrl_vllm.worker.upload import Uploader
 
 on_a_gpu = pytest.mark.gpu(1)
 BOXES = {"rows": ((512, 1024), (0, 2048)), "columns": ((0, 2048), (512, 1024)), "whole": ((0, 7),)}

@@ -11,12 +11,12 @@ from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from torchrl_vllm.protocol.ranks import Allocate, Copy, ListRanges, ReadModel, Sharing
 from torchrl_vllm.trainer import shards
 from torchrl_vllm.trainer.capture import Capture, SourceCache
+from torchrl_vllm.trainer.owner import Owner
 from torchrl_vllm.wire.chunks import Partition
 from torchrl_vllm.wire.layout import Layout
-from torchrl_vllm.wire.owner import Owner
-from torchrl_vllm.wire.protocol import Allocate, Copy, ListRanges, ReadModel, Sharing
 
 dist.init_process_group("gloo")
 line = dist.device_mesh.init_device_mesh("cpu", (4,))

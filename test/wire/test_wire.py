@@ -11,16 +11,20 @@ import pytest
 import torch
 
 from torchrl_vllm.errors import NoRoomError, ResendError, TransportError
-from torchrl_vllm.wire import checksum, delta, fault_points, memory, segment, stream
+from torchrl_vllm.protocol.ranks import Seal
+from torchrl_vllm.protocol.workers import ReadOrder, Stage, Stream
+from torchrl_vllm.trainer.owner import Owner
+from torchrl_vllm.wire import checksum, delta, fault_points, memory, segment
 from torchrl_vllm.wire.chunk_server import ChunkServer
 from torchrl_vllm.wire.chunks import Partition, Portion
-from torchrl_vllm.wire.fetch import Fetch
 from torchrl_vllm.wire.layout import Layout, Spec
-from torchrl_vllm.wire.owner import Owner
-from torchrl_vllm.wire.protocol import Listen, ReadOrder, Seal, Stage, Stream
+from torchrl_vllm.wire.messages import Listen
 from torchrl_vllm.wire.shadow import Shadow
-from torchrl_vllm.wire.transports import Fetcher, open_transport
+from torchrl_vllm.wire.transports import open_transport
+from torchrl_vllm.wire.transports.base import Fetcher
 from torchrl_vllm.wire.transports.collective import BroadcastGroup, Rendezvous
+from torchrl_vllm.worker import stream
+from torchrl_vllm.worker.fetch import Fetch
 
 CHUNK = 1024
 LISTEN = Listen("token", "127.0.0.1", "127.0.0.1", None)

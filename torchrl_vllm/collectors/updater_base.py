@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torchrl.collectors import WeightUpdaterBase
 
@@ -23,10 +24,17 @@ from ..net.threads import background
 from ..sync.report import SyncReport, report_from_json, report_to_json
 from ..trainer.shards import is_a
 from ..trainer.source import flatten
-from ..wire.protocol import Push, ReportEngines
 from . import discovery
 
 CALLBACK_SECONDS = 60.0
+
+
+class ReportEngines(Request[None]):
+    engines: list[Json]
+
+
+class Push(Request[Json]):
+    weights: dict[str, torch.Tensor] | None
 
 
 class _QuietSubclassing:

@@ -13,8 +13,8 @@ import torch
 
 from ..errors import EngineError
 from ..net.messages import Json
-from ..wire.label import ServingState
-from ..wire.protocol import Generate
+from ..protocol.generation import Generate
+from ..protocol.state import ServingState
 from .completion import Completion, samples_for
 from .destination import Destination, EngineStatus, Line
 from .sampling import check_prompts, check_sampling, with_logprobs

@@ -9,7 +9,7 @@ import torch
 
 from ..errors import NotFiniteError
 from ..net.messages import Json
-from ..wire.protocol import Generate, Prompt
+from ..protocol.generation import Generate, Prompt
 
 _CLAMPED = -9999.0  # What a server writes for NaN and minus infinity, which JSON lacks.
 

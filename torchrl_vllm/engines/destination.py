@@ -9,8 +9,9 @@ from typing import NamedTuple, Protocol
 from ..errors import EngineDiedError, EngineError
 from ..net.messages import Json, Message
 from ..net.rpc import SilenceError
-from ..wire.label import ServingState
-from ..wire.protocol import CommitTurn, ServerAccess
+from ..protocol.engine import CommitTurn
+from ..protocol.state import ServingState
+from ..protocol.workers import ServerAccess
 
 
 class EngineStatus(NamedTuple):

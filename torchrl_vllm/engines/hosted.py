@@ -9,19 +9,19 @@ from ..net import aio
 from ..net.link import Link
 from ..net.messages import Json, Message
 from ..net.rpc import Client
-from ..wire.label import ServingState
-from ..wire.protocol import (
+from ..protocol.engine import (
     CallWorkers,
     CommitTurn,
     Describe,
     EndSync,
-    Generate,
     ReadCounters,
     Sleep,
     Status,
     Subscribe,
     WakeUp,
 )
+from ..protocol.generation import Generate
+from ..protocol.state import ServingState
 from .destination import EngineStatus, WorkerLinks
 
 

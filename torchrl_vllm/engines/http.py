@@ -22,17 +22,10 @@ from ..errors import EngineError
 from ..net.http import HTTPClient, HTTPStatusError
 from ..net.messages import Json, Message, encode
 from ..net.threads import background
-from ..wire.label import (
-    ASLEEP,
-    BROKEN,
-    STALE,
-    UNSETTLED,
-    UPDATING,
-    WORKER_METHOD,
-    ServingState,
-    agreed,
-)
-from ..wire.protocol import CommitTurn, Describe, Generate, InFlight, ServerAccess
+from ..protocol.engine import CommitTurn, Describe, InFlight
+from ..protocol.generation import Generate
+from ..protocol.state import ASLEEP, BROKEN, STALE, UNSETTLED, UPDATING, WORKER_METHOD, ServingState, agreed
+from ..protocol.workers import ServerAccess
 from .base import Engine
 from .destination import EngineStatus, WorkerLinks
 from .http_stream import GENERATE, RELABEL_SECONDS, HTTPStream

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ..net.messages import Json
-from ..wire.protocol import Prompt
+from ..protocol.generation import Prompt
 
 _INT32, _INT64 = 2**31 - 1, 2**63 - 1
 # The sampler computes in float32, where a factor beyond these makes a logit infinite.

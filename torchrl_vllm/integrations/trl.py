@@ -13,8 +13,8 @@ from .. import Completion, ConfigError, EngineError, EnginePool, vLLMRemoteWeigh
 from ..errors import require
 from ..net.collectives import Collectives
 from ..net.messages import Json
+from ..protocol.generation import is_greedy
 from ..rollouts.sampling import check_logprobs, derived_seed, report_overridden, without_reshaping
-from ..wire.samples import is_greedy
 
 require("trl", "trl")
 

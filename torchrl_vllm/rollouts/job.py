@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 from ..engines.completion import Completion, Sample, check_finite, samples_for
 from ..errors import EngineError
 from ..net.messages import Json
-from ..wire.protocol import Generate
-from ..wire.samples import sampling_of_each
+from ..protocol.generation import Generate, sampling_of_each
 from .router import Affinity, Router
 from .sampling import derived_seed
 

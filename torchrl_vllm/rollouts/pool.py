@@ -24,8 +24,7 @@ from ..net.channel import LOOPBACK
 from ..net.loop import LoopThread
 from ..net.messages import Json
 from ..net.threads import background
-from ..wire.protocol import Generate, Prompt
-from ..wire.samples import is_greedy
+from ..protocol.generation import Generate, Prompt, is_greedy
 from .chat.template import Templates
 from .episode import Episode
 from .episodes import Episodes

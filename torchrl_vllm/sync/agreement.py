@@ -10,12 +10,13 @@ import torch
 
 from ..errors import EngineError, WeightsError
 from ..net.frames import parse_dtype
+from ..protocol.ranks import ReadModel, Sharing
+from ..protocol.workers import Agree
 from ..trainer import names
 from ..trainer.capture import Capture
 from ..trainer.source import Source
 from ..wire.layout import Layout, Manifest, Spec, enclose
 from ..wire.plan import LoadPlan
-from ..wire.protocol import Agree, ReadModel, Sharing
 from .fleet import Fleet
 from .options import Options
 from .session import Session

@@ -11,7 +11,8 @@ import torch
 
 from ..errors import TransportError
 from ..net.messages import T
-from ..wire.protocol import Abort, Broadcast, Join
+from ..protocol.ranks import Broadcast
+from ..wire.messages import Abort, Join
 from ..wire.transports.collective import Rendezvous
 from .fleet import Fleet
 from .options import Options

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from .. import errors
 from ..errors import EngineError, NoRoomError, ResendError, TransportError
 from ..net.threads import background
-from ..wire.label import ServingState
-from ..wire.protocol import Adopt, Commit, Stream
+from ..protocol.state import ServingState
+from ..protocol.workers import Adopt, Commit, Stream
 from . import staging
 from .broadcast import Collective
 from .fleet import Fleet

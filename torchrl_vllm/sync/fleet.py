@@ -13,7 +13,9 @@ from ..errors import EngineError, SyncError, WeightsError
 from ..net.channel import Channel, local_address_toward
 from ..net.messages import T
 from ..net.threads import background
-from ..wire.protocol import VERSION, Connect, WorkerHello
+from ..protocol import VERSION
+from ..protocol.engine import Connect
+from ..protocol.workers import WorkerHello
 from ..wire.segment import Segment, host_id
 from ..wire.transports.collective import Rendezvous
 from .listeners import Listeners

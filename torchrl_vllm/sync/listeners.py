@@ -9,8 +9,8 @@ from typing import Any
 
 from ..net.channel import LOOPBACK, Address, Channel, Listener, is_loopback
 from ..net.messages import Message, decode
-from ..wire.owner import Owner
-from ..wire.protocol import ChunkRequest, Listen
+from ..trainer.owner import Owner
+from ..wire.messages import ChunkRequest, Listen
 from .options import Options
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from ..errors import check_choice
+from ..protocol.engine import InFlight
 from ..wire.layout import ALIGN, BUCKET_BYTES
-from ..wire.protocol import InFlight
 
 _CHUNK_BYTES = 1 << 20
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from ..net.messages import Request, T
-from ..wire.protocol import Listen, Machine
+from ..wire.messages import Listen, Machine
 
 
 class Peer:

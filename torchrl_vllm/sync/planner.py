@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..net.messages import T
-from ..wire.protocol import ReadOrder
+from ..protocol.workers import ReadOrder
 
 _FALLBACKS = 3
 _MOST_CONNECTIONS = 4

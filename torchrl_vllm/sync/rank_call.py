@@ -9,10 +9,11 @@ import torch
 
 from ..errors import SyncError
 from ..net.messages import Request, T
+from ..protocol import Slot
+from ..protocol.ranks import Allocate, Copy, Discard, Dismiss, ListRanges, Sharing
 from ..trainer.capture import Capture
 from ..wire.chunks import Partition
 from ..wire.layout import Layout
-from ..wire.protocol import Allocate, Copy, Discard, Dismiss, ListRanges, Sharing, Slot
 from ..wire.snapshot import new_id
 from . import rank_links
 from .rank_links import Rank

@@ -15,11 +15,12 @@ from ..net.channel import Channel
 from ..net.link import Link, typed
 from ..net.messages import Request, T
 from ..net.threads import background, forward
+from ..protocol import VERSION, Slot
+from ..protocol.ranks import Arrive, Begin, RankHello
 from ..trainer import meeting
+from ..trainer.owner import Owner
 from ..wire.chunk_server import machine
 from ..wire.layout import Layout
-from ..wire.owner import Owner
-from ..wire.protocol import VERSION, Arrive, Begin, RankHello, Slot
 from .listeners import Listeners
 from .options import Options
 from .peer import Peer

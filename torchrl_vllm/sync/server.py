@@ -18,28 +18,17 @@ from ..errors import EngineError, SyncError, WeightsError
 from ..net import rpc
 from ..net.messages import Json, encode
 from ..net.threads import background, spawn
+from ..protocol.engine import CallWorkers, CommitTurn, Status
+from ..protocol.parameter_server import CloseVersion, DeliverLatest, OpenVersion, ReadTensor, TakeNotices
+from ..protocol.state import ServingState
+from ..protocol.workers import Agree, Agreement, Commit, ModelInfo
+from ..trainer.owner import Owner
 from ..wire.chunks import Partition, Portion, whole_claim
-from ..wire.endpoint import Endpoint
-from ..wire.label import ServingState
 from ..wire.layout import Manifest
-from ..wire.owner import Owner
 from ..wire.plan import LoadPlan, Use
-from ..wire.protocol import (
-    Agree,
-    Agreement,
-    CallWorkers,
-    CloseVersion,
-    Commit,
-    CommitTurn,
-    DeliverLatest,
-    ModelInfo,
-    OpenVersion,
-    ReadTensor,
-    Status,
-    TakeNotices,
-)
-from ..wire.receiver import Receiver
 from ..wire.snapshot import new_id
+from ..worker.endpoint import Endpoint
+from ..worker.receiver import Receiver
 from . import agreement
 from .delivery import Delivery
 from .fleet import Fleet

@@ -18,27 +18,21 @@ from ..net.channel import Channel
 from ..net.link import DIED, Link, typed
 from ..net.messages import Request, T
 from ..net.threads import background
-from ..wire.chunks import Partition
-from ..wire.label import ServingState
-from ..wire.plan import LoadPlan
-from ..wire.protocol import (
-    VERSION,
+from ..protocol import VERSION, Slot, upgrade_advice
+from ..protocol.engine import CommitTurn, Connect, InFlight, TakeTurn, WorkerState
+from ..protocol.state import ServingState
+from ..protocol.workers import (
     Commit,
     Committed,
-    CommitTurn,
-    Connect,
     ForgetWeights,
-    InFlight,
     ModelInfo,
     ServerAccess,
     SetLayout,
-    Slot,
-    TakeTurn,
     WatchPause,
     WorkerHello,
-    WorkerState,
-    upgrade_advice,
 )
+from ..wire.chunks import Partition
+from ..wire.plan import LoadPlan
 from .peer import Peer
 
 if TYPE_CHECKING:

@@ -13,10 +13,11 @@ import torch
 
 from ..errors import NoRoomError, TransportError
 from ..net.threads import background
+from ..protocol.workers import ReadOrder, Share, Stage, Staged
 from ..wire.chunks import Partition
 from ..wire.layout import Box, enclose
+from ..wire.messages import Abort
 from ..wire.plan import LoadPlan
-from ..wire.protocol import Abort, ReadOrder, Share, Stage, Staged
 from . import planner, rank_links
 from .fleet import Fleet
 from .options import Options

@@ -12,7 +12,7 @@ from torch import nn
 from ..engines.base import Engine
 from ..engines.destination import Destination
 from ..errors import EngineError, SyncError
-from ..wire.protocol import Compare, FindForeignWeights
+from ..protocol.workers import Compare, FindForeignWeights
 from .fleet import Fleet
 from .session import Session
 from .versions import Version

@@ -7,8 +7,9 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from ..protocol import Slot, TensorSums
+from ..protocol.ranks import Checksums, CountChanges, Seal
 from ..wire.chunks import Partition
-from ..wire.protocol import Checksums, CountChanges, Seal, Slot, TensorSums
 from .agreement import Contract
 from .rank_links import Rank, ask_all
 from .report import PHASES

@@ -11,14 +11,15 @@ import torch
 from torch import nn
 
 from ..net.messages import Request, T
+from ..protocol import Slot
+from ..protocol.ranks import Allocate, Copy, ListRanges, OwnedRanges, ReadModel, ScoreTokens
 from ..wire import fault_points
 from ..wire.chunk_server import machine
 from ..wire.chunks import Portion
 from ..wire.layout import Layout
-from ..wire.owner import Owner
-from ..wire.protocol import Allocate, Copy, ListRanges, OwnedRanges, ReadModel, ScoreTokens, Slot
 from ..wire.snapshot import Snapshot
 from . import ownership, shards
+from .owner import Owner
 from .ownership import Division, Stretch
 from .probe import trainer_logprobs
 from .ranks import Weights, supervise

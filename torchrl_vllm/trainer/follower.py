@@ -19,11 +19,8 @@ from ..net.channel import Address, Channel
 from ..net.link import Link, typed
 from ..net.messages import Request, encode
 from ..net.threads import run_into, spawn
-from ..wire.chunk_server import machine
-from ..wire.owner import Owner
-from ..wire.protocol import (
-    VERSION,
-    Abort,
+from ..protocol import VERSION
+from ..protocol.ranks import (
     Allocate,
     Arrive,
     Begin,
@@ -34,8 +31,11 @@ from ..wire.protocol import (
     ReadModel,
     ScoreTokens,
 )
+from ..wire.chunk_server import machine
+from ..wire.messages import Abort
 from . import meeting
 from .capture import Capture
+from .owner import Owner
 
 Work = queue.SimpleQueue[tuple[Request[Any], Future[Any]] | None]
 _POLL_SECONDS = 0.01

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..wire.protocol import Sharing
+from ..protocol.ranks import Sharing
 from . import shards
 from .source import Item, Part
 

@@ -14,9 +14,10 @@ import torch
 
 from ..net.channel import Address, Channel, Listener, is_loopback
 from ..net.messages import decode
-from .protocol import Abort, ChunkRequest, Join, Listen, Machine
+from .messages import Abort, ChunkRequest, Join, Listen, Machine
 from .segment import host_id
-from .transports import Outgoing, tcp
+from .transports import tcp
+from .transports.base import Outgoing
 from .transports.collective import BroadcastGroup
 
 ADVERTISE = "TORCHRL_VLLM_ADDRESS"

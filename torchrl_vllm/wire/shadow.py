@@ -14,9 +14,9 @@ from . import delta, fault_points
 from .checksum import checksum_of_parts
 from .chunks import Partition
 from .memory import check_memory
-from .protocol import ChunkHeader, ChunkRequest
+from .messages import ChunkHeader, ChunkRequest
 from .segment import DIRTY, Segment
-from .transports import BEAT_SECONDS, Outgoing
+from .transports.base import BEAT_SECONDS, Outgoing
 
 _STUCK_SECONDS = (
     8.0  # A relay that has heard nothing for so long falls silent too, and its readers go elsewhere.

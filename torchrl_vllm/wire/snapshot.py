@@ -16,9 +16,9 @@ from . import boxes, delta
 from .checksum import checksum
 from .chunks import Held, Portion
 from .layout import Box
-from .protocol import ChunkHeader, ChunkRequest
+from .messages import ChunkHeader, ChunkRequest
 from .segment import DIRTY, Segment
-from .transports import BEAT_SECONDS, Outgoing
+from .transports.base import BEAT_SECONDS, Outgoing
 
 _STEP_BYTES = 4 << 20  # Readers learn of progress in steps of this size.
 _memcmp = ctypes.CDLL(None).memcmp

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..errors import ResendError
-from ..wire.label import ADAPTER_PATH
+from ..protocol.state import ADAPTER_PATH
 from .compat import Worker, model_of
 
 if TYPE_CHECKING:

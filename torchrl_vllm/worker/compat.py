@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import nn
 
 from ..net.messages import Json
+from ..protocol.workers import ModelInfo
 from ..wire.layout import Spec
-from ..wire.protocol import ModelInfo
 
 if TYPE_CHECKING:
     from vllm import LLMEngine, SamplingParams

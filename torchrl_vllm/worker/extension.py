@@ -17,9 +17,9 @@ from ..net.channel import bind
 from ..net.frames import parse_dtype
 from ..net.messages import Request, T
 from ..net.rpc import Client
-from ..wire.label import PARAMETER_SERVER_ACTOR
+from ..protocol.parameter_server import CloseVersion, OpenVersion, ReadTensor
+from ..protocol.state import PARAMETER_SERVER_ACTOR
 from ..wire.layout import Manifest, Spec
-from ..wire.protocol import CloseVersion, OpenVersion, ReadTensor
 from . import compat
 from .loader import Loader
 from .worker_sync import sync_of

@@ -15,9 +15,8 @@ import torch
 from ..errors import EngineError
 from ..net.link import Link, PendingAnswer
 from ..net.messages import Json
-from ..wire.label import ADAPTER_PATH, ServingState
-from ..wire.protocol import Generate
-from ..wire.samples import about_prompt, sampling_of_each
+from ..protocol.generation import Generate, about_prompt, sampling_of_each
+from ..protocol.state import ADAPTER_PATH, ServingState
 from . import compat
 
 if TYPE_CHECKING:

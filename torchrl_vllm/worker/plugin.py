@@ -6,12 +6,13 @@ import json
 
 from ..net import process
 from ..net.messages import Json
-from ..wire.label import WORKER_METHOD
+from ..protocol.state import WORKER_METHOD
 from . import compat, internals
 
 
 def _call(worker: object, message: str) -> Json:
-    from ..wire.protocol import VERSION, WorkerState
+    from ..protocol import VERSION
+    from ..protocol.engine import WorkerState
     from .worker_sync import has_sync, sync_of
 
     if not has_sync(worker) and (refusal := internals.refusal(worker)):

@@ -8,8 +8,9 @@ import time
 
 from ..net.http import HTTPClient
 from ..net.messages import Message, encode
-from ..wire.label import BROKEN, WORKER_METHOD, ServingState, agreed
-from ..wire.protocol import Describe, Restore, ServerAccess
+from ..protocol.engine import Describe, Restore
+from ..protocol.state import BROKEN, WORKER_METHOD, ServingState, agreed
+from ..protocol.workers import ServerAccess
 
 logger = logging.getLogger("torchrl_vllm")
 

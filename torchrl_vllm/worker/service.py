@@ -24,20 +24,20 @@ from ..net import process, rpc
 from ..net.messages import Json, Message, T, encode
 from ..net.threads import run_into, spawn
 from ..patching import replaced
-from ..wire.label import ASLEEP, BROKEN, STALE, WORKER_METHOD, ServingState, agreed
-from ..wire.protocol import (
+from ..protocol.engine import (
     CallWorkers,
     CommitTurn,
     Connect,
     Describe,
     EndSync,
-    Generate,
     ReadCounters,
     Sleep,
     Status,
     Subscribe,
     WakeUp,
 )
+from ..protocol.generation import Generate
+from ..protocol.state import ASLEEP, BROKEN, STALE, WORKER_METHOD, ServingState, agreed
 from . import compat
 from .generation import Generation, QueuedRequest, adapter_request, check_serving
 from .subscribers import Subscribers

@@ -14,12 +14,10 @@ import torch
 from ..errors import ResendError
 from ..net.messages import Message
 from ..net.threads import spawn
-from ..wire import fault_points
-from ..wire.checksum import matches
-from ..wire.endpoint import Endpoint
-from ..wire.label import BROKEN, STALE, ServingState
-from ..wire.layout import Manifest
-from ..wire.protocol import (
+from ..protocol import TensorSums
+from ..protocol.engine import Restore, WorkerState
+from ..protocol.state import BROKEN, STALE, ServingState
+from ..protocol.workers import (
     Adopt,
     Agree,
     Agreement,
@@ -29,18 +27,19 @@ from ..wire.protocol import (
     ForgetWeights,
     KeepStash,
     ModelInfo,
-    Restore,
     ServerAccess,
     Share,
-    TensorSums,
     WatchPause,
-    WorkerState,
 )
-from ..wire.receiver import Receiver
+from ..wire import fault_points
+from ..wire.checksum import matches
+from ..wire.layout import Manifest
 from . import adapters, compat
 from .ballot import Ballot
+from .endpoint import Endpoint
 from .imprint import Imprint
 from .loader import Loader, Stash
+from .receiver import Receiver
 from .rescue import announce, rescue, restore
 
 

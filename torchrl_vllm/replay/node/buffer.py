@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import itertools
 import logging
 import os
 import shutil
@@ -25,6 +26,7 @@ from ..client.interface import BufferInterface
 from ..client.node_client import NodeClient
 from ..client.remote import RemoteReplayBuffer, rebuild
 from ..storage import directory
+from ..storage.directory import InUseError
 from . import dumps, on_ray, service
 from .core import Core
 from .settings import Settings
@@ -258,3 +260,15 @@ def run_node(capacity: int, host: str, options: dict[str, Any], port: int = 0) -
     """The body of a node's own process."""
     with ReplayBufferNode(capacity, **options) as node:
         yield node.serve(host, port)
+
+
+@contextlib.contextmanager
+def run_node_in_subfolder(capacity: int, host: str, options: dict[str, Any]) -> Iterator[str]:
+    """Each takes the first subfolder that is free, which is right on a local disk and on a shared one."""
+    root = options.pop("scratch_dir", None)
+    for number in itertools.count():
+        with contextlib.suppress(InUseError):
+            node = ReplayBufferNode(capacity, scratch_dir=root and Path(root, f"node-{number}"), **options)
+            break
+    with node:
+        yield node.serve(host)

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from ...errors import ReplayError
@@ -14,7 +11,6 @@ from ...net import ray as cluster
 from ...net.process import Child, ChildError
 from ...net.threads import background
 from ..client.remote import RemoteReplayBuffer
-from ..storage.directory import InUseError
 
 
 class _OwningClient(RemoteReplayBuffer):
@@ -61,19 +57,6 @@ def start(count: int, capacity: int, timeout: float, options: dict[str, Any]) ->
 
 def _launch(capacity: int, options: dict[str, Any]) -> Child:
     return Child(
-        f"{__name__}:serve", {"capacity": capacity, "host": cluster.node_address(), "options": options}
+        "torchrl_vllm.replay.node.buffer:run_node_in_subfolder",
+        {"capacity": capacity, "host": cluster.node_address(), "options": options},
     )
-
-
-@contextlib.contextmanager
-def serve(capacity: int, host: str, options: dict[str, Any]) -> Iterator[str]:
-    """Each takes the first subfolder that is free, which is right on a local disk and on a shared one."""
-    from .buffer import ReplayBufferNode
-
-    root = options.pop("scratch_dir", None)
-    for number in itertools.count():
-        with contextlib.suppress(InUseError):
-            node = ReplayBufferNode(capacity, scratch_dir=root and Path(root, f"node-{number}"), **options)
-            break
-    with node:
-        yield node.serve(host)

@@ -1,68 +1,14 @@
-"""The ways in which chunks travel. An address ``name://...`` is served by the ``Transport`` in ``name.py``."""
+"""The ways in which chunks travel: ``tcp``, ``shm`` on one host, and a ``collective``. Each is a ``base.Transport``."""
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-import torch
-
-from ..chunks import Partition
-from ..protocol import ChunkHeader, ChunkRequest
-from ..segment import Segment
-
-if TYPE_CHECKING:
-    from .collective import BroadcastGroup
-
-BEAT_SECONDS = 0.25
-"""A source that has nothing to send yet says so this often."""
-
-Place = Callable[[int], list[memoryview]]
-"""For a chunk that comes whole, the memory to put it in."""
+from .base import Fetcher, Transport
+from .shm import ShmTransport
+from .tcp import TcpTransport
 
 
-class Outgoing(NamedTuple):
-    """A chunk that is ready to be sent: ``payload`` if it is a delta or trimmed, or else these spans of memory."""
-
-    header: ChunkHeader
-    segment: Segment
-    spans: list[list[int]]
-    payload: torch.Tensor | None = None
-
-
-class Fetcher(NamedTuple):
-    """What a transport may need to know of the node that fetches.
-
-    Attributes:
-        partition: How the snapshot is cut.
-        silence: Seconds without a sign of life after which to raise TimeoutError.
-        tick: To be called at each sign of life.
-        group: The collective's, if the node is in one.
-    """
-
-    partition: Partition
-    silence: float
-    tick: Callable[[], None]
-    group: BroadcastGroup | None = None
-
-
-class Transport(Protocol):
-    """One fetch from one source. A failure is an OSError or a SyncError."""
-
-    def __init__(self, address: str, reader: Fetcher) -> None: ...
-
-    def fetch(
-        self, want: ChunkRequest, place: Place | None
-    ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
-        """Each chunk as it arrives, unchecked. A delta comes beside its header, and without ``place`` all do.
-
-        Those bytes last until the next chunk is asked for. A relay may end before it has sent everything.
-        """
-
-    def abort(self) -> None:
-        """From any thread."""
-
-
-def open_transport(address: str, reader: Fetcher) -> Transport:
-    return importlib.import_module(f"{__name__}.{address.partition('://')[0]}").Transport(address, reader)
+def open_transport(address: str, fetcher: Fetcher) -> Transport:
+    """For a pull. A broadcast has a group in place of an address."""
+    if address.startswith("shm://"):
+        return ShmTransport(address, fetcher)
+    return TcpTransport(address, fetcher)

@@ -23,8 +23,8 @@ from ...net.frames import memory_of
 from ...net.store import serve_store
 from ...net.threads import background
 from ..checksum import checksum
-from ..protocol import HEADER, ChunkHeader, ChunkRequest, GroupAddress
-from . import Fetcher, Place
+from ..messages import HEADER, ChunkHeader, ChunkRequest, GroupAddress
+from .base import Fetcher, Place
 
 ADDRESS = "collective://"
 _WATCHDOG_SETTINGS = (
@@ -177,22 +177,21 @@ def send(group: BroadcastGroup, own: Callable[[int], torch.Tensor], schedule: to
     return sent
 
 
-class Transport:
+class BroadcastTransport:
     """Only for streams: the bytes stay on the device."""
 
-    def __init__(self, address: str, reader: Fetcher) -> None:
-        assert reader.group is not None
-        self._group, self._reader = reader.group, reader
+    def __init__(self, group: BroadcastGroup, fetcher: Fetcher) -> None:
+        self._group, self._fetcher = group, fetcher
 
     def fetch(
         self, want: ChunkRequest, place: Place | None
     ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
-        partition = self._reader.partition
+        partition = self._fetcher.partition
         buffer = _buffer(self._group, max(map(partition.size, want.chunks), default=0))
         for chunk in want.chunks:
             data = buffer[: HEADER.size + partition.size(chunk)]
             self._group.broadcast(data, partition.owner_of[chunk])
-            self._reader.tick()
+            self._fetcher.tick()
             header = ChunkHeader.unpack(bytes(memory_of(data[: HEADER.size].cpu())))
             yield header._replace(chunk=chunk, checksum=header.checksum or "missing"), data[HEADER.size :]
 

@@ -9,22 +9,22 @@ import torch
 
 from ...errors import ResendError, TransportError
 from ..checksum import checksum
-from ..protocol import ChunkHeader, ChunkRequest
+from ..messages import ChunkHeader, ChunkRequest
 from ..segment import DIRTY, Segment
-from . import Fetcher, Place
+from .base import Fetcher, Place
 
 
-class Transport:
-    def __init__(self, address: str, reader: Fetcher) -> None:
-        self._address, self._reader = address.removeprefix("shm://"), reader
+class ShmTransport:
+    def __init__(self, address: str, fetcher: Fetcher) -> None:
+        self._address, self._fetcher = address.removeprefix("shm://"), fetcher
         self._aborted = threading.Event()
 
     def fetch(
         self, want: ChunkRequest, place: Place | None
     ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
-        segment, partition = Segment.open(self._address, populate=False), self._reader.partition
+        segment, partition = Segment.open(self._address, populate=False), self._fetcher.partition
         while segment.stamp == DIRTY and not self._aborted.wait(0.002):  # The first rank bounds a capture.
-            self._reader.tick()
+            self._fetcher.tick()
         for chunk in want.chunks:
             offset, size = partition.offset(chunk), partition.size(chunk)
             original = segment.data[offset : offset + size]
@@ -37,7 +37,7 @@ class Transport:
                 raise TransportError("the transfer was aborted")
             if segment.stamp != want.id:
                 raise ResendError("the snapshot was replaced")
-            self._reader.tick()
+            self._fetcher.tick()
             yield header, payload
 
     def abort(self) -> None:

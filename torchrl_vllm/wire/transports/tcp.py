@@ -15,8 +15,8 @@ from ...errors import SyncError, TransportError
 from ...net.channel import Address, Channel
 from ...net.frames import memory_of
 from ...net.messages import encode
-from ..protocol import HEADER, NO_MORE, STILL_THERE, ChunkHeader, ChunkRequest
-from . import BEAT_SECONDS, Fetcher, Outgoing, Place
+from ..messages import HEADER, NO_MORE, STILL_THERE, ChunkHeader, ChunkRequest
+from .base import BEAT_SECONDS, Fetcher, Outgoing, Place
 
 _UNKNOWN_SECONDS = 3.0  # A reader may ask a relay before the relay has been told to fetch.
 
@@ -72,16 +72,16 @@ def _send(sock: socket.socket, ready: Outgoing) -> None:
             offset, size = offset + sent, size - sent
 
 
-class Transport:
-    def __init__(self, address: str, reader: Fetcher) -> None:
-        self._address, self._reader = Address.parse(address), reader
+class TcpTransport:
+    def __init__(self, address: str, fetcher: Fetcher) -> None:
+        self._address, self._fetcher = Address.parse(address), fetcher
         self._channel: Channel | None = None
         self._aborted = False
 
     def fetch(
         self, want: ChunkRequest, place: Place | None
     ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
-        channel = self._channel = Channel.connect(self._address, self._reader.silence)
+        channel = self._channel = Channel.connect(self._address, self._fetcher.silence)
         try:
             channel.send(encode(want))
             _block_for(channel.socket, BEAT_SECONDS)
@@ -92,7 +92,7 @@ class Transport:
                     return
                 if header == STILL_THERE:
                     continue
-                size = self._reader.partition.size(header.chunk) if header.chunk in wanted else -1
+                size = self._fetcher.partition.size(header.chunk) if header.chunk in wanted else -1
                 shorter = header.width or (want.boxes is not None and header.size != size)
                 if not (0 <= header.size < size if shorter else header.size == size):
                     raise TransportError("it sent something other than what was asked for")
@@ -116,13 +116,13 @@ class Transport:
             try:
                 count = sock.recv_into(view, 0, socket.MSG_WAITALL)
             except BlockingIOError:
-                if time.monotonic() - heard > self._reader.silence:
-                    raise TimeoutError(f"it was silent for {self._reader.silence:g} s") from None
+                if time.monotonic() - heard > self._fetcher.silence:
+                    raise TimeoutError(f"it was silent for {self._fetcher.silence:g} s") from None
                 continue
             if not count:
                 raise ConnectionResetError("it closed the connection")
             view, heard = view[count:], time.monotonic()
-            self._reader.tick()
+            self._fetcher.tick()
 
     def abort(self) -> None:
         self._aborted = True

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 
 from ..errors import NoRoomError
-from .layout import Box, Layout, Spec
-from .segment import Segment
-from .stream import Boxed
+from ..wire.layout import Box, Layout, Spec
+from ..wire.segment import Segment
+from .boxed import Boxed
 
 logger = logging.getLogger("torchrl_vllm")
 

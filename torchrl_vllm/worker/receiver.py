@@ -17,35 +17,35 @@ from ..net.channel import Address, Channel
 from ..net.link import Link, typed
 from ..net.messages import Message, Request, encode
 from ..net.threads import run_into, spawn
-from . import fault_points, stream
-from .chunk_server import ChunkServer
-from .chunks import Partition
-from .device_segment import open_segment
-from .fetch import Fetch
-from .layout import Box, Layout
-from .protocol import (
-    Abort,
+from ..protocol import Slot
+from ..protocol.engine import Connect
+from ..protocol.workers import (
     Agree,
-    ChunkRequest,
     Commit,
-    Connect,
     FindForeignWeights,
     ForgetWeights,
-    Join,
     KeepStash,
-    Listen,
     Paused,
     SetLayout,
     Share,
-    Slot,
     Stage,
     Staged,
     Stream,
     WorkerHello,
 )
-from .segment import Segment
-from .shadow import Shadow
-from .transports import Fetcher, Outgoing, Transport, open_transport
+from ..wire import fault_points
+from ..wire.chunk_server import ChunkServer
+from ..wire.chunks import Partition
+from ..wire.device_segment import open_segment
+from ..wire.layout import Box, Layout
+from ..wire.messages import Abort, ChunkRequest, Join, Listen
+from ..wire.segment import Segment
+from ..wire.shadow import Shadow
+from ..wire.transports import open_transport
+from ..wire.transports.base import Fetcher, Outgoing, Transport
+from ..wire.transports.collective import BroadcastTransport
+from . import stream
+from .fetch import Fetch
 from .upload import Uploader
 
 Work = tuple[Request[Any], Future[Any]]
@@ -237,7 +237,11 @@ class Receiver(ChunkServer):
         partition, aborted = self._partitions["weights"], self.aborted(order.attempt)
 
         def connect(address: str) -> Transport:
-            transport = open_transport(address, Fetcher(partition, self.timeout, self.tick, self.group))
+            fetcher = Fetcher(partition, self.timeout, self.tick)
+            if order.owners is None and self.group is not None:
+                transport: Transport = BroadcastTransport(self.group, fetcher)
+            else:
+                transport = open_transport(address, fetcher)
             aborted.add_done_callback(lambda _: transport.abort())
             return transport
 

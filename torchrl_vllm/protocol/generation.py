@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..net.messages import Json
+from ..net.messages import Json, Request
 
 _GREEDY_BELOW = 1e-5  # As in vLLM.
 
@@ -25,3 +25,19 @@ def sampling_of_each(sampling: Json) -> list[Json]:
 
 def about_prompt(error: Exception, number: int, prompts: int) -> ValueError:
     return ValueError(f"Prompt {number}: {error}" if prompts > 1 else str(error))
+
+
+Prompt = str | list[int]
+
+
+class Generate(Request[list[Json]]):
+    """``n`` samples of each prompt, numbered through. Notes and the answer are lists of their pieces.
+
+    A piece has its sample's ``index`` and the next of each list in a ``Completion``; the last has the other
+    fields too. ``every`` is the seconds between notes, or None for none. ``session`` names an episode.
+    """
+
+    prompts: list[Prompt]
+    sampling: Json
+    every: float | None = None
+    session: str | None = None

@@ -11,9 +11,11 @@ from concurrent.futures import Future
 
 from ..errors import NoRoomError, SyncError, TransportError
 from ..net.threads import background
-from .protocol import ChunkRequest, Stage, Staged
-from .shadow import Shadow
-from .transports import Fetcher, Transport, open_transport
+from ..protocol.workers import Stage, Staged
+from ..wire.messages import ChunkRequest
+from ..wire.shadow import Shadow
+from ..wire.transports import open_transport
+from ..wire.transports.base import Fetcher, Transport
 
 _SILENCE_SECONDS = 1.5  # A live source says something several times a second.
 _GONE_SECONDS = 4.0  # For peers to finish what they have on its way, once an owner has died.
@@ -37,7 +39,7 @@ class Fetch:
             tick()
 
         self._order, self._shadow, self._timeout, self._tick = order, shadow, timeout, note_life
-        self._reader = Fetcher(shadow.partition, min(_SILENCE_SECONDS, timeout / 2), note_life)
+        self._fetcher = Fetcher(shadow.partition, min(_SILENCE_SECONDS, timeout / 2), note_life)
         self._open: set[Transport] = set()
         self._aborted = threading.Event()
         self._silent: set[str] = set()
@@ -150,7 +152,7 @@ class Fetch:
         return None
 
     def _take(self, address: str, want: ChunkRequest) -> None:
-        self._open.add(transport := open_transport(address, self._reader))
+        self._open.add(transport := open_transport(address, self._fetcher))
         try:
             if self._aborted.is_set():
                 raise TransportError("the transfer was aborted")

@@ -8,25 +8,17 @@ import torch
 
 from ..errors import SyncError, WeightsError
 from ..net.messages import Message
-from . import fault_points
-from .checksum import checksum
-from .chunk_server import ChunkServer
-from .chunks import Portion
-from .protocol import (
-    Abort,
-    Broadcast,
-    Checksums,
-    ChunkRequest,
-    CountChanges,
-    Discard,
-    Join,
-    Listen,
-    Seal,
-    Slot,
-)
-from .segment import Segment
-from .snapshot import Snapshot
-from .transports import Outgoing, collective
+from ..protocol import Slot
+from ..protocol.ranks import Broadcast, Checksums, CountChanges, Discard, Seal
+from ..wire import fault_points
+from ..wire.checksum import checksum
+from ..wire.chunk_server import ChunkServer
+from ..wire.chunks import Portion
+from ..wire.messages import Abort, ChunkRequest, Join, Listen
+from ..wire.segment import Segment
+from ..wire.snapshot import Snapshot
+from ..wire.transports import collective
+from ..wire.transports.base import Outgoing
 
 
 class Owner(ChunkServer):

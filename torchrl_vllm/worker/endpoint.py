@@ -11,23 +11,12 @@ import torch
 from .. import errors
 from ..errors import EngineError, ResendError
 from ..net.messages import Json, Message, decode
-from .chunk_server import machine
-from .protocol import (
-    VERSION,
-    Agree,
-    Agreement,
-    Commit,
-    Committed,
-    Connect,
-    ModelInfo,
-    Restore,
-    TakeTurn,
-    WorkerHello,
-    WorkerState,
-    upgrade_advice,
-)
+from ..protocol import VERSION, upgrade_advice
+from ..protocol.engine import Connect, Restore, TakeTurn, WorkerState
+from ..protocol.workers import Agree, Agreement, Commit, Committed, ModelInfo, WorkerHello
+from ..wire.chunk_server import machine
+from ..wire.segment import Segment, host_id
 from .receiver import Receiver
-from .segment import Segment, host_id
 
 
 class Endpoint(abc.ABC):

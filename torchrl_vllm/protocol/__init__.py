@@ -1,0 +1,21 @@
+"""The messages."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+VERSION = 4
+"""Both ends must have the same."""
+
+
+Slot = Literal["weights", "adapter"]
+"""The two things that a version can have, each with snapshots and shadows of its own."""
+
+
+TensorSums = list[tuple[str, int, int, str]]
+"""For each tensor in a snapshot: its name, the first byte and the number of bytes held, and their checksum."""
+
+
+def upgrade_advice(trainer: int, engine: int) -> str:
+    older = "trainer" if trainer < engine else "engine"
+    return f"the trainer speaks protocol {trainer} and the engine {engine}. Upgrade torchrl-vllm where the {older} runs"
