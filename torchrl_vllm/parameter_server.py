@@ -9,8 +9,7 @@ from typing import Any, Self
 
 from .engines.attached import as_engine, as_engines, engine_to_json
 from .engines.base import Engine
-from .engines.destination import Destination
-from .engines.hosted import ServiceLine
+from .engines.hosted import HostedBackend
 from .errors import SyncError
 from .net.channel import LOOPBACK
 from .net.process import Child
@@ -28,6 +27,13 @@ _STARTUP_SECONDS = 300.0
 
 def _launch(host: str | None, options: Options) -> Child:
     return Child("torchrl_vllm.sync.server:run_server", {"host": host or node_address(), "options": options})
+
+
+class _AsEngine(Engine):
+    """To the trainer, the server is an engine with one worker, which generates nothing."""
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 class ParameterServer:
@@ -89,7 +95,7 @@ class ParameterServer:
     def __setstate__(self, state: tuple[str, float]) -> None:
         self.address, self._timeout = state
         self._client = Client(self.address)
-        self._handle = Destination(ServiceLine(*state), "the parameter server")
+        self._handle = _AsEngine(HostedBackend(*state), "the parameter server", {"sizes": [1, 1, 1]})
         self._updater: vLLMRemoteWeightUpdater | None = None
         self._floor = 0
         self._stack = contextlib.ExitStack()

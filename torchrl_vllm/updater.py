@@ -19,7 +19,6 @@ from torch import nn
 from .collectors.updater_base import CollectorUpdater
 from .engines.attached import as_engine, as_engines
 from .engines.base import Engine
-from .engines.destination import Destination
 from .errors import EngineError, NoRoomError, SyncError, WeightsError
 from .net.messages import Json
 from .net.threads import background, run_into
@@ -143,7 +142,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
     @property
     def engines(self) -> list[Engine]:
         """The engines that it syncs. Failed ones stay, and each sync tries them again."""
-        return [engine for engine in self._fleet.engines if isinstance(engine, Engine)]
+        return list(self._fleet.engines)
 
     @property
     def last_report(self) -> SyncReport | None:
@@ -290,7 +289,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         if fleet.sessions:
             self._destination = agreement.destination(fleet)
 
-    def _publish_to(self, server: Destination, weights: object, above: int) -> SyncReport:
+    def _publish_to(self, server: Engine, weights: object, above: int) -> SyncReport:
         """Push to a parameter server, under a version above ``above``."""
         if server not in self._fleet.engines:
             self._fleet.engines.append(server)

@@ -104,7 +104,7 @@ def test_a_sync_during_a_call(engines, model, in_flight):
     with Updater(engines[0], model, in_flight=in_flight) as updater, ThreadPoolExecutor() as pool:
         old = updater.push_weights().version
         call = pool.submit(policy, tokens(*[[5, 6]] * 8))
-        wait_until(lambda: engines[0]._status(5).load)
+        wait_until(lambda: engines[0].status(5).load)
         engines[0].generate([[5]], max_tokens=2)
         updater.push_weights(perturb(model))
         row = call.result(60)[0]

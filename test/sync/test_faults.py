@@ -137,7 +137,7 @@ def test_a_killed_engine_is_named_and_routed_around(engines, start_engines, tied
 
 def test_an_engine_whose_name_stops_resolving_fails_alone(engines, model, monkeypatch):
     lost, resolve = pickle.loads(pickle.dumps(engines[1])), socket.getaddrinfo
-    lost._backend.host = "lost.invalid"
+    lost.backend.host = "lost.invalid"
 
     def getaddrinfo(host, *arguments, **options):
         if host == "lost.invalid":
@@ -190,7 +190,7 @@ def test_requests_in_flight(request, engines, model, kind, in_flight):
         old = updater.push_weights().version
         versions = {old: copy.deepcopy(model), old + 1: perturb(model)}
         running = pool.submit(engine.generate, [[5, 6, 7]] * 8, max_tokens=250, ignore_eos=True)
-        wait_until(lambda: engine._status(5).load)
+        wait_until(lambda: engine.status(5).load)
         for _ in range(3):  # These run beside the long requests, which are then well under way.
             engine.generate([[5]], max_tokens=2)
         updater.push_weights()
@@ -223,9 +223,9 @@ def test_an_engine_that_slept_serves_nothing_until_it_is_synced(request, engines
 def test_a_server_put_to_sleep_behind_our_back_serves_nothing(http_engine, model):
     with Updater(http_engine, model) as updater:
         updater.push_weights()
-        http_engine._backend._client.post("/sleep?level=2", 30)
-        http_engine._backend._client.post("/wake_up", 30)
-        wait_until(lambda: http_engine._status(5).label.state)
+        http_engine.backend._client.post("/sleep?level=2", 30)
+        http_engine.backend._client.post("/wake_up", 30)
+        wait_until(lambda: http_engine.status(5).label.state)
         with pytest.raises(EngineError, match="out of service"):
             http_engine.generate(["hello"])
         updater.push_weights()
@@ -272,7 +272,7 @@ def test_stray_connections_change_nothing(engines, model):
         ports = [
             listener.address.port,
             updater._callbacks.address.port,
-            engines[0]._backend._client.address.port,
+            engines[0].backend._client.address.port,
         ]
         for port in [*ports, store]:
             for junk in (

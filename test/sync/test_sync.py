@@ -120,7 +120,7 @@ def test_tp_ranks_together_receive_the_model_once(engines, model, mode):
 
 @modes
 def test_control_calls_do_not_grow_with_tensors_or_buckets(engines, model, mode, monkeypatch):
-    client, calls = engines[1]._backend._client, []
+    client, calls = engines[1].backend._client, []
     call = client.call
     with Updater(engines, model, **mode) as updater:
         updater.push_weights()

@@ -121,7 +121,7 @@ def test_expert_load_balancing_is_refused(spied, model):
 
 @pytest.mark.parametrize("wake", [True, False])
 def test_a_server_serves_nobody_between_waking_and_its_new_weights(http_engine, model, wake, monkeypatch):
-    client, paused = http_engine._backend._client, []
+    client, paused = http_engine.backend._client, []
     post = client.post
 
     def watching(path, *arguments):

@@ -89,7 +89,7 @@ class vLLMPolicy(vLLMWrapper):
             "timeout": timeout,
             "retokenize": retokenize,
         }
-        tokenizer = kwargs.pop("tokenizer", None) or handles[0]._info["tokenizer"]
+        tokenizer = kwargs.pop("tokenizer", None) or handles[0].info["tokenizer"]
         if isinstance(tokenizer, str):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer)
         if not (kwargs.get("chat_template") or kwargs.get("chat_template_name")):  # Or TorchRL picks its own.

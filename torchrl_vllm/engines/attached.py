@@ -30,22 +30,20 @@ def as_engine(value: Any) -> Engine:
 
         service = EngineService(value, node_address())
         backend = HostedBackend(service.address, timeout=300.0)
-        engine = Engine(backend, f"vllm.LLM at {backend.address.rpartition('@')[2]}")
         added = {
-            _ATTACHED: engine,
             "generate": service.guard(value.generate),
             "chat": service.guard(value.chat),
             "sleep": lambda level=1, **_: service.sleep(level),
             "wake_up": lambda tags=None: service.wake_up(tags),
         }
-        vars(value).update(added)
 
         def detach() -> None:
             service.close()
-            for name in added:
+            for name in (*added, _ATTACHED):
                 delattr(value, name)
 
-        engine._release = detach
+        engine = Engine(backend, f"vllm.LLM at {backend.address.rpartition('@')[2]}", release=detach)
+        vars(value).update({**added, _ATTACHED: engine})
     return getattr(value, _ATTACHED)
 
 
@@ -57,13 +55,13 @@ def as_engines(values: Any) -> list[Engine]:
 
 def engine_to_json(engine: Engine) -> dict[str, Any]:
     """A handle in a form that crosses the network without pickle."""
-    backend = engine._backend
+    backend = engine.backend
     key = {"api_key": backend.api_key} if isinstance(backend, HTTPBackend) else {}
     return {
         "address": backend.address,
         "timeout": backend.timeout,
-        "name": engine._name,
-        "info": engine._info,
+        "name": engine.name,
+        "info": engine.info,
         **key,
     }
 

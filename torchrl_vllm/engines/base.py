@@ -1,63 +1,26 @@
-"""What every engine offers to users, over the one interface that every kind of engine implements."""
+"""The handle that users hold, whatever the kind of engine."""
 
 from __future__ import annotations
 
-import asyncio
 import collections
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self, TypedDict
+from typing import Any, Self, TypedDict
 
 import torch
 
 from ..errors import EngineError
 from ..net.messages import Json
+from ..protocol.engine import EngineStatus
 from ..protocol.generation import Generate
 from ..protocol.state import ServingState
+from .backend import Backend, means_death
 from .completion import Completion, samples_for
-from .destination import Destination, EngineStatus, Line
 from .sampling import check_prompts, check_sampling, with_logprobs
 
 _RATE_SECONDS = 5.0
-
-
-class RequestStream(Protocol):
-    """A connection for any number of requests at once. It lives on one event loop, for as long as it runs."""
-
-    async def run(self, on_status: Callable[[EngineStatus], None]) -> None:
-        """Connect, and pass on each change of status. Raises when the engine is lost, as its requests then do."""
-
-    @property
-    def silent(self) -> float:
-        """Seconds since the engine last said anything."""
-
-    @property
-    def stuck(self) -> float: ...
-
-    def refresh(self) -> asyncio.Future[None] | None:
-        """Resolves once every commit that was answered before the call has been passed on. None if they have."""
-
-    async def generate(self, request: Generate, deliver: Callable[[list[Json]], None]) -> None:
-        """Deliver each sample's pieces as they come. Cancelling aborts the request."""
-
-
-class Backend(Line, Protocol):
-    """How to reach an engine."""
-
-    def describe(self) -> Json:
-        """``model``, ``tokenizer``, and ``sizes``: tensor-, pipeline- and data-parallel."""
-
-    def generate(self, request: Generate) -> list[Json]: ...
-
-    def stream(self) -> RequestStream: ...
-
-    def counters(self) -> Json:
-        """``label``, ``running``, ``waiting``, ``cache_usage``, and totals of generated, prompt and cached tokens."""
-
-    def sleep(self, level: int) -> None: ...
-
-    def wake_up(self) -> None: ...
 
 
 class EngineStats(TypedDict):
@@ -72,7 +35,7 @@ class EngineStats(TypedDict):
     cached_tokens: int
 
 
-class Engine(Destination):
+class Engine:
     """A handle to a vLLM engine: a context manager, safe to call from several threads.
 
     A pickled or copied handle reaches the same engine, and closing it leaves the engine running.
@@ -84,31 +47,72 @@ class Engine(Destination):
         log_path: vLLM's output, on the engine's host, for as long as it runs. None if we did not start it.
     """
 
-    _backend: Backend
     log_path: Path | None = None
 
-    def __init__(self, backend: Backend, name: str, info: Json | None = None) -> None:
-        super().__init__(backend, name)
+    def __init__(
+        self,
+        backend: Backend,
+        name: str,
+        info: Json | None = None,
+        release: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.backend, self.name, self.closed = backend, name, False
+        self._release = release
+        self._post_mortem: Callable[[], str] = lambda: ""
         with self._reaching():
-            self._info = info or backend.describe()
-        self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size = self._info["sizes"]
-        self._replicas, self._adapter_problem = self.data_parallel_size, self._info.get("adapter_problem")
-        self._workers = self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+            self.info = info or backend.describe()
+        self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size = self.info["sizes"]
         self._counted: collections.deque[tuple[float, int]] = collections.deque(maxlen=1024)
         if info is None:
-            self._counted.append((time.monotonic(), self._info.get("generated_tokens", 0)))
+            self._counted.append((time.monotonic(), self.info.get("generated_tokens", 0)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Engine) and self.backend.address == other.backend.address
+
+    def __hash__(self) -> int:
+        return hash(self.backend.address)
 
     def __repr__(self) -> str:
-        return f"{self._name} (TP={self.tensor_parallel_size})"
+        return f"{self.name} (TP={self.tensor_parallel_size})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (self._backend, self._name, self._info), {"log_path": self.log_path}
+        return Engine, (self.backend, self.name, self.info), {"log_path": self.log_path}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def close(self) -> None:
+        """Drop the connections, and end the process if this handle started it."""
+        if not self.closed:
+            self.closed = True
+            self.backend.interrupt()
+            self._release()
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        if self.closed:
+            raise EngineError(f"{self.name} was closed.")
+        try:
+            yield
+        except (OSError, EngineError) as error:
+            raise EngineError(f"{self.name}: {self.explain(error)}") from None
+
+    def explain(self, error: BaseException) -> str:
+        """The error's text, with what the engine's starter knows if it may have died."""
+        more = self._post_mortem() if means_death(error) and not self.closed else ""
+        return f"{str(error).rstrip('.')}. {more}" if more else str(error)
+
+    def status(self, timeout: float) -> EngineStatus:
+        with self._reaching():
+            return self.backend.status(timeout)
+
+    @property
+    def version(self) -> int:
+        """The weight version of the last sync that it committed; 0 before the first."""
+        return self.status(self.backend.timeout).label.version
 
     def stats(self) -> EngineStats:
         """What the engine is doing, for all of its clients together.
@@ -118,7 +122,7 @@ class Engine(Destination):
         that requests hold, and ``cache_hit_rate`` the share of all prompt tokens so far that came from it.
         """
         with self._reaching():
-            counters = self._backend.counters()
+            counters = self.backend.counters()
         now, generated = time.monotonic(), counters["generated_tokens"]
         self._counted.append((now, generated))
         counted = list(self._counted)
@@ -144,13 +148,13 @@ class Engine(Destination):
         """
         items, sampling = (
             check_prompts(prompts),
-            with_logprobs(check_sampling(sampling, self._info.get("sampling"))),
+            with_logprobs(check_sampling(sampling, self.info.get("sampling"))),
         )
         if not items:
             return []
         request = Generate(items, sampling)
         with self._reaching():
-            pieces = self._backend.generate(request)
+            pieces = self.backend.generate(request)
         samples = samples_for(request)
         for piece in pieces:
             samples[piece["index"]].add(piece)
@@ -162,7 +166,7 @@ class Engine(Destination):
             completions = self.generate(token_ids, max_tokens=1, prompt_logprobs=0, detokenize=False)
             if all(completion.finish_reason != "abort" for completion in completions):
                 return [completion.prompt_logprobs or [] for completion in completions]
-        raise EngineError(f"{self._name}: three syncs in a row aborted the request.")
+        raise EngineError(f"{self.name}: three syncs in a row aborted the request.")
 
     def sleep(self, level: int = 1) -> None:
         """Finish the running requests and free the GPU. Needs ``enable_sleep_mode=True``.
@@ -170,11 +174,11 @@ class Engine(Destination):
         The next sync wakes the engine, and it serves nothing before that.
         """
         with self._reaching():
-            self._backend.sleep(level)
+            self.backend.sleep(level)
 
     def wake_up(self) -> None:
         """Take back GPU memory. The engine still serves nothing until a sync gives it weights."""
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()  # It may need what this process has only cached.
         with self._reaching():
-            self._backend.wake_up()
+            self.backend.wake_up()

@@ -14,6 +14,7 @@ from ..protocol.engine import (
     CommitTurn,
     Describe,
     EndSync,
+    EngineStatus,
     ReadCounters,
     Sleep,
     Status,
@@ -22,14 +23,14 @@ from ..protocol.engine import (
 )
 from ..protocol.generation import Generate
 from ..protocol.state import ServingState
-from .destination import EngineStatus, WorkerLinks
+from .backend import WorkerLinks
 
 
 def _status(reply: Json) -> EngineStatus:
     return EngineStatus(**{**reply, "label": ServingState.parse(reply["label"])})
 
 
-class ServiceLine:
+class HostedBackend:
     def __init__(self, address: str, timeout: float) -> None:
         self.address, self.timeout = address, timeout
         self._client = Client(address)
@@ -51,8 +52,6 @@ class ServiceLine:
     def interrupt(self) -> None:
         self._client.close()
 
-
-class HostedBackend(ServiceLine):
     def describe(self) -> Json:
         return self._client.ask(Describe(), self.timeout)
 

@@ -22,12 +22,12 @@ from ..errors import EngineError
 from ..net.http import HTTPClient, HTTPStatusError
 from ..net.messages import Json, Message, encode
 from ..net.threads import background
-from ..protocol.engine import CommitTurn, Describe, InFlight
+from ..protocol.engine import CommitTurn, Describe, EngineStatus, InFlight
 from ..protocol.generation import Generate
 from ..protocol.state import ASLEEP, BROKEN, STALE, UNSETTLED, UPDATING, WORKER_METHOD, ServingState, agreed
 from ..protocol.workers import ServerAccess
+from .backend import WorkerLinks
 from .base import Engine
-from .destination import EngineStatus, WorkerLinks
 from .http_stream import GENERATE, RELABEL_SECONDS, HTTPStream
 
 _ARRIVAL_SECONDS = 0.1  # For one call to reach the engine before the next that must follow it.

@@ -18,9 +18,9 @@ from ..errors import EngineError
 from ..net.http import HTTPStatusError
 from ..net.messages import Json
 from ..net.rpc import SilenceError
+from ..protocol.engine import EngineStatus
 from ..protocol.generation import Generate, Prompt, about_prompt, sampling_of_each
 from ..protocol.state import SERVING, UNSETTLED, UPDATING, ServingState
-from .destination import EngineStatus
 
 if TYPE_CHECKING:
     import aiohttp

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..net.messages import Json, Message, Request
 from . import VERSION
+from .state import ServingState
 
 InFlight = str | float
 """What a commit does with running requests; a number is the seconds to wait before it keeps the rest."""
@@ -95,3 +96,20 @@ class Subscribe(Request[None]):
 
 class ReadCounters(Request[Json]):
     pass
+
+
+class EngineStatus(NamedTuple):
+    """An engine at one moment.
+
+    Attributes:
+        load: Its unfinished samples. A stream leaves out its own.
+        stuck: Seconds that its current step has taken so far, where that is known.
+        pausing: Whether it holds new requests back for a commit.
+        unsettled: Whether other engines are still being given its version.
+    """
+
+    label: ServingState
+    load: int = 0
+    stuck: float = 0.0
+    pausing: bool = False
+    unsettled: bool = False

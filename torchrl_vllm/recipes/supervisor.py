@@ -196,7 +196,7 @@ def context_of(config: Config) -> int | None:
     if config.engine.urls:
         with contextlib.ExitStack() as stack:
             found = [
-                stack.enter_context(HTTPEngine(url))._info.get("max_model_len") for url in config.engine.urls
+                stack.enter_context(HTTPEngine(url)).info.get("max_model_len") for url in config.engine.urls
             ]
         return min(filter(None, found), default=None)
     if chosen := length_in(engine_defaults(config.model, 1)[0] | config.engine.options):

@@ -93,7 +93,7 @@ class Job:
             raise EngineError(f"No engine has served for {self.timeout:g} s. Last error: {why}") from None
         member.load += len(samples)
         for sample in samples:
-            sample.engine = member.engine._name
+            sample.engine = member.engine.name
         try:
             await member.stream.generate(request, deliver)
         except (OSError, EngineError) as error:

@@ -98,7 +98,7 @@ class EnginePool:
             raise ValueError("An EnginePool needs at least one engine.")
         if min(timeout, max_episodes, episode_expiry) <= 0:
             raise ValueError("timeout, max_episodes and episode_expiry must be positive.")
-        self._info = self.engines[0]._info
+        self._info = self.engines[0].info
         self._options: Json = {
             "tokenizer": tokenizer,
             "tool_parser": tool_parser,
@@ -196,8 +196,8 @@ class EnginePool:
     def _draws_alike(self) -> bool:
         """Whether an engine may draw the random numbers that another does. Requests then need their own seeds."""
         engines = list(self.engines)
-        return len({engine._info["seed"] for engine in engines}) < len(engines) or any(
-            engine._info["seed_is_default"] or engine.data_parallel_size > 1 for engine in engines
+        return len({engine.info["seed"] for engine in engines}) < len(engines) or any(
+            engine.info["seed_is_default"] or engine.data_parallel_size > 1 for engine in engines
         )
 
     def _rescored(
@@ -210,7 +210,7 @@ class EnginePool:
             return reply
 
         async def rescore() -> list[Completion]:
-            context = min(engine._info["max_model_len"] for engine in self.engines)
+            context = min(engine.info["max_model_len"] for engine in self.engines)
             return await asyncio.gather(*(rescored(each, temperature, context, generate) for each in sampled))
 
         own = affinity or Affinity(secrets.token_hex(8))

@@ -9,10 +9,11 @@ import math
 import time
 from dataclasses import dataclass
 
-from ..engines.base import Engine, RequestStream
-from ..engines.destination import EngineStatus, means_death
+from ..engines.backend import RequestStream, means_death
+from ..engines.base import Engine
 from ..errors import EngineError
 from ..net.threads import background
+from ..protocol.engine import EngineStatus
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -107,7 +108,7 @@ class Router:
         if any(m.status is None and m.error is None and now - m.added < _QUIET_SECONDS for m in members):
             return []  # It may have the newest.
         serving = {
-            m: m.status for m in members if m.status and not m.status.label.state and not m.engine._closed
+            m: m.status for m in members if m.status and not m.status.label.state and not m.engine.closed
         }
         serving = {m: status for m, status in serving.items() if not m.frozen} or serving
         if not serving:
@@ -147,7 +148,7 @@ class Router:
         ]
         # Asking how a process ended can take a moment.
         explaining = background(
-            lambda: [f"{engine._name}: {engine._explain(error)}" for engine, error in errors]
+            lambda: [f"{engine.name}: {engine.explain(error)}" for engine, error in errors]
         )
         return " ".join([*await asyncio.wrap_future(explaining), *states])
 
@@ -185,8 +186,8 @@ class Router:
             began = time.monotonic()
             member.wanted.clear()
             error: BaseException = ConnectionError("it was closed.")
-            if not member.engine._closed:
-                member.stream = member.engine._backend.stream()
+            if not member.engine.closed:
+                member.stream = member.engine.backend.stream()
                 member.running = running = asyncio.create_task(member.stream.run(on_status))
                 try:
                     await asyncio.wait([running])

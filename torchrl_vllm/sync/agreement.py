@@ -139,7 +139,7 @@ def _cannot_hold(session: Session, adapter: Layout) -> str | None:
         return "it was started without enable_lora=True (--enable-lora)"
     if rank > limit:
         return f"its max_lora_rank of {limit} is below the adapter's rank of {rank}"
-    return session.engine._adapter_problem
+    return session.engine.info.get("adapter_problem")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import socket
 import warnings
 from collections.abc import Callable, Iterable
 
-from ..engines.destination import Destination
+from ..engines.base import Engine
 from ..errors import EngineError, SyncError, WeightsError
 from ..net.channel import Channel, local_address_toward
 from ..net.messages import T
@@ -30,13 +30,13 @@ _PROBE_SECONDS = 3.0
 class Fleet:
     """An engine either has a live session, or an entry in ``failed`` until the next attempt to connect."""
 
-    def __init__(self, engines: Iterable[Destination], options: Options, listeners: Listeners) -> None:
+    def __init__(self, engines: Iterable[Engine], options: Options, listeners: Listeners) -> None:
         self.engines, self.listeners = list(engines), listeners
         self.group: tuple[list[Peer], Rendezvous] | None = None  # The last collective's.
-        self.failed: dict[Destination, Exception] = {}
+        self.failed: dict[Engine, Exception] = {}
         self._options = options
         self._name = f"updater {secrets.token_hex(3)} of process {os.getpid()} on {socket.gethostname()}"
-        self._sessions: dict[Destination, Session] = {}
+        self._sessions: dict[Engine, Session] = {}
         listeners.handlers[WorkerHello] = self._serve
         self._probe = Segment.create(1)
 
@@ -49,10 +49,10 @@ class Fleet:
         """Tensors that the trainer holds apart and some engine ties."""
         return {pair for session in self.sessions if (agreed := session.agreed) for pair in agreed.must_equal}
 
-    def name(self, engine: Destination) -> str:
+    def name(self, engine: Engine) -> str:
         return f"engine {self.engines.index(engine)}, {engine!r},"
 
-    def connect(self, engines: Iterable[Destination] | None = None) -> None:
+    def connect(self, engines: Iterable[Engine] | None = None) -> None:
         """Open a session with each engine that has none, side by side."""
         lacking = [
             engine
@@ -83,7 +83,7 @@ class Fleet:
         return results
 
     def fail(self, session: Session, error: BaseException) -> None:
-        text = session.engine._explain(session.error or error).removeprefix(f"{session.engine._name}: ")
+        text = session.engine.explain(session.error or error).removeprefix(f"{session.engine.name}: ")
         if isinstance(error, WeightsError):  # It names the engine itself.
             self.failed[session.engine] = error
         else:
@@ -116,13 +116,13 @@ class Fleet:
     def _open(self, session: Session, address: str, suspect: bool) -> None:
         timeout = self._options.timeout
         # An engine that has failed before must not cost every later sync the whole timeout.
-        status = session.engine._status(min(timeout, _PROBE_SECONDS) if suspect else timeout)
+        status = session.engine.status(min(timeout, _PROBE_SECONDS) if suspect else timeout)
         if suspect and status.stuck > timeout / 2:
             raise EngineError(f"it has been stuck for {status.stuck:.0f} s")
         session.open(
             Connect(address, session.key, self._name, timeout, self._probe.address, host_id(), VERSION)
         )
-        session.label = session.engine._status(timeout).label
+        session.label = session.engine.status(timeout).label
         release = tuple(int(part) for part in (session.vllm_version or "").split(".")[:2] if part.isdigit())
         if session.vllm_version and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
             supported = " to ".join(f"{major}.{minor}" for major, minor in TESTED_VLLM)
@@ -132,7 +132,7 @@ class Fleet:
                 stacklevel=1,
             )
 
-    def remove(self, engine: Destination) -> None:
+    def remove(self, engine: Engine) -> None:
         self.engines.remove(engine)
         self.failed.pop(engine, None)
         if (session := self._sessions.pop(engine, None)) is not None:

@@ -9,7 +9,7 @@ import time
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ..engines.destination import Destination
+from ..engines.base import Engine
 from ..net.threads import background, spawn
 from . import agreement
 from .delivery import Delivery
@@ -134,7 +134,7 @@ class Publisher:
         logger.info("%s", summary(report))
         return report
 
-    def catch_up(self, engine: Destination) -> bool:
+    def catch_up(self, engine: Engine) -> bool:
         """Give one engine the current version. False if that needs a new version instead."""
         fleet, version = self._fleet, self.current
         fleet.connect([engine])

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from .. import errors
-from ..engines.destination import Destination
+from ..engines.base import Engine
 from ..errors import EngineDiedError, EngineError, ResendError, TransportError
 from ..net.channel import Channel
 from ..net.link import DIED, Link, typed
@@ -90,10 +90,11 @@ class Session:
     label: ServingState
     address: str
 
-    def __init__(self, engine: Destination, timeout: float) -> None:
-        self.engine, self.backend, self.timeout = engine, engine._backend, timeout
+    def __init__(self, engine: Engine, timeout: float) -> None:
+        self.engine, self.backend, self.timeout = engine, engine.backend, timeout
         self.key = secrets.token_hex(16)
-        self.size = engine._workers
+        self.size = engine.tensor_parallel_size * engine.pipeline_parallel_size * engine.data_parallel_size
+        self.replicas = engine.data_parallel_size
         self.workers: list[WorkerLink] = []
         self.error: Exception | None = None
         self.agreed: Agreed | None = None
@@ -192,10 +193,6 @@ class Session:
 
     def labels(self) -> list[str | None]:
         return [commit.label for commit in self.wait(self._commits, self.timeout)]
-
-    @property
-    def replicas(self) -> int:
-        return self.engine._replicas
 
     def holds(self, snapshot: int | None) -> bool:
         return snapshot is not None and all(worker.loaded == snapshot for worker in self.workers)

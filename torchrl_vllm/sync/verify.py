@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from ..engines.base import Engine
-from ..engines.destination import Destination
 from ..errors import EngineError, SyncError
 from ..protocol.workers import Compare, FindForeignWeights
 from .fleet import Fleet
@@ -41,13 +40,11 @@ def probes(session: Session) -> list[list[int]]:
 
 
 def scores_of(session: Session, token_ids: list[list[int]]) -> torch.Tensor:
-    assert isinstance(session.engine, Engine)
     return torch.tensor(session.engine.score(token_ids))
 
 
 def _samples_of(session: Session, token_ids: list[list[int]]) -> tuple[list[list[int]], torch.Tensor]:
     """Sequences of the same length whose second half the engine has sampled, and what it says of that half."""
-    assert isinstance(session.engine, Engine)
     quarter = max(1, len(token_ids[0]) // 4)
     prompts = [ids[:quarter] * 2 for ids in token_ids]  # A repeat invites an engine to speculate.
     options = {**_PLAIN, "max_tokens": 2 * quarter, "seed": 0, "ignore_eos": True, "detokenize": False}
@@ -78,7 +75,7 @@ def _gaps(fleet: Fleet, trainer_scores: TrainerScores) -> dict[Session, dict[str
 
     def ask(session: Session) -> tuple[torch.Tensor, list[list[int]], torch.Tensor]:
         # Sent together, the copies spread over the replicas of a data-parallel engine.
-        copies = 2 * session.engine._replicas - 1
+        copies = 2 * session.engine.data_parallel_size - 1
         return scores_of(session, ids * copies).view(copies, *expected.shape), *_samples_of(session, ids)
 
     return {
@@ -132,7 +129,7 @@ def compare(
     versions: tuple[Version | None, Version | None],
     trainer_scores: TrainerScores,
     tolerance: float | None,
-) -> dict[Destination, float]:
+) -> dict[Engine, float]:
     """Each engine's larger mean gap. Raises SyncError if an engine differs from the trainer, or cannot be asked.
 
     Args:
