@@ -273,7 +273,8 @@ def planning(cluster):
     ]
     rows = [((first, first + 1536), (0, 8192)) for first in range(0, 12288, 1536)]
     fleet = [
-        tuple(LoadPlan({name: Use(box, "", ()) for name in layout.spans}) for box in rows) for _ in range(64)
+        tuple(LoadPlan({name: Use(box, torch.bfloat16, ()) for name in layout.spans}) for box in rows)
+        for _ in range(64)
     ]
     began = time.perf_counter()
     partition = Partition.of(layout, claims, 1 << 20)

@@ -12,6 +12,7 @@ from torchrl_vllm.engines.hosted import HostedBackend
 from torchrl_vllm.engines.local import engine_defaults
 from torchrl_vllm.net import rpc
 from torchrl_vllm.net.frames import parse_dtype
+from torchrl_vllm.net.messages import Request, encode
 from torchrl_vllm.net.process import Child
 from torchrl_vllm.net.threads import background
 from torchrl_vllm.wire.transports.collective import Rendezvous
@@ -21,6 +22,11 @@ from torchrl_vllm.worker import compat
 def _group(ticket, rank):
     limit = timedelta(seconds=300)
     return dist.ProcessGroupGloo(dist.TCPStore(ticket["host"], ticket["port"], timeout=limit), rank, 2, limit)
+
+
+class WhilePaused(Request[None]):
+    name: str
+    arguments: tuple
 
 
 class Peers:
@@ -73,13 +79,14 @@ def run_engine(options):
     llm = LLM(worker_extension_cls="peers.Peers", **options)
     service = EngineService(llm, "127.0.0.1")
 
-    def paused(name, arguments):
-        service._run(
-            lambda: (llm.collective_rpc(name, args=tuple(arguments)), llm.reset_prefix_cache()),
-            drain=math.inf,
-        )
+    def paused(request, caller):
+        def work():
+            llm.collective_rpc(request.name, args=request.arguments)
+            llm.reset_prefix_cache()
 
-    yield service.address, str(rpc.serve({"paused": paused}).address)
+        service._run(work, caller, drain=math.inf)
+
+    yield service.address, str(rpc.serve({WhilePaused: paused}).address)
 
 
 class BenchEngine(Engine):
@@ -95,12 +102,12 @@ class BenchEngine(Engine):
         super().__init__(HostedBackend(address, 600), "the benchmark's engine")
         self._release, self._extra, self.pid = child.close, rpc.Client(extra), child.pid
         self._rendezvous = Rendezvous("127.0.0.1", "gloo", 2, 300)
-        joining = self._call("peer_join", vars(self._rendezvous.ticket))
-        self._sender = _group(vars(self._rendezvous.ticket), 0)
+        joining = self._call("peer_join", encode(self._rendezvous.ticket))
+        self._sender = _group(encode(self._rendezvous.ticket), 0)
         joining.result()
 
     def _call(self, name, *arguments):
-        return background(lambda: self._extra.call("paused", 600, name=name, arguments=arguments))
+        return background(lambda: self._extra.ask(WhilePaused(name, arguments), 600))
 
     def per_tensor(self, model, keep=False):
         tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import os
 import pickle
 import socket
@@ -24,13 +23,11 @@ from hosts import limit  # noqa: F401 - called by name
 import torchrl_vllm
 from torchrl_vllm.engines.hosted import HostedBackend
 from torchrl_vllm.net import rpc
-from torchrl_vllm.net.messages import encode
-from torchrl_vllm.protocol.engine import CallWorkers, CommitTurn, EndSync, Status
+from torchrl_vllm.protocol.engine import EngineInfo
 from torchrl_vllm.protocol.workers import Agreement, ModelInfo
 from torchrl_vllm.trainer import shards
 from torchrl_vllm.wire.checksum import checksum
-from torchrl_vllm.wire.layout import Manifest
-from torchrl_vllm.wire.plan import LoadPlan, Use
+from torchrl_vllm.wire.plan import LoadPlan
 from torchrl_vllm.worker.endpoint import Endpoint
 
 sys.path.append(str(Path(__file__).parent.parent / "test"))
@@ -64,28 +61,17 @@ class Sink(Endpoint):
         return 0, "", ModelInfo()
 
     def agree(self, request):
-        specs = Manifest.from_json(request.manifest).specs
-        return Agreement(
-            dataclasses.asdict(LoadPlan({s.name: Use(s.box, str(s.dtype), (s.name,)) for s in specs}))
-        )
+        return Agreement(LoadPlan.whole(request.manifest))
 
     def commit(self, session, order, before):
-        self.staged, self.label = session.staged("weights", order.weights), order.label
+        self.staged, self.state = session.staged("weights", order.weights), order.state
 
 
 def sink():
     here.sink = own = Sink(torch.device("cpu"))
-    methods = rpc.by_type(
-        {
-            Status: lambda _: {"label": own.label},
-            CallWorkers: lambda request: [own.call(encode(request.message))],
-            CommitTurn: lambda request: (own.call(encode(request.turn))["label"], 0.0),
-            EndSync: lambda _: None,
-        }
-    )
-    listener = here.running.enter_context(contextlib.closing(rpc.serve(methods, here.address)))
+    listener = here.running.enter_context(contextlib.closing(rpc.serve(own.handlers(), here.address)))
     return torchrl_vllm.Engine(
-        HostedBackend(str(listener.address), 300), f"sink {here.address}", {"sizes": [1, 1, 1]}
+        HostedBackend(str(listener.address), 300), f"sink {here.address}", EngineInfo()
     )
 
 

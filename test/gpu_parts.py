@@ -8,7 +8,6 @@ from objective_parts import make_row
 
 from torchrl_vllm.protocol.parameter_server import CloseVersion, OpenVersion, ReadTensor
 from torchrl_vllm.recipes.losses import weighed
-from torchrl_vllm.wire.layout import Manifest
 
 ROWS = [
     (PROBES[0], range(4, 12), 1.0),
@@ -25,9 +24,9 @@ def step(learner, rows=ROWS):
 def published(server):
     """The tensors that a ``ParameterServer`` holds."""
     opened = server._client.ask(OpenVersion(), 60)
-    names = [spec.name for spec in Manifest.from_json(opened["manifest"]).specs]
-    tensors = {name: server._client.ask(ReadTensor(opened["reader"], name), 60).clone() for name in names}
-    server._client.ask(CloseVersion(opened["reader"]), 60)
+    names = [spec.name for spec in opened.manifest.specs]
+    tensors = {name: server._client.ask(ReadTensor(opened.reader, name), 60).clone() for name in names}
+    server._client.ask(CloseVersion(opened.reader), 60)
     return tensors
 
 

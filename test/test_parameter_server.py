@@ -10,7 +10,8 @@ import pytest
 from helpers import gap, perturb, wait_until
 
 from torchrl_vllm import EngineError, ParameterServer, SyncError, WeightsError
-from torchrl_vllm.engines.attached import engine_to_json
+from torchrl_vllm.engines.attached import address_of
+from torchrl_vllm.protocol.parameter_server import DeliverLatest
 
 
 @pytest.mark.parametrize("under_ray", [False, True])
@@ -57,7 +58,7 @@ def test_no_version_and_no_subscriber_is_lost_silently(engines, model, caplog, c
         try:
             server.publish(perturb(model))
             with pytest.raises(EngineError):
-                server._client.call("bring", 60, engine=engine_to_json(engine), subscribe=False)
+                server._client.ask(DeliverLatest(address_of(engine), subscribe=False), 60)
         finally:
             os.kill(engine.pid, signal.SIGCONT)
         wait_until(lambda: engine.score([[5, 6]]))

@@ -5,6 +5,17 @@ import contextlib
 from helpers import SMALL
 
 from torchrl_vllm.net import rpc
+from torchrl_vllm.net.messages import Request
+
+
+class Score(Request[list[list[float]]]):
+    token_ids: list[list[int]]
+
+
+class CollectiveRPC(Request[list]):
+    name: str
+    args: tuple
+    kwargs: dict
 
 
 @contextlib.contextmanager
@@ -30,9 +41,9 @@ def run(path):
             for o in outputs
         ]
 
-    methods = {
-        "score": score,
-        "rpc": lambda name, args, kwargs: llm.collective_rpc(name, args=tuple(args), kwargs=kwargs),
+    handlers = {
+        Score: lambda request, _: score(request.token_ids),
+        CollectiveRPC: lambda call, _: llm.collective_rpc(call.name, args=call.args, kwargs=call.kwargs),
     }
-    with contextlib.closing(rpc.serve(methods)) as listener:
+    with contextlib.closing(rpc.serve(handlers)) as listener:
         yield str(listener.address)

@@ -65,23 +65,23 @@ def _perturb(model: Any) -> None:
 @contextlib.contextmanager
 def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[None]:
     """The workers keep a host copy of what they hold, which need not be any checkpoint's weights."""
-    label, probes = session.label, verify.probes(session)
+    state, probes = session.state, verify.probes(session)
     before = verify.scores_of(session, probes)
     server, backend = None, session.backend
     if isinstance(backend, HTTPBackend):  # It outlives this process, so its workers must see to it.
-        server = ServerAccess(backend.address, backend.api_key, session.timeout, str(label), False, False)
+        server = ServerAccess(backend.address, backend.api_key, session.timeout, state, False, False)
     session.take_turn(KeepStash(server))
     try:
         yield
     finally:
         updater._connect()
         [session] = updater._fleet.sessions
-        _, answers = session.commit([Commit(str(label), restore=True)] * session.size, "wait")
-        errors = [answer.error[1] for answer in answers if answer.error]
+        _, answers = session.commit([Commit(state, restore=True)] * session.size, "wait")
+        errors = [str(answer.error) for answer in answers if answer.error]
         after = None if errors else verify.scores_of(session, probes)
         if after is None or (after - before).abs().mean() > verify.tolerance_for(session, updater.model):
             raise SyncError(f"The engine did not get its own weights back ({errors}). Restart or sync it.")
-        print(f"The engine has its own weights back, as version {label.version}.")
+        print(f"The engine has its own weights back, as version {state.version}.")
 
 
 def check(engine: Engine, model: Any, transport: str = "auto") -> bool:

@@ -52,6 +52,10 @@ class NoRoomError(SyncError):
     """A host has too little memory for a snapshot or a shadow."""
 
 
+class SettingsChangedError(Exception):
+    """A request was made for settings that its replay node no longer has, and was not carried out."""
+
+
 # Subclasses stand before their bases: an error travels as the first of these that it is an instance of.
 _PORTABLE: tuple[type[Exception], ...] = (
     TransportError,
@@ -62,6 +66,7 @@ _PORTABLE: tuple[type[Exception], ...] = (
     EngineError,
     EpisodeError,
     ReplayError,
+    SettingsChangedError,
     WeightsError,
     ConfigError,
     TimeoutError,

@@ -7,7 +7,7 @@ import functools
 import logging
 from typing import Any, Self
 
-from .engines.attached import as_engine, as_engines, engine_to_json
+from .engines.attached import address_of, as_engine, as_engines
 from .engines.base import Engine
 from .engines.hosted import HostedBackend
 from .errors import SyncError
@@ -15,6 +15,7 @@ from .net.channel import LOOPBACK
 from .net.process import Child
 from .net.ray import RayChild, node_address, start_ray
 from .net.rpc import Client
+from .protocol.engine import EngineInfo, InFlight
 from .protocol.parameter_server import DeliverLatest, TakeNotices
 from .protocol.state import PARAMETER_SERVER_ACTOR
 from .sync.options import Options
@@ -67,7 +68,7 @@ class ParameterServer:
         namespace: str | None = None,
         host: str = LOOPBACK,
         transport: str = "auto",
-        in_flight: str | float = "wait",
+        in_flight: InFlight = "wait",
         timeout: float = 120.0,
     ) -> None:
         options = Options(
@@ -95,7 +96,7 @@ class ParameterServer:
     def __setstate__(self, state: tuple[str, float]) -> None:
         self.address, self._timeout = state
         self._client = Client(self.address)
-        self._handle = _AsEngine(HostedBackend(*state), "the parameter server", {"sizes": [1, 1, 1]})
+        self._handle = _AsEngine(HostedBackend(*state), "the parameter server", EngineInfo())
         self._updater: vLLMRemoteWeightUpdater | None = None
         self._floor = 0
         self._stack = contextlib.ExitStack()
@@ -138,7 +139,7 @@ class ParameterServer:
     def _bring(self, engine: Engine, subscribe: bool) -> int:
         self._floor = max(self._floor, engine.version)  # An engine's versions only rise.
         try:
-            return self._client.ask(DeliverLatest(engine_to_json(engine), subscribe), self._timeout)
+            return self._client.ask(DeliverLatest(address_of(engine), subscribe), self._timeout)
         except ConnectionError as error:
             raise SyncError(f"The parameter server is gone: {error}") from None
 

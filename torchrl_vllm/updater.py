@@ -20,9 +20,10 @@ from .collectors.updater_base import CollectorUpdater
 from .engines.attached import as_engine, as_engines
 from .engines.base import Engine
 from .errors import EngineError, NoRoomError, SyncError, WeightsError
-from .net.messages import Json
+from .net.messages import Json, decode, encode
 from .net.threads import background, run_into
 from .protocol import Slot
+from .protocol.engine import InFlight
 from .protocol.ranks import ReadModel, ScoreTokens, Sharing
 from .sync import agreement, verify
 from .sync.agreement import Contract
@@ -32,7 +33,7 @@ from .sync.options import Options
 from .sync.publisher import Publisher
 from .sync.rank_call import Partitions, RankCall
 from .sync.rank_links import RankLinks
-from .sync.report import SyncReport, report_from_json, report_to_json
+from .sync.report import SyncReport, with_names
 from .sync.versions import Snapshots, Version
 from .trainer import outcomes, ranks
 from .trainer.capture import Capture, SourceCache
@@ -99,7 +100,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         staging: str = "auto",
         delta: str | bool = "auto",
         lora: str = "auto",
-        in_flight: str | float = "wait",
+        in_flight: InFlight = "wait",
         min_engines: int = 1,
         first_version: int = 1,
         bucket_bytes: int = BUCKET_BYTES,
@@ -174,10 +175,10 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             trainer = ranks.ranks_of(weights)
             if not trainer and self._is_bystander():
                 outcome = outcomes.outcome_for(weights, self._options.timeout)
-                future = background(lambda: report_from_json(outcome.result()))
+                future = background(lambda: decode(outcome.result(), SyncReport))
             elif ranks.is_follower(trainer):
                 outcome = self._follow(weights, trainer)
-                future = background(lambda: report_from_json(outcome.result()))
+                future = background(lambda: decode(outcome.result(), SyncReport))
             else:
                 outcome = Future()
                 if not trainer:
@@ -426,7 +427,7 @@ def _after_telling(outcome: Future[Json], delivery: Future[SyncReport]) -> Futur
     told.set_running_or_notify_cancel()
 
     def tell(_: object) -> None:
-        run_into(outcome, lambda: report_to_json(delivery.result()))
+        run_into(outcome, lambda: encode(with_names(delivery.result())))
         run_into(told, delivery.result)
 
     # On a thread of its own: the caller's callbacks may push again.

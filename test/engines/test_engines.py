@@ -73,7 +73,7 @@ def test_biases_arrive_and_alternatives_come_back(engine):
 
 
 def test_default_engines_have_seeds_of_their_own(engines, ray_engine):
-    assert len({engine.info["seed"] for engine in (*engines, ray_engine)}) == 3
+    assert len({engine.info.seed for engine in (*engines, ray_engine)}) == 3
 
 
 def test_threads_and_pickled_copies_reach_the_same_engine(engine):

@@ -50,7 +50,7 @@ VALUES = [
 
 @pytest.mark.newest
 def test_every_field_of_vllm_has_a_rule(engines):
-    assert {name for name in engines[0].info["sampling"] if name[0] != "_"} <= sampling._RULES.keys()
+    assert {name for name in engines[0].info.sampling if name[0] != "_"} <= sampling._RULES.keys()
 
 
 @pytest.mark.parametrize("kind", ["local", "http"])
@@ -59,7 +59,7 @@ def test_fuzzed_options_are_served_or_refused(request, kind):
     engine = (
         request.getfixturevalue("engines")[0] if kind == "local" else request.getfixturevalue("http_engine")
     )
-    fields, draw, served = engine.info["sampling"], random.Random(0), []
+    fields, draw, served = engine.info.sampling, random.Random(0), []
 
     def ask(options):
         options = {"max_tokens": 3, **options}

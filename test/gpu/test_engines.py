@@ -16,6 +16,7 @@ from simulated_gpu.runtime import outside
 
 from torchrl_vllm import check
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
+from torchrl_vllm.net.rpc import Caller
 from torchrl_vllm.recipes import supervisor
 from torchrl_vllm.recipes.config import make_config
 from torchrl_vllm.recipes.grpo import train
@@ -107,7 +108,7 @@ def test_sharded_ranks(pair, untied):
 
 def test_the_thread_that_steps_a_users_llm_is_on_that_users_gpu(pair, simulated):
     with torch.cuda.device(2), contextlib.closing(EngineService(pair[0], "127.0.0.1")) as service:
-        assert service._run(torch.cuda.current_device) == 2
+        assert service._run(torch.cuda.current_device, Caller()) == 2
 
 
 def test_an_engine_resumes_only_when_its_other_streams_are_done(pair, simulated, untied):

@@ -2,13 +2,17 @@
 
 import contextlib
 import json
+import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchrl_vllm.net import frames, rpc
+from torchrl_vllm.net.channel import Channel
+from torchrl_vllm.net.messages import Request
 
 MESSAGE = {"a": [1, "é", None], "t": torch.arange(6).view(2, 3).T, "b": torch.ones(3, dtype=torch.bfloat16)}
 JSON = st.recursive(
@@ -61,13 +65,40 @@ def test_deep_nesting_is_an_error_not_a_crash():
         frames.decode(b"[" * 100_000, torch.zeros(0, dtype=torch.uint8))
 
 
+class Add(Request[int]):
+    a: int
+    b: int
+
+
+class Double(Request[list[float]]):
+    numbers: list[float]
+
+
 def test_a_server_survives_requests_that_make_no_sense():
-    with contextlib.closing(rpc.serve({"add": lambda a, b: a + b})) as listener:
+    with contextlib.closing(rpc.serve({Add: lambda request, _: request.a + request.b})) as listener:
         client = rpc.Client(listener.address)
-        with pytest.raises(KeyError):
-            client.call("__init__", 5)
-        with pytest.raises(TypeError):
-            client.call("add", 5, a=1)
-        assert client.call("add", 5, a=1, b=2) == 3
+        with pytest.raises(ValueError, match="does not answer Double"):
+            client.ask(Double([]), 5)
+        with pytest.raises(ValueError, match=r"Expected `int`, got `str` - at `\$.b`"):
+            client.ask(Add(1, "2"), 5)
+        with contextlib.closing(Channel.connect(listener.address, 5)) as channel:
+            for method, said in (
+                ("__init__", "no request '__init__'"),
+                ("add", "missing required field `b`"),
+            ):
+                channel.send({"method": method, "args": {"a": 1}})
+                assert said in channel.receive()["error"][1]
+        assert client.ask(Add(1, np.int64(2)), 5) == 3
     with pytest.raises(ConnectionError):
-        client.call("add", 5, a=1, b=2)
+        client.ask(Add(1, 2), 5)
+
+
+def test_answers_are_checked_too_and_keep_numbers_that_are_not_finite():
+    handlers = {Add: lambda *_: "three", Double: lambda request, _: [2 * n for n in request.numbers]}
+    with (
+        contextlib.closing(rpc.serve(handlers)) as listener,
+        contextlib.closing(rpc.Client(listener.address)) as client,
+    ):
+        with pytest.raises(ValueError, match="same release"):
+            client.ask(Add(1, 2), 5)
+        assert str(client.ask(Double([math.nan, -math.inf]), 5)) == "[nan, -inf]"

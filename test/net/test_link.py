@@ -17,9 +17,9 @@ class Hold(Request[torch.Tensor]):
 def test_answers_come_in_any_order_and_a_loss_fails_the_rest():
     held = {}
 
-    def hold(request):
-        held[request.number] = rpc.current_reply()
-        return rpc.LATER
+    def hold(request, caller):
+        held[request.number] = caller.answer
+        return caller.answer
 
     async def use(listener):
         notes = []
@@ -38,7 +38,7 @@ def test_answers_come_in_any_order_and_a_loss_fails_the_rest():
             with pytest.raises(ConnectionError):
                 await aio.answer_of(asked[0])
 
-    listener = rpc.serve(rpc.by_type({Hold: hold}))
+    listener = rpc.serve({Hold: hold})
     try:
         asyncio.run(use(listener))
     finally:

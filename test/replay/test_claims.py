@@ -10,6 +10,7 @@ from torchrl.objectives.llm import MCAdvantage
 
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 from torchrl_vllm.net.threads import background
+from torchrl_vllm.replay.protocol import DrawRows, EndClaim
 
 ONCE = {"consume_after_n_samples": 1}
 
@@ -182,19 +183,19 @@ def test_a_rewind_to_before_consumed_rows_is_refused(tmp_path):
         assert ids(node.sample(4)) == [2, 3]
 
 
-@pytest.mark.parametrize("lost", ["sample", "end_claim"])
+@pytest.mark.parametrize("lost", [DrawRows, EndClaim])
 def test_a_lost_reply_changes_nothing(lost, monkeypatch):
     with ReplayBufferNode(4, **ONCE) as node, RemoteReplayBuffer(node.serve()) as client:
         node.extend(rows(0, 1, 2, 3))
-        call, losses = client._connection.transport.call, [1]
+        call, losses = client._connection.transport.ask, [1]
 
-        def lossy(method, *arguments, **keywords):
-            reply = call(method, *arguments, **keywords)
-            if method == lost and losses and losses.pop():
+        def lossy(request, timeout):
+            reply = call(request, timeout)
+            if isinstance(request, lost) and losses and losses.pop():
                 raise ConnectionError("lost")
             return reply
 
-        monkeypatch.setattr(client._connection.transport, "call", lossy)
+        monkeypatch.setattr(client._connection.transport, "ask", lossy)
         with client.take(2) as batch:
             pass
         assert not losses and sorted(ids(batch) + ids(node.sample(4))) == [0, 1, 2, 3]

@@ -23,6 +23,7 @@ from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 from torchrl_vllm.net import frames
 from torchrl_vllm.net.channel import Address, Channel, reserved_port
 from torchrl_vllm.replay.node import leases
+from torchrl_vllm.replay.protocol import CommitRows, WriteRows
 from torchrl_vllm.replay.storage import ledger
 
 
@@ -143,11 +144,11 @@ def test_a_write_whose_reply_is_lost_lands_once(direct, losses, monkeypatch):
     """With one loss the client retries by itself; with many it gives up, and the user retries."""
     with ReplayBufferNode(10) as node, RemoteReplayBuffer(node.serve(), direct=direct, timeout=1.5) as client:
         transport, lost = client._connection.transport, iter(range(losses))
-        call = transport.call
+        call = transport.ask
 
-        def lossy(method, *arguments, **keywords):
-            reply = call(method, *arguments, **keywords)
-            if method in ("write", "commit") and next(lost, None) is not None:
+        def lossy(request, timeout):
+            reply = call(request, timeout)
+            if isinstance(request, WriteRows | CommitRows) and next(lost, None) is not None:
                 raise ConnectionError("lost")
             return reply
 
@@ -155,7 +156,7 @@ def test_a_write_whose_reply_is_lost_lands_once(direct, losses, monkeypatch):
             monkeypatch.context() as patch,
             pytest.raises(ReplayError) if losses > 1 else contextlib.nullcontext(),
         ):
-            patch.setattr(transport, "call", lossy)
+            patch.setattr(transport, "ask", lossy)
             assert client.extend(rows(0, 3)).tolist() == [0, 1, 2]
         if losses > 1:
             assert client.extend(rows(0, 3)).tolist() == [0, 1, 2]
@@ -182,7 +183,7 @@ def test_a_copy_of_the_files_is_not_mistaken_for_them(tmp_path):
     with ReplayBufferNode(4) as node, RemoteReplayBuffer(node.serve()) as client:
         node.extend(rows(0, 1))
         shutil.copytree(node.scratch_dir, tmp_path / "copy")
-        client._connection.greet()["folder"] = str(tmp_path / "copy")
+        client._connection.greet().folder = str(tmp_path / "copy")
         client.extend(rows(1, 1))
         assert not client._connection.direct
         assert node["id"].tolist() == [0, 1]

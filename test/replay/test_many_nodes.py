@@ -13,6 +13,7 @@ from tensordict import TensorDict, lazy_stack
 from torchrl_vllm import RemoteReplayBuffer, ReplayBufferNode, ReplayError
 from torchrl_vllm.net.channel import reserved_port
 from torchrl_vllm.replay.client import routes, sharded
+from torchrl_vllm.replay.protocol import CommitRows, WriteRows
 
 ONCE = {"consume_after_n_samples": 1}
 
@@ -162,13 +163,13 @@ def test_a_write_in_doubt_goes_only_to_the_same_node(cluster, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ReplayError):
         for connection in buffer._connection.nodes:
 
-            def lossy(method, *arguments, call=connection.transport.call, **keywords):
-                reply = call(method, *arguments, **keywords)
-                if method in ("write", "commit"):
+            def lossy(request, timeout, call=connection.transport.ask):
+                reply = call(request, timeout)
+                if isinstance(request, WriteRows | CommitRows):
                     raise ConnectionError("lost")
                 return reply
 
-            patch.setattr(connection.transport, "call", lossy)
+            patch.setattr(connection.transport, "ask", lossy)
             patch.setattr(connection, "timeout", 0.2)
         buffer.extend(rows([0, 1]))
     assert ids(buffer[buffer.extend(rows([0, 1]))]) == [0, 1] and len(buffer) == 2

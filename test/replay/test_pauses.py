@@ -113,7 +113,7 @@ def test_a_trainer_that_was_cut_off_goes_on_unless_another_has_had_its_rows(monk
             trainer.take(3),
             monkeypatch.context() as patch,
         ):
-            patch.setattr(transport, "call", unreachable)
+            patch.setattr(transport, "ask", unreachable)
             wait_until(lambda: transport.close() or len(node) == 4)
             if rival:
                 node.sample(2)

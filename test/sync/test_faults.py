@@ -1,7 +1,6 @@
 """Whatever happens to an engine, the others finish the sync, and it serves one whole version or nothing."""
 
 import copy
-import dataclasses
 import os
 import pickle
 import re
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import chaos
 import faults
+import msgspec
 import pytest
 import torch
 from helpers import ROOT, completion_gap, gap, is_gone, logprobs, perturb, run_python, wait_until
@@ -225,7 +225,7 @@ def test_a_server_put_to_sleep_behind_our_back_serves_nothing(http_engine, model
         updater.push_weights()
         http_engine.backend._client.post("/sleep?level=2", 30)
         http_engine.backend._client.post("/wake_up", 30)
-        wait_until(lambda: http_engine.status(5).label.state)
+        wait_until(lambda: not http_engine.status(5).state.serving)
         with pytest.raises(EngineError, match="out of service"):
             http_engine.generate(["hello"])
         updater.push_weights()
@@ -241,7 +241,7 @@ from torchrl_vllm.sync.session import Session
 engines, path = pickle.loads(bytes.fromhex(sys.argv[1]))
 own = LocalEngine(path, kv_cache_memory_bytes=16 << 20)
 print("started", own.pid, own._child._folder, *shared_files(own.pid), flush=True)
-Session.labels = lambda self: os.kill(os.getpid(), 9)  # The server is paused at this point.
+Session.states = lambda self: os.kill(os.getpid(), 9)  # The server is paused at this point.
 vLLMRemoteWeightUpdater([*engines, own], load(path)).push_weights()
 """
 
@@ -306,7 +306,7 @@ def test_a_collective_between_other_torch_releases_becomes_a_pull(engines, model
     with Updater(engines[0], model, **MODES["streaming"]) as updater:
         updater.push_weights()
         worker = updater._fleet.sessions[0].workers[0]
-        monkeypatch.setattr(worker, "machine", dataclasses.replace(worker.machine, torch="2.1.0"))
+        monkeypatch.setattr(worker, "machine", msgspec.structs.replace(worker.machine, torch="2.1.0"))
         with caplog.at_level("INFO", "torchrl_vllm"):
             report = updater.push_weights(perturb(model))
         assert "Upgrade torch where the engine runs" in caplog.text

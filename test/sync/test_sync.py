@@ -121,11 +121,11 @@ def test_tp_ranks_together_receive_the_model_once(engines, model, mode):
 @modes
 def test_control_calls_do_not_grow_with_tensors_or_buckets(engines, model, mode, monkeypatch):
     client, calls = engines[1].backend._client, []
-    call = client.call
+    ask = client.ask
     with Updater(engines, model, **mode) as updater:
         updater.push_weights()
         monkeypatch.setattr(
-            client, "call", lambda method, *a, **k: calls.append(method) or call(method, *a, **k)
+            client, "ask", lambda request, timeout: calls.append(request.op) or ask(request, timeout)
         )
         updater.push_weights(perturb(model))
     assert calls == ["commit_turn", "end_sync"]

@@ -64,7 +64,7 @@ def compare(model, ties):
     ask(ReadModel())
     claims, part = ask(ListRanges("merged", Sharing(True, True, ties), "")).ranges, capture.part("merged")
     layout = Layout(part.manifest.specs)
-    ask(Allocate("weights", "merged", 1, layout.to_json(), 1024, 0, []))
+    ask(Allocate("weights", "merged", 1, layout.text, 1024, 0, []))
     ask(Copy("merged", 1))
     snapshot, gather, worst = owner.snapshot(1), shards.Gatherer(), 0.0
     for item in part.items:

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from torchrl_vllm import SyncError, WeightsError
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
+from torchrl_vllm.net.messages import encode
 from torchrl_vllm.trainer.quantize import Quantizer
 from torchrl_vllm.trainer.source import Source
 from torchrl_vllm.wire.layout import Spec
@@ -74,7 +75,7 @@ def stored_for(name, layer, shape):
 
 
 def describe(name, specs):
-    return json.dumps({"config": config_of(name), "tensors": [spec.to_json() for spec in specs]})
+    return json.dumps({"config": config_of(name), "tensors": [encode(spec) for spec in specs]})
 
 
 def dequantize(name, stored):
@@ -113,7 +114,7 @@ def test_the_library_reads_back_what_we_quantize(name):
 )
 def test_what_we_cannot_produce_is_refused_by_name(config, extra, reason):
     specs = [*stored_for("native", "a", (128, 128)), Spec.of(f"a.{extra}", torch.float32, (1,))]
-    quantizer = Quantizer(json.dumps({"config": config, "tensors": [spec.to_json() for spec in specs]}))
+    quantizer = Quantizer(json.dumps({"config": config, "tensors": [encode(spec) for spec in specs]}))
     with pytest.raises(WeightsError, match=reason):
         quantizer.outputs(Spec.of("a.weight", torch.float32, (128, 128)))
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import gap, perturb
+from trinity_host import CollectiveRPC, Score
 
 from torchrl_vllm import ParameterServer
 from torchrl_vllm.engines.local import engine_defaults
@@ -21,10 +22,10 @@ class Host:
         self.client, self.pool = Client(address), ThreadPoolExecutor(1)
 
     def score(self, token_ids):
-        return self.client.call("score", 120, token_ids=token_ids)
+        return self.client.ask(Score(token_ids), 120)
 
     def rpc(self, name, *args, **kwargs):
-        return self.pool.submit(self.client.call, "rpc", 120, name=name, args=args, kwargs=kwargs)
+        return self.pool.submit(self.client.ask, CollectiveRPC(name, args, kwargs), 120)
 
 
 @pytest.fixture(scope="module")

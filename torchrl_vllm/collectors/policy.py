@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import re
 import threading
 from typing import Any
@@ -89,7 +88,7 @@ class vLLMPolicy(vLLMWrapper):
             "timeout": timeout,
             "retokenize": retokenize,
         }
-        tokenizer = kwargs.pop("tokenizer", None) or handles[0].info["tokenizer"]
+        tokenizer = kwargs.pop("tokenizer", None) or handles[0].info.tokenizer
         if isinstance(tokenizer, str):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer)
         if not (kwargs.get("chat_template") or kwargs.get("chat_template_name")):  # Or TorchRL picks its own.
@@ -232,7 +231,7 @@ class vLLMPolicy(vLLMWrapper):
 
     def _score_endings(self, rows: list[TensorDictBase], turns: list[Closed]) -> None:
         """The log-probabilities of what the template has put after each reply."""
-        key, limit = (self.log_probs_key, "full"), self._pool._info.get("max_model_len", math.inf)
+        key, limit = (self.log_probs_key, "full"), self._pool._info.max_model_len
         wanted = [
             (row, turn)
             for row, turn in zip(rows, turns, strict=True)

@@ -13,15 +13,16 @@ import torch
 from torch import Tensor, nn
 from torchrl.collectors import WeightUpdaterBase
 
-from ..engines.attached import engine_from_json, engine_to_json
+from ..engines.attached import address_of, engine_at
 from ..engines.base import Engine
 from ..errors import SyncError
 from ..net import rpc
 from ..net.channel import Listener
-from ..net.messages import Json, Request, T
+from ..net.messages import Request, T
 from ..net.ray import node_address
-from ..net.threads import background
-from ..sync.report import SyncReport, report_from_json, report_to_json
+from ..net.rpc import Caller
+from ..protocol.engine import EngineAddress
+from ..sync.report import SyncReport, with_names
 from ..trainer.shards import is_a
 from ..trainer.source import flatten
 from . import discovery
@@ -30,10 +31,10 @@ CALLBACK_SECONDS = 60.0
 
 
 class ReportEngines(Request[None]):
-    engines: list[Json]
+    engines: list[EngineAddress]
 
 
-class Push(Request[Json]):
+class Push(Request[SyncReport]):
     weights: dict[str, torch.Tensor] | None
 
 
@@ -101,9 +102,9 @@ class CollectorUpdater(_Updater):
     def _callback_address(self) -> str:
         with self._callback_lock:
             if self._callbacks is None:
-                methods = rpc.by_type({ReportEngines: _weakly(self._report), Push: _weakly(self._push)})
+                handlers: rpc.Handlers = {ReportEngines: _weakly(self._report), Push: _weakly(self._push)}
                 # No size limit: TorchRL hands a proxy whatever weights the user gave the collector.
-                self._callbacks = rpc.serve(methods, self._callback_host or node_address(), limit=1 << 62)
+                self._callbacks = rpc.serve(handlers, self._callback_host or node_address(), limit=1 << 62)
                 self._close_callbacks = weakref.finalize(self, self._callbacks.close)
             return str(self._callbacks.address)
 
@@ -111,9 +112,9 @@ class CollectorUpdater(_Updater):
         if self._callbacks is not None:
             self._close_callbacks()
 
-    def _report(self, request: ReportEngines) -> None:
+    def _report(self, request: ReportEngines, _: Caller) -> None:
         if self._discover:
-            self._reported += map(engine_from_json, request.engines)
+            self._reported += map(engine_at, request.engines)
         with self._reporting:
             self._reports += 1
             self._reporting.notify_all()
@@ -126,8 +127,8 @@ class CollectorUpdater(_Updater):
             ):
                 raise SyncError(f"Only {self._reports} of the collector's {count} workers have started.")
 
-    def _push(self, request: Push) -> Json:
-        return report_to_json(rpc.patiently(background(self.push_weights, request.weights)))
+    def _push(self, request: Push, caller: Caller) -> SyncReport:
+        return with_names(caller.run(self.push_weights, request.weights))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UpdaterProxy, (self._callback_address(),)
@@ -142,10 +143,10 @@ class CollectorUpdater(_Updater):
 def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     reference = weakref.WeakMethod(method)
 
-    def call(request: Request[T]) -> Any:
+    def call(*arguments: object) -> Any:
         if (bound := reference()) is None:
             raise SyncError("The trainer's updater no longer exists. Keep a reference to it.")
-        return bound(request)
+        return bound(*arguments)
 
     return call
 
@@ -171,7 +172,7 @@ class UpdaterProxy(_Updater):
     def report(self, policy: Any) -> None:
         """Tell the original about the engines of a policy in this process."""
         engines = discovery.engines_of_policy(policy)
-        self._ask(ReportEngines([engine_to_json(engine) for engine in engines]))
+        self._ask(ReportEngines([address_of(engine) for engine in engines]))
 
     def register_collector(self, collector: Any) -> None:
         super().register_collector(collector)
@@ -180,8 +181,6 @@ class UpdaterProxy(_Updater):
     def push_weights(self, weights: Any = None) -> SyncReport:
         if isinstance(weights, nn.Module):
             weights = weights.state_dict()
-        report = report_from_json(
-            self._ask(Push(None if weights is None else cast(dict[str, Tensor], flatten(weights))))
-        )
+        report = self._ask(Push(None if weights is None else cast(dict[str, Tensor], flatten(weights))))
         self._call_post_hooks()
         return report

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..net.ray import node_address
+from ..net.rpc import Caller
+from ..protocol.engine import EngineAddress
 from .base import Engine
 from .hosted import HostedBackend
 from .http import HTTPBackend
@@ -33,8 +35,8 @@ def as_engine(value: Any) -> Engine:
         added = {
             "generate": service.guard(value.generate),
             "chat": service.guard(value.chat),
-            "sleep": lambda level=1, **_: service.sleep(level),
-            "wake_up": lambda tags=None: service.wake_up(tags),
+            "sleep": lambda level=1, **_: service.sleep(level, Caller()),
+            "wake_up": lambda tags=None: service.wake_up(tags, Caller()),
         }
 
         def detach() -> None:
@@ -53,22 +55,13 @@ def as_engines(values: Any) -> list[Engine]:
     return list(dict.fromkeys(map(as_engine, values if several else [values])))
 
 
-def engine_to_json(engine: Engine) -> dict[str, Any]:
-    """A handle in a form that crosses the network without pickle."""
+def address_of(engine: Engine) -> EngineAddress:
     backend = engine.backend
-    key = {"api_key": backend.api_key} if isinstance(backend, HTTPBackend) else {}
-    return {
-        "address": backend.address,
-        "timeout": backend.timeout,
-        "name": engine.name,
-        "info": engine.info,
-        **key,
-    }
+    api_key = backend.api_key if isinstance(backend, HTTPBackend) else None
+    return EngineAddress(backend.address, backend.timeout, engine.name, engine.info, api_key)
 
 
-def engine_from_json(value: dict[str, Any]) -> Engine:
-    if "api_key" not in value:
-        return Engine(HostedBackend(value["address"], value["timeout"]), value["name"], value["info"])
-    return Engine(
-        HTTPBackend(value["address"], value["api_key"], value["timeout"]), value["name"], value["info"]
-    )
+def engine_at(where: EngineAddress) -> Engine:
+    if where.address.startswith("tcp://"):
+        return Engine(HostedBackend(where.address, where.timeout), where.name, where.info)
+    return Engine(HTTPBackend(where.address, where.api_key, where.timeout), where.name, where.info)

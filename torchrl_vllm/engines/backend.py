@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ..errors import EngineDiedError
-from ..net.messages import Json, Message
+from ..net.messages import Json
 from ..net.rpc import SilenceError
-from ..protocol.engine import CommitTurn, EngineStatus
+from ..protocol.engine import CommitTurn, EngineCounters, EngineInfo, EngineStatus, WorkerCall, WorkerState
 from ..protocol.generation import Generate
 from ..protocol.state import ServingState
 from ..protocol.workers import ServerAccess
@@ -43,7 +43,7 @@ class WorkerLinks(Protocol):
     def watch_pause(self, server: ServerAccess | None) -> None:
         """Have a worker resume ``server`` if the trainer dies; None once that is no longer needed."""
 
-    def labels(self) -> list[str | None]:
+    def states(self) -> list[ServingState | None]:
         """What each worker holds after the commit."""
 
 
@@ -56,17 +56,17 @@ class Backend(Protocol):
     host: str
     timeout: float
 
-    def describe(self) -> Json: ...
+    def describe(self) -> EngineInfo: ...
 
     def status(self, timeout: float) -> EngineStatus: ...
 
-    def counters(self) -> Json: ...
+    def counters(self) -> EngineCounters: ...
 
     def generate(self, request: Generate) -> list[Json]: ...
 
     def stream(self) -> RequestStream: ...
 
-    def call_workers(self, message: Message, timeout: float) -> list[Json]:
+    def call_workers(self, message: WorkerCall, timeout: float) -> list[WorkerState]:
         """Run an operation on every worker's main thread."""
 
     def commit(

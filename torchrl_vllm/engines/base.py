@@ -12,10 +12,8 @@ from typing import Any, Self, TypedDict
 import torch
 
 from ..errors import EngineError
-from ..net.messages import Json
-from ..protocol.engine import EngineStatus
+from ..protocol.engine import EngineInfo, EngineStatus
 from ..protocol.generation import Generate
-from ..protocol.state import ServingState
 from .backend import Backend, means_death
 from .completion import Completion, samples_for
 from .sampling import check_prompts, check_sampling, with_logprobs
@@ -53,7 +51,7 @@ class Engine:
         self,
         backend: Backend,
         name: str,
-        info: Json | None = None,
+        info: EngineInfo | None = None,
         release: Callable[[], object] = lambda: None,
     ) -> None:
         self.backend, self.name, self.closed = backend, name, False
@@ -61,10 +59,12 @@ class Engine:
         self._post_mortem: Callable[[], str] = lambda: ""
         with self._reaching():
             self.info = info or backend.describe()
-        self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size = self.info["sizes"]
+        self.tensor_parallel_size = self.info.tensor_parallel_size
+        self.pipeline_parallel_size = self.info.pipeline_parallel_size
+        self.data_parallel_size = self.info.data_parallel_size
         self._counted: collections.deque[tuple[float, int]] = collections.deque(maxlen=1024)
         if info is None:
-            self._counted.append((time.monotonic(), self.info.get("generated_tokens", 0)))
+            self._counted.append((time.monotonic(), self.info.generated_tokens))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Engine) and self.backend.address == other.backend.address
@@ -112,7 +112,7 @@ class Engine:
     @property
     def version(self) -> int:
         """The weight version of the last sync that it committed; 0 before the first."""
-        return self.status(self.backend.timeout).label.version
+        return self.status(self.backend.timeout).state.version
 
     def stats(self) -> EngineStats:
         """What the engine is doing, for all of its clients together.
@@ -123,20 +123,20 @@ class Engine:
         """
         with self._reaching():
             counters = self.backend.counters()
-        now, generated = time.monotonic(), counters["generated_tokens"]
+        now, generated = time.monotonic(), counters.generated_tokens
         self._counted.append((now, generated))
         counted = list(self._counted)
         then, before = next((c for c in reversed(counted) if now - c[0] >= _RATE_SECONDS), counted[0])
         return EngineStats(
-            version=ServingState.parse(counters["label"]).version,
-            running=counters["running"],
-            waiting=counters["waiting"],
+            version=counters.version,
+            running=counters.running,
+            waiting=counters.waiting,
             tokens_per_second=max(0, generated - before) / (now - then) if now > then else 0.0,
-            cache_usage=counters["cache_usage"],
-            cache_hit_rate=counters["cached_tokens"] / max(1, counters["prompt_tokens"]),
+            cache_usage=counters.cache_usage,
+            cache_hit_rate=counters.cached_tokens / max(1, counters.prompt_tokens),
             generated_tokens=generated,
-            prompt_tokens=counters["prompt_tokens"],
-            cached_tokens=counters["cached_tokens"],
+            prompt_tokens=counters.prompt_tokens,
+            cached_tokens=counters.cached_tokens,
         )
 
     def generate(self, prompts: str | Sequence[str | Sequence[int]], **sampling: Any) -> list[Completion]:
@@ -148,7 +148,7 @@ class Engine:
         """
         items, sampling = (
             check_prompts(prompts),
-            with_logprobs(check_sampling(sampling, self.info.get("sampling"))),
+            with_logprobs(check_sampling(sampling, self.info.sampling)),
         )
         if not items:
             return []

@@ -7,27 +7,27 @@ from collections.abc import Callable
 
 from ..net import aio
 from ..net.link import Link
-from ..net.messages import Json, Message
+from ..net.messages import Json, decode
 from ..net.rpc import Client
 from ..protocol.engine import (
     CallWorkers,
     CommitTurn,
     Describe,
     EndSync,
+    EngineCounters,
+    EngineInfo,
     EngineStatus,
     ReadCounters,
     Sleep,
     Status,
     Subscribe,
     WakeUp,
+    WorkerCall,
+    WorkerState,
 )
 from ..protocol.generation import Generate
 from ..protocol.state import ServingState
 from .backend import WorkerLinks
-
-
-def _status(reply: Json) -> EngineStatus:
-    return EngineStatus(**{**reply, "label": ServingState.parse(reply["label"])})
 
 
 class HostedBackend:
@@ -37,14 +37,13 @@ class HostedBackend:
         self.host = self._client.address.host
 
     def status(self, timeout: float) -> EngineStatus:
-        return _status(self._client.ask(Status(), timeout))
+        return self._client.ask(Status(), timeout)
 
-    def call_workers(self, message: Message, timeout: float) -> list[Json]:
+    def call_workers(self, message: WorkerCall, timeout: float) -> list[WorkerState]:
         return self._client.ask(CallWorkers(message), timeout)
 
     def commit(self, request: CommitTurn, workers: WorkerLinks, timeout: float) -> tuple[ServingState, float]:
-        label, stall = self._client.ask(request, timeout)
-        return ServingState.parse(label), stall
+        return self._client.ask(request, timeout)
 
     def end_sync(self, timeout: float) -> None:
         self._client.ask(EndSync(), timeout)
@@ -52,7 +51,7 @@ class HostedBackend:
     def interrupt(self) -> None:
         self._client.close()
 
-    def describe(self) -> Json:
+    def describe(self) -> EngineInfo:
         return self._client.ask(Describe(), self.timeout)
 
     def generate(self, request: Generate) -> list[Json]:
@@ -61,7 +60,7 @@ class HostedBackend:
     def stream(self) -> HostedStream:
         return HostedStream(self._client, self.timeout)
 
-    def counters(self) -> Json:
+    def counters(self) -> EngineCounters:
         return self._client.ask(ReadCounters(), self.timeout)
 
     def sleep(self, level: int) -> None:
@@ -82,7 +81,7 @@ class HostedStream:
     async def run(self, on_status: Callable[[EngineStatus], None]) -> None:
         async with aio.linked(self._address, self._timeout) as self._link:
             await aio.answer_of(
-                self._link.ask(Subscribe(self._timeout), lambda note: on_status(_status(note)))
+                self._link.ask(Subscribe(self._timeout), lambda note: on_status(decode(note, EngineStatus)))
             )
 
     @property

@@ -6,8 +6,6 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
-import dataclasses
-import json
 import math
 import os
 import shlex
@@ -20,11 +18,21 @@ from urllib.parse import urlsplit
 
 from ..errors import EngineError
 from ..net.http import HTTPClient, HTTPStatusError
-from ..net.messages import Json, Message, encode
+from ..net.messages import Json, decode, to_text
 from ..net.threads import background
-from ..protocol.engine import CommitTurn, Describe, EngineStatus, InFlight
+from ..protocol.engine import (
+    CommitTurn,
+    Describe,
+    EngineCounters,
+    EngineInfo,
+    EngineStatus,
+    InFlight,
+    TakeTurn,
+    WorkerCall,
+    WorkerState,
+)
 from ..protocol.generation import Generate
-from ..protocol.state import ASLEEP, BROKEN, STALE, UNSETTLED, UPDATING, WORKER_METHOD, ServingState, agreed
+from ..protocol.state import ADAPTER_PATH, UNSETTLED, WORKER_METHOD, Condition, ServingState, agreed
 from ..protocol.workers import ServerAccess
 from .backend import WorkerLinks
 from .base import Engine
@@ -51,7 +59,7 @@ class HTTPBackend:
     def __reduce__(self) -> tuple[object, ...]:
         return HTTPBackend, (self.address, self.api_key, self.timeout)
 
-    def describe(self) -> Json:
+    def describe(self) -> EngineInfo:
         try:
             served = self._client.get("/v1/models", self.timeout)["data"][0]
         except HTTPStatusError as error:
@@ -71,8 +79,8 @@ class HTTPBackend:
             "torchrl-vllm installed beside it (and in VLLM_PLUGINS, if set)", restart, 500, 501
         ):
             worker = self.call_workers(Describe(), self.timeout)[0]
-        if unfit := worker.get("unfit"):
-            raise EngineError(unfit)
+        if worker.unfit:
+            raise EngineError(worker.unfit)
         adapters = "/v1/load_lora_adapter" in self._client.get("/openapi.json", self.timeout)["paths"]
         adapter_problem = None
         if not adapters:
@@ -81,21 +89,24 @@ class HTTPBackend:
             )
         elif parallel.get("_api_process_count", 1) > 1:
             adapter_problem = f"only one of its API servers would get the adapter. Restart it with: {restart}"
-        return {
-            "model": served["root"],
-            "seed": config["model_config"]["seed"],
-            "seed_is_default": config["model_config"]["seed"] == 0,
-            "dtype": config["model_config"]["dtype"],
-            "quantization": config["model_config"]["quantization"],
-            "logprobs_mode": config["model_config"]["logprobs_mode"],
-            "tokenizer": config["model_config"]["tokenizer"],
-            "returns_experts": bool(config.get("aux_output_config", {}).get("enable_return_routed_experts")),
-            "max_model_len": served["max_model_len"],
-            "generated_tokens": self.counters()["generated_tokens"],
-            "sizes": sizes,
-            "sampling": worker.get("sampling"),
-            "adapter_problem": adapter_problem,
-        }
+        model = config["model_config"]
+        return EngineInfo(
+            model=served["root"],
+            tokenizer=model["tokenizer"],
+            tensor_parallel_size=sizes[0],
+            pipeline_parallel_size=sizes[1],
+            data_parallel_size=sizes[2],
+            seed=model["seed"],
+            seed_is_default=model["seed"] == 0,
+            dtype=model["dtype"],
+            quantization=model["quantization"],
+            logprobs_mode=model["logprobs_mode"],
+            returns_experts=bool(config.get("aux_output_config", {}).get("enable_return_routed_experts")),
+            max_model_len=served["max_model_len"],
+            generated_tokens=self.counters().generated_tokens,
+            sampling=worker.sampling,
+            adapter_problem=adapter_problem,
+        )
 
     def _command(self, model: str, sizes: list[int] | None = None, lora: bool = False) -> str:
         words = ["VLLM_SERVER_DEV_MODE=1", *["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] * lora, "vllm serve"]
@@ -134,15 +145,15 @@ class HTTPBackend:
             time.sleep(0.02)
         return self._client.get("/weight_info", timeout)["weight_version"] or ""
 
-    def _label(self, timeout: float) -> ServingState:
-        return ServingState.parse(self._label_text(timeout))
+    def _state(self, timeout: float) -> ServingState:
+        return ServingState.from_label(self._label_text(timeout))
 
-    def _relabel(self, label: ServingState, timeout: float, shared: bool = False) -> None:
-        text = f"{label}{UNSETTLED if shared else ''}"
+    def _relabel(self, state: ServingState, timeout: float, shared: bool = False) -> None:
+        text = f"{state.label}{UNSETTLED if shared else ''}"
         self._client.post("/update_weight_version", timeout, {"new_version": text})
 
     def status(self, timeout: float) -> EngineStatus:
-        return EngineStatus(self._label(timeout), sum(list(self._generating.values())))
+        return EngineStatus(self._state(timeout), sum(list(self._generating.values())))
 
     def _watch(self, calls: list[Future[Any]], timeout: float, deadline: float = math.inf) -> bool:
         """Wait for slow calls for as long as the engine's core answers quick ones. False at the deadline."""
@@ -151,7 +162,7 @@ class HTTPBackend:
             if not pending or any(call.exception() for call in done):
                 return True
             try:
-                self._label(timeout)
+                self._state(timeout)
             except OSError:
                 self.interrupt()
                 raise
@@ -183,7 +194,7 @@ class HTTPBackend:
             raise next(iter(failures), None) or ConnectionError("the call was interrupted")
         return pieces
 
-    def counters(self) -> Json:
+    def counters(self) -> EngineCounters:
         from prometheus_client.parser import text_string_to_metric_families
 
         found = collections.defaultdict(list)
@@ -191,15 +202,15 @@ class HTTPBackend:
             for sample in family.samples:  # One for each replica.
                 found[sample.name.removeprefix("vllm:")].append(sample.value)
         usage = found["kv_cache_usage_perc"]
-        return {
+        return EngineCounters(
             **{name: int(sum(found[metric])) for name, metric in _METRICS.items()},
-            "cache_usage": statistics.fmean(usage) if usage else None,
-            "label": self._label_text(self.timeout),
-        }
+            cache_usage=statistics.fmean(usage) if usage else None,
+            version=self._state(self.timeout).version,
+        )
 
-    def call_workers(self, message: Message, timeout: float | None) -> list[Json]:
-        body = {"method": WORKER_METHOD, "args": [json.dumps(encode(message))]}
-        return self._client.post("/collective_rpc", timeout, body)["results"]
+    def call_workers(self, message: WorkerCall, timeout: float | None) -> list[WorkerState]:
+        body = {"method": WORKER_METHOD, "args": [to_text(message)]}
+        return decode(self._client.post("/collective_rpc", timeout, body)["results"], list[WorkerState])
 
     def _pause(self, in_flight: InFlight, timeout: float) -> None:
         def pause(mode: str) -> Future[Any]:
@@ -216,59 +227,61 @@ class HTTPBackend:
 
     def end_sync(self, timeout: float) -> None:
         if (text := self._label_text(timeout)).endswith(UNSETTLED):
-            self._relabel(ServingState.parse(text), timeout)
+            self._relabel(ServingState.from_label(text), timeout)
 
     def commit(self, request: CommitTurn, workers: WorkerLinks, timeout: float) -> tuple[ServingState, float]:
-        turn, in_flight = request.turn, request.in_flight
-        before = self._label(timeout)
-        if before.state == UPDATING:
-            before = before._replace(state=BROKEN)
+        in_flight = request.in_flight
+        before = self._state(timeout)
+        if before.condition is Condition.UPDATING:
+            before = before.but(Condition.BROKEN)
         # Also true of a server that is only paused, or whose cache alone is asleep.
         resting = self._client.get("/is_sleeping", timeout)["is_sleeping"]
         if resting and self._wake_weights(before, timeout):
-            before = before._replace(state=STALE)
-        if ServingState.parse(turn.label).adapter != before.adapter and in_flight != "abort":
+            before = before.but(Condition.STALE)
+        if request.state.adapter != before.adapter and in_flight != "abort":
             in_flight = "wait"  # A running request cannot gain or lose an adapter.
         workers.watch_pause(
             ServerAccess(
-                self.address, self.api_key, timeout, str(before), turn.streaming, resting, workers.replicas
+                self.address, self.api_key, timeout, before, request.streaming, resting, workers.replicas
             )
         )
         began = time.monotonic()
         self._pause(in_flight, timeout)
-        self._relabel(before._replace(state=UPDATING), timeout)
-        self.call_workers(
-            dataclasses.replace(turn, before=str(before)), None
-        )  # The workers' links bound this.
-        label = agreed(before, workers.labels())
-        if label.adapter and not label.state and (label.version != before.version or before.state):
-            self._client.post("/v1/load_lora_adapter", timeout, label.adapter_to_load())
-        if before.adapter and not label.state and (before.version != label.version or not label.adapter):
+        self._relabel(before.but(Condition.UPDATING), timeout)
+        self.call_workers(TakeTurn(request.key, before), None)  # The workers' links bound this.
+        state = agreed(before, workers.states())
+        if state.adapter and state.serving and (state.version != before.version or not before.serving):
+            self._client.post(
+                "/v1/load_lora_adapter",
+                timeout,
+                {"lora_name": state.adapter_name, "lora_path": ADAPTER_PATH, "load_inplace": True},
+            )
+        if before.adapter and state.serving and (before.version != state.version or not state.adapter):
             with self._allowing(404):
                 self._client.post("/v1/unload_lora_adapter", timeout, {"lora_name": before.adapter_name})
-        self._relabel(label, timeout, shared=request.shared and not label.state)
-        if resting and not label.state:
+        self._relabel(state, timeout, shared=request.shared and state.serving)
+        if resting and state.serving:
             self._client.post("/wake_up?tags=kv_cache", timeout)
-        self._client.post("/abort_requests" if label.state else "/resume", timeout, {})
+        self._client.post("/abort_requests" if not state.serving else "/resume", timeout, {})
         stall = time.monotonic() - began
         workers.watch_pause(None)
-        return label, stall
+        return state, stall
 
     def sleep(self, level: int) -> None:
         sleeping = background(self._client.post, f"/sleep?level={level}&mode=wait", None)
         self._watch([sleeping], self.timeout)
         sleeping.result()
-        self._relabel(self._label(self.timeout)._replace(state=ASLEEP), self.timeout)
+        self._relabel(self._state(self.timeout).but(Condition.ASLEEP), self.timeout)
 
     def wake_up(self) -> None:
         if self._client.get("/is_sleeping", self.timeout)["is_sleeping"]:
-            self._wake_weights(self._label(self.timeout), self.timeout)
+            self._wake_weights(self._state(self.timeout), self.timeout)
 
-    def _wake_weights(self, label: ServingState, timeout: float) -> bool:
+    def _wake_weights(self, state: ServingState, timeout: float) -> bool:
         """Returns whether they were asleep. The cache stays so: a server that is wholly awake resumes by itself."""
-        if self.call_workers(Describe(), timeout)[0]["asleep"] is False:
+        if self.call_workers(Describe(), timeout)[0].asleep is False:
             return False
-        self._relabel(label._replace(state=STALE), timeout)
+        self._relabel(state.but(Condition.STALE), timeout)
         self._client.post("/wake_up?tags=weights", timeout)
         return True
 

@@ -20,7 +20,7 @@ from ..net.messages import Json
 from ..net.rpc import SilenceError
 from ..protocol.engine import EngineStatus
 from ..protocol.generation import Generate, Prompt, about_prompt, sampling_of_each
-from ..protocol.state import SERVING, UNSETTLED, UPDATING, ServingState
+from ..protocol.state import UNSETTLED, Condition, ServingState
 
 if TYPE_CHECKING:
     import aiohttp
@@ -41,9 +41,9 @@ class _ServerRequest:
     """
 
     def __init__(
-        self, index: int, label: ServingState, prompt: list[int], deliver: Callable[[list[Json]], None]
+        self, index: int, state: ServingState, prompt: list[int], deliver: Callable[[list[Json]], None]
     ) -> None:
-        self.label, self.prompt = label, prompt
+        self.state, self.prompt = state, prompt
         self.token_ids: list[int] = []
         self.steps: list[Json] = []
         self.text = ""
@@ -63,7 +63,7 @@ class _ServerRequest:
             "index": self._index,
             "token_ids": self.token_ids[start:stop],
             "logprobs": [step["logprob"] for step in steps],
-            "token_versions": [self.label.version] * (stop - start)
+            "token_versions": [self.state.version] * (stop - start)
             if versions is None
             else versions[start:stop],
             "prompt_token_ids": self.prompt,
@@ -80,7 +80,7 @@ class HTTPStream:
     """The server tells nothing unasked, so its label is polled: one poll serves all who wait for it."""
 
     stuck = 0.0
-    _label: ServingState
+    _state: ServingState
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self._url, self._timeout = url, timeout
@@ -140,12 +140,12 @@ class HTTPStream:
                 if error.status != 500 or time.monotonic() > patience:
                     raise
                 await asyncio.sleep(0.02)
-        self._label, self._heard = ServingState.parse(text), time.monotonic()
+        self._state, self._heard = ServingState.from_label(text), time.monotonic()
         for attempt, count in arrived.items():
-            if attempt in self._attempts and attempt.label == self._label and count > attempt.delivered:
+            if attempt in self._attempts and attempt.state == self._state and count > attempt.delivered:
                 attempt.deliver(count)
         self._ready.set()
-        return EngineStatus(self._label, unsettled=text.endswith(UNSETTLED))
+        return EngineStatus(self._state, unsettled=text.endswith(UNSETTLED))
 
     def refresh(self) -> asyncio.Future[None]:
         self._wanted.set()
@@ -178,14 +178,15 @@ class HTTPStream:
         deadline = time.monotonic() + self._timeout
         if not self._ready.is_set():
             await self.refresh()
-        while self._lost is None and self._label.state == UPDATING and time.monotonic() < deadline:
+        while (
+            self._lost is None and self._state.condition is Condition.UPDATING and time.monotonic() < deadline
+        ):
             await asyncio.sleep(0.02)
             await self.refresh()
         if self._lost is not None:
             raise self._lost
-        if self._label.state:
-            raise EngineError(f"it is out of service ({self._label.state}) until a sync gives it weights")
-        return self._label
+        self._state.check_serving()
+        return self._state
 
     async def generate(self, request: Generate, deliver: Callable[[list[Json]], None]) -> None:
         each = sampling_of_each(request.sampling)
@@ -240,18 +241,18 @@ class HTTPStream:
                 await self._forgive(error, deadline)
                 continue
             spans = [
-                (ServingState.parse(s["version"]), s["end"] - s["start"])
+                (ServingState.from_label(s["version"]), s["end"] - s["start"])
                 for s in choice["weight_versions"] or ()
             ]
             # A request that was queued across a sync may have run with or without the wrong adapter.
-            if all(label.state == SERVING and label.adapter == attempt.label.adapter for label, _ in spans):
+            if all(state.serving and state.adapter == attempt.state.adapter for state, _ in spans):
                 break
             if attempt.delivered:
                 raise EngineError("a sync broke the request off")
             await self.refresh()
         if wants_text and alternatives:
             attempt.text = await self._text(attempt, sampling, choice)
-        versions = [label.version for label, count in spans for _ in range(count)]
+        versions = [state.version for state, count in spans for _ in range(count)]
         attempt.deliver(len(versions), versions, **_ending(attempt, sampling, reply, choice))
 
     async def _text(self, attempt: _ServerRequest, sampling: Json, choice: Json) -> str:
@@ -277,8 +278,8 @@ class HTTPStream:
 
     async def _send(self, attempt: _ServerRequest, body: Json, episode: str | None) -> tuple[Json, Json]:
         """The last reply, and its one choice."""
-        if attempt.label.adapter:
-            body = {**body, "model": attempt.label.adapter_name}
+        if attempt.state.adapter:
+            body = {**body, "model": attempt.state.adapter_name}
         async with self._calling(self._session, GENERATE, body, episode) as response:
             if not body["stream"]:
                 reply = await response.json()
@@ -310,7 +311,7 @@ class HTTPStream:
             raise ValueError(str(error)) from None
         await asyncio.sleep(0.05)
         await self.refresh()
-        if error.status == 500 and self._lost is None and not self._label.state:  # It would fail anywhere.
+        if error.status == 500 and self._lost is None and self._state.serving:  # It would fail anywhere.
             raise ValueError(f"The server cannot serve this request. {error}") from None
         # 404: the adapter was replaced just now. 503: newer servers refuse requests while paused.
         if error.status not in (404, 503) or time.monotonic() > deadline:
@@ -320,7 +321,7 @@ class HTTPStream:
 def _ending(attempt: _ServerRequest, sampling: Json, reply: Json, choice: Json) -> Json:
     ending = {
         "text": attempt.text,
-        "version": attempt.label.version,
+        "version": attempt.state.version,
         "finish_reason": choice["finish_reason"],
     }
     if scored := reply.get("prompt_logprobs"):

@@ -111,7 +111,7 @@ class _PoolGeneration:
                 self._pool = stack.enter_context(EnginePool(updater.engines, tokenizer=trainer._tokenizer))
                 if self._corrects:
                     check_logprobs(self._pool.engines, trainer.args.temperature)
-            lengths = [engine.info["max_model_len"] for engine in updater.engines] if self._is_main else [0]
+            lengths = [engine.info.max_model_len for engine in updater.engines] if self._is_main else [0]
             model_config = SimpleNamespace(max_model_len=self._ranks.from_first(min(lengths)))
             self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=model_config))
             self._updater, trainer._last_loaded_step = updater, -1

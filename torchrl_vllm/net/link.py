@@ -19,12 +19,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .. import errors
 from .channel import Channel, OversizeError
-from .messages import Json, Request, T, arguments_of, decode, encode, make
-from .threads import spawn
+from .messages import Json, MisfitError, Request, T, decode, decode_request, encode
+from .threads import run_into, spawn
 
 DIED = "closed its connection: it has died"
 
@@ -53,15 +53,17 @@ class PendingAnswer(Future[Any]):
         self.undo: Callable[[], None] | None = None
 
     def note(self, value: object) -> None:
-        self.link.send({"number": self.number, "note": value})
+        self.link.send({"number": self.number, "note": encode(value)})
 
 
-Handler = Callable[[str, Json, PendingAnswer], None]
-"""Gets a request's method and arguments, and its reply, on the thread that reads the link."""
+Handler = Callable[[Request[Any], PendingAnswer], None]
+"""Gets each request, on the thread that reads the link."""
 
 
-def typed(handle: Callable[[Request[Any], PendingAnswer], None]) -> Handler:
-    return lambda method, arguments, reply: handle(make(method, arguments), reply)
+class _Asked(NamedTuple):
+    answer: Future[Any]
+    answer_type: object
+    on_note: Callable[[Any], None] | None
 
 
 class Link:
@@ -95,7 +97,7 @@ class Link:
         self.heard = self._spoke = time.monotonic()
         self.other_stalled = 0.0
         self._lost_as, self._describe = lost_as, describe
-        self._asked: dict[int, tuple[Future[Any], Callable[[Any], None] | None]] = {}
+        self._asked: dict[int, _Asked] = {}
         self._owed: dict[int, PendingAnswer] = {}
         self._numbers = itertools.count()
         self._outbox: queue.SimpleQueue[Json | threading.Event | None] | None = None
@@ -107,10 +109,10 @@ class Link:
         """The answer, or the other end's error. It fails when the link does, so waiting for it is bounded."""
         answer: Future[T] = Future()
         number = next(self._numbers)
-        self._asked[number] = answer, on_note
+        self._asked[number] = _Asked(answer, request.answer_type, on_note)
         answer.add_done_callback(lambda _: self._withdraw(number))
         try:
-            self.send({"method": request.op, "args": arguments_of(request), "number": number})
+            self.send({"method": request.op, "args": encode(request), "number": number})
         except (OversizeError, TypeError):
             del self._asked[number]
             raise
@@ -121,14 +123,6 @@ class Link:
     def _withdraw(self, number: int) -> None:
         if self._asked.pop(number, None):
             self.send({"cancel": number})
-
-    @staticmethod
-    def ask_alone(channel: Channel, method: str, arguments: Json) -> Json:
-        """The answer's envelope, for a caller that has the channel to itself and so needs no thread to read it."""
-        channel.send({"method": method, "args": arguments})
-        while not (envelope := channel.receive()):
-            pass
-        return envelope
 
     # Sending
 
@@ -170,21 +164,21 @@ class Link:
         self._outbox.put(done := threading.Event())
         return done
 
-    def _answer(self, reply: PendingAnswer) -> None:
+    def _answer(self, answer: PendingAnswer) -> None:
         envelope: Json = {}
-        if reply.number is not None:
-            envelope["number"] = reply.number
-            self._owed.pop(reply.number, None)
-        if reply.cancelled():
+        if answer.number is not None:
+            envelope["number"] = answer.number
+            self._owed.pop(answer.number, None)
+        if answer.cancelled():
             return
-        delivered, error = False, reply.exception()
+        delivered, error = False, answer.exception()
         if error is None:
             try:
-                delivered = self.send({**envelope, "result": encode(reply.result())})
+                delivered = self.send({**envelope, "result": encode(answer.result())})
             except (OversizeError, TypeError) as caught:
                 error = caught
-            if not delivered and reply.undo is not None:
-                reply.undo()
+            if not delivered and answer.undo is not None:
+                answer.undo()
         if error is not None:
             self.send({**envelope, "error": self._describe(error)})
 
@@ -232,11 +226,16 @@ class Link:
                 raise ValueError("A frame holds no envelope.")
             number = envelope.get("number")
             if "method" in envelope and handle is not None:
-                reply = PendingAnswer(self, number)
+                answer = PendingAnswer(self, number)
                 if number is not None:
-                    self._owed[number] = reply
-                reply.add_done_callback(self._answer)  # type: ignore[arg-type]
-                handle(envelope["method"], envelope.get("args", {}), reply)
+                    self._owed[number] = answer
+                answer.add_done_callback(self._answer)  # type: ignore[arg-type]
+                try:
+                    request = decode_request(envelope["method"], envelope.get("args"))
+                except MisfitError as error:
+                    answer.set_exception(error)
+                else:
+                    handle(request, answer)
             elif "stalled" in envelope:
                 self.other_stalled = envelope["stalled"]
             elif "cancel" in envelope:
@@ -247,19 +246,19 @@ class Link:
 
     def _take_answer(self, number: int, envelope: Json) -> None:
         if "note" in envelope:
-            if (asked := self._asked.get(number)) and asked[1]:
-                asked[1](envelope["note"])
+            if (asked := self._asked.get(number)) and asked.on_note:
+                asked.on_note(envelope["note"])
         elif asked := self._asked.pop(number, None):
             with contextlib.suppress(InvalidStateError):  # It was cancelled just now.
                 if "error" in envelope:
-                    asked[0].set_exception(errors.from_message(envelope["error"]))
+                    asked.answer.set_exception(errors.from_message(envelope["error"]))
                 else:
-                    asked[0].set_result(decode(envelope["result"]))
+                    run_into(asked.answer, decode, envelope["result"], asked.answer_type)
 
     def cancel_owed(self) -> None:
         """Nobody waits for these answers any more."""
-        for reply in list(self._owed.values()):
-            reply.cancel()
+        for answer in list(self._owed.values()):
+            answer.cancel()
 
     def close(self, error: Exception) -> None:
         self.channel.interrupt()
@@ -273,4 +272,4 @@ class Link:
         for number in list(self._asked):
             if (asked := self._asked.pop(number, None)) is not None:
                 with contextlib.suppress(InvalidStateError):
-                    asked[0].set_exception(self.lost.result())
+                    asked.answer.set_exception(self.lost.result())

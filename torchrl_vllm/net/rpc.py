@@ -3,143 +3,130 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import os
 import select
 import socket
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import errors
 from .channel import LOOPBACK, MAX_MESSAGE_BYTES, Address, Channel, Listener
 from .link import Link, PendingAnswer
-from .messages import Json, Request, T, arguments_of, decode, make
+from .messages import Json, Request, T, decode, encode
 from .threads import background
 
-Methods = Mapping[str, Callable[..., Any]]
-LATER = object()
-"""What a method returns once it has taken over :func:`current_reply`."""
-_caller = threading.local()
 _PROBES = {socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 1, socket.TCP_USER_TIMEOUT: 25_000}
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()
-
-
-def current_reply() -> PendingAnswer | None:
-    """The reply to the call that this thread is answering, if that came over a link."""
-    return getattr(_caller, "reply", None)
-
-
-def pulse() -> None:
-    """Tell the client of the current call that it is progressing. Raises OSError if the client left."""
-    if (reply := current_reply()) is not None and not reply.link.send({}):
-        raise ConnectionResetError("the client has left")
-
-
-def patiently(future: Future[T]) -> T:
-    """The result of work that has deadlines of its own, with pulses while it lasts."""
-    while not concurrent.futures.wait([future], 0.25).done:
-        pulse()
-    return future.result()
-
-
-def pulsing(function: Callable[..., T], *arguments: object) -> T:
-    """Run slow work with pulses. It has ended when this returns or raises."""
-    if current_reply() is None:
-        return function(*arguments)
-    future = background(function, *arguments)
-    try:
-        return patiently(future)
-    finally:
-        concurrent.futures.wait([future])
-
-
-def caller_left() -> bool:
-    """Whether the client of the current call has given up on it."""
-    if (reply := current_reply()) is None:
-        return False
-    poller = select.poll()
-    poller.register(reply.link.channel.socket, select.POLLRDHUP)
-    return bool(poller.poll(0))
-
-
-def presence() -> Callable[[], bool]:
-    """Says, at any later time, whether the process that made the current call lives, even if it is stopped.
-
-    Its kernel keeps the connection open and answers our probes. A host that is silent for 25 s counts as dead.
-    """
-    if (reply := current_reply()) is None:
-        return getattr(_caller, "presence", None) or (lambda: True)
-    link = reply.link
-    for option, value in _PROBES.items():
-        link.channel.socket.setsockopt(socket.IPPROTO_TCP, option, value)
-    return lambda: not link.lost.done()
-
-
-@contextlib.contextmanager
-def called_by(caller_lives: Callable[[], bool]) -> Iterator[None]:
-    """Gives :func:`presence` its answer, for a call that has come some other way."""
-    _caller.presence = caller_lives
-    try:
-        yield
-    finally:
-        _caller.presence = None
-
-
-def reply_limit() -> int | None:
-    """The size of the largest reply that the current call can get, if it came over a channel."""
-    reply = current_reply()
-    return None if reply is None else reply.link.channel.limit
-
-
-def if_undelivered(undo: Callable[[], None]) -> None:
-    """Have ``undo`` run if the reply to the current call cannot be sent."""
-    if (reply := current_reply()) is not None:
-        reply.undo = undo
 
 
 class SilenceError(ConnectionError):
     """The other end is there, but says nothing: it is frozen, or cut off."""
 
 
-def by_type(handlers: Mapping[type[Request[Any]], Callable[[Any], object]]) -> Methods:
-    """Methods that each take one typed request."""
+class Caller:
+    """Whoever waits for a request's answer. This one is in the server's own process, and needs no signs of life.
 
-    def method(kind: type[Request[Any]]) -> Callable[..., object]:
-        return lambda **arguments: handlers[kind](make(kind.op, arguments))
+    Attributes:
+        limit: The size of the largest answer that it can get.
+    """
 
-    return {kind.op: method(kind) for kind in handlers}
+    limit: int | None = None
+
+    def pulse(self) -> None:
+        """Tell it that its request is progressing. Raises OSError if it has left."""
+
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
+        """Do slow work that has deadlines of its own, with pulses. It has ended when this returns or raises."""
+        return function(*arguments)
+
+    def has_left(self) -> bool:
+        """Whether it has given up on this request."""
+        return False
+
+    def presence(self) -> Callable[[], bool]:
+        """Says, at any later time, whether its process lives, even if that is stopped."""
+        return lambda: True
+
+    def if_undelivered(self, undo: Callable[[], None]) -> None:
+        """Have ``undo`` run if the answer cannot be sent."""
+
+
+class LinkedCaller(Caller):
+    """A handler that returns this caller's ``answer`` undertakes to complete it later."""
+
+    def __init__(self, answer: PendingAnswer) -> None:
+        self.answer, self.limit = answer, answer.link.channel.limit
+
+    def pulse(self) -> None:
+        if not self.answer.link.send({}):
+            raise ConnectionResetError("the client has left")
+
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
+        work = background(function, *arguments)
+        try:
+            while not concurrent.futures.wait([work], 0.25).done:
+                self.pulse()
+        finally:
+            concurrent.futures.wait([work])
+        return work.result()
+
+    def has_left(self) -> bool:
+        poller = select.poll()
+        poller.register(self.answer.link.channel.socket, select.POLLRDHUP)
+        return bool(poller.poll(0))
+
+    def presence(self) -> Callable[[], bool]:
+        """Its kernel keeps the connection open and answers our probes. A host that is silent for 25 s is dead."""
+        link = self.answer.link
+        for option, value in _PROBES.items():
+            link.channel.socket.setsockopt(socket.IPPROTO_TCP, option, value)
+        return lambda: not link.lost.done()
+
+    def if_undelivered(self, undo: Callable[[], None]) -> None:
+        self.answer.undo = undo
+
+
+Handlers = Mapping[type[Request[Any]], Callable[[Any, Any], object]]
+"""For each kind of request, a function of the request and its :class:`Caller`."""
+
+
+def handler_for(request: Request[Any], handlers: Handlers) -> Callable[[Any, Any], Any]:
+    if type(request) not in handlers:
+        raise ValueError(f"This server does not answer {type(request).__name__}. Check its address.")
+    return handlers[type(request)]
+
+
+def result_of(request: Request[T], envelope: Json) -> T:
+    if "error" in envelope:
+        raise errors.from_message(envelope["error"])
+    return decode(envelope["result"], request.answer_type)
 
 
 def serve(
-    methods: Methods,
+    handlers: Handlers,
     host: str = LOOPBACK,
     port: int = 0,
     token: str | None = None,
     limit: int = MAX_MESSAGE_BYTES,
 ) -> Listener:
-    """Answer calls to ``methods``, on one thread for each connection."""
+    """Answer requests, on one thread for each connection."""
 
-    def handle(method: str, arguments: Json, reply: PendingAnswer) -> None:
-        _caller.reply = reply
+    def handle(request: Request[Any], answer: PendingAnswer) -> None:
         try:
-            result = methods[method](**arguments)
+            result = handler_for(request, handlers)(request, LinkedCaller(answer))
         except Exception as error:
-            reply.set_exception(error)
+            answer.set_exception(error)
         else:
-            if result is not LATER:
-                reply.set_result(result)
-        finally:
-            _caller.reply = None  # The result may be large, and the next request may be long in coming.
+            if result is not answer:
+                answer.set_result(result)
 
-    def answer(channel: Channel) -> None:
+    def run_link(channel: Channel) -> None:
         link = Link(channel, None, describe=errors.to_message)
         link.run(handle)
         link.cancel_owed()
 
-    return Listener(answer, host, port, token, limit)
+    return Listener(run_link, host, port, token, limit)
 
 
 class Client:
@@ -158,14 +145,14 @@ class Client:
         return Client, (self.address,)
 
     def ask(self, request: Request[T], timeout: float) -> T:
-        return decode(self.call(request.op, timeout, **arguments_of(request)))
-
-    def call(self, method: str, timeout: float, /, **args: Any) -> Any:
+        """It has a connection to itself, and so needs no thread to read the answer."""
         channel = None
         try:
             channel = self._channel(timeout)
             self._busy.add(channel)
-            reply = Link.ask_alone(channel, method, args)
+            channel.send({"method": request.op, "args": encode(request)})
+            while not (envelope := channel.receive()):  # A pulse.
+                pass
         except BaseException as error:
             if channel is not None:
                 self._busy.discard(channel)
@@ -178,9 +165,7 @@ class Client:
             raise
         self._busy.discard(channel)
         self._idle.append(channel)
-        if "error" in reply:
-            raise errors.from_message(reply["error"])
-        return reply["result"]
+        return result_of(request, envelope)
 
     def _channel(self, timeout: float) -> Channel:
         try:
@@ -202,16 +187,19 @@ class Client:
             channel.interrupt()
         self._drop_idle()
 
+    def let_go_after_fork(self) -> None:
+        """A child must not use its parent's connections, nor keep them open when the parent dies."""
+        self._idle, self._busy = [*self._idle, *self._busy], set()
+        self._drop_idle()
+
     def __del__(self) -> None:
         if hasattr(self, "_idle"):
             self._drop_idle()
 
 
 def _let_go_of_inherited() -> None:
-    """A forked child must not use its parent's connections, nor keep them open when the parent dies."""
     for client in list(_clients):
-        client._idle, client._busy = [*client._idle, *client._busy], set()
-        client._drop_idle()
+        client.let_go_after_fork()
 
 
 os.register_at_fork(after_in_child=_let_go_of_inherited)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-VERSION = 4
+VERSION = 5
 """Both ends must have the same."""
 
 

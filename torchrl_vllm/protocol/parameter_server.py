@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import torch
+from msgspec import Struct
 
-from ..net.messages import Json, Request
+from ..net.messages import Request
+from ..wire.layout import Manifest
+from .engine import EngineAddress
 
 
 class DeliverLatest(Request[int]):
     """Give one engine the latest version now, and every later one too if it subscribes."""
 
-    engine: Json
+    engine: EngineAddress
     subscribe: bool
 
 
@@ -20,8 +23,13 @@ class TakeNotices(Request[list[str]]):
     finish: bool
 
 
-class OpenVersion(Request[Json]):
-    """The latest version's ``manifest``, and a ``reader`` for which it stays until ``CloseVersion``."""
+class OpenedVersion(Struct):
+    reader: str
+    manifest: Manifest
+
+
+class OpenVersion(Request[OpenedVersion]):
+    """The latest version stays for this reader until ``CloseVersion``."""
 
 
 class ReadTensor(Request[torch.Tensor]):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import field
-
+import msgspec
 import torch
 
 from ..net.messages import Message, Request
@@ -38,7 +37,7 @@ class ReadModel(Request[None]):
 
     config: str = ""
     quantization: str = ""
-    waking_on: list[str] = field(default_factory=list)
+    waking_on: list[str] = msgspec.field(default_factory=list)
 
 
 class Sharing(Message):
@@ -50,7 +49,7 @@ class Sharing(Message):
 
     shards: bool = False
     replicas: bool = False
-    ties: list[list[str]] = field(default_factory=list)
+    ties: list[tuple[str, str]] = msgspec.field(default_factory=list)
 
 
 class OwnedRanges(Message):
@@ -101,7 +100,7 @@ class Seal(Request[list[str] | None]):
 
     id: int
     base: int | None
-    ties: list[list[str]]
+    ties: list[tuple[str, str]]
 
 
 class CountChanges(Request[float]):

@@ -1,9 +1,13 @@
-"""Names that trainers and workers share, and the label that an engine keeps as its ``weight_version``."""
+"""What an engine serves, and the names by which trainers and workers find each other."""
 
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from enum import Enum
+
+from msgspec import Struct
+
+from ..errors import EngineError
 
 WORKER_METHOD = "torchrl_vllm_call"
 PARAMETER_SERVER_ACTOR = "torchrl_vllm_parameter_server"
@@ -12,38 +16,58 @@ ADAPTER_PATH = "torchrl-vllm:memory"
 UNSETTLED = "~"
 """Ends a server's label while other engines are still being given its version."""
 
-SERVING, UPDATING, BROKEN, ASLEEP, STALE = "", "updating", "broken", "asleep", "stale"
+
+class Condition(Enum):
+    """Under all but the first, an engine is out of service."""
+
+    SERVING = "serving"
+    UPDATING = "updating"
+    BROKEN = "broken"
+    ASLEEP = "asleep"
+    STALE = "stale"
 
 
-class ServingState(NamedTuple):
-    """A version, whether it includes an adapter, and why the engine is out of service if it is."""
+class ServingState(Struct, frozen=True):
+    """A version, whether it includes an adapter, and whether the engine serves it."""
 
     version: int = 0
     adapter: bool = False
-    state: str = SERVING
+    condition: Condition = Condition.SERVING
+
+    @property
+    def serving(self) -> bool:
+        return self.condition is Condition.SERVING
+
+    def but(self, condition: Condition) -> ServingState:
+        return ServingState(self.version, self.adapter, condition)
+
+    def check_serving(self) -> None:
+        if not self.serving:
+            raise EngineError(f"it is out of service ({self.condition.value}) until a sync gives it weights")
+
+    @property
+    def label(self) -> str:
+        """As vLLM keeps it: its ``weight_version`` is text."""
+        adapter = "+adapter" if self.adapter else ""
+        return (
+            f"{self.version}{adapter}" if self.serving else f"{self.version}{adapter}!{self.condition.value}"
+        )
 
     @classmethod
-    def parse(cls, text: str | None) -> ServingState:
+    def from_label(cls, label: str | None) -> ServingState:
         """Text that is not ours, such as vLLM's initial ``default``, is version 0."""
-        match = re.fullmatch(r"(\d+)(\+adapter)?(?:!(\w+))?~?", text or "")
-        return cls(int(match[1]), bool(match[2]), match[3] or SERVING) if match else cls()
-
-    def __str__(self) -> str:
-        return f"{self.version}{'+adapter' * self.adapter}{'!' * bool(self.state)}{self.state}"
+        match = re.fullmatch(r"(\d+)(\+adapter)?(?:!(updating|broken|asleep|stale))?~?", label or "")
+        return cls(int(match[1]), bool(match[2]), Condition(match[3] or "serving")) if match else cls()
 
     @property
     def adapter_name(self) -> str:
         return f"torchrl-vllm-v{self.version}"
 
-    def adapter_to_load(self) -> dict[str, object]:
-        """For a server's ``/v1/load_lora_adapter``."""
-        return {"lora_name": self.adapter_name, "lora_path": ADAPTER_PATH, "load_inplace": True}
 
-
-def agreed(before: ServingState, reports: list[str | None]) -> ServingState:
-    """An engine's label, given what each worker says that it holds. Workers that differ serve nothing.
+def agreed(before: ServingState, reports: list[ServingState | None]) -> ServingState:
+    """An engine's state, given what each worker says that it holds. Workers that differ serve nothing.
 
     A worker that no sync has touched reports None: it holds whatever the engine did before.
     """
-    labels = {before if report is None else ServingState.parse(report) for report in reports}
-    return labels.pop() if len(labels) == 1 else before._replace(state=BROKEN)
+    states = {report or before for report in reports}
+    return states.pop() if len(states) == 1 else before.but(Condition.BROKEN)

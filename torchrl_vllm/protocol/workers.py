@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from ..net.messages import Json, Message, Request
+from ..net.messages import Message, Request
+from ..wire.layout import Manifest
 from ..wire.messages import Machine
+from ..wire.plan import LoadPlan
 from . import Slot, TensorSums
+from .state import ServingState
 
 
 class ModelInfo(Message):
@@ -31,14 +34,14 @@ class WorkerHello(Message):
 
 
 class Agreement(Message):
-    plan: Json
+    plan: LoadPlan
     adapter_problem: str | None = None
 
 
 class Agree(Request[Agreement]):
     """On its turn: dry-run the loaders."""
 
-    manifest: Json
+    manifest: Manifest
     adapter: list[str]
 
 
@@ -101,15 +104,15 @@ class Stream(Message):
 class Committed(Message):
     """What the worker holds afterwards, also after an error; and the bytes that it pulled."""
 
-    label: str | None
-    error: list[str] | None
+    state: ServingState | None
+    error: Exception | None
     pulled: int
 
 
 class Commit(Request[Committed]):
     """On its turn: load ``weights``, or only what ``changed`` if the worker holds ``base``; or load the stash."""
 
-    label: str
+    state: ServingState
     weights: int | None = None
     adapter: int | None = None
     base: int | None = None
@@ -149,7 +152,7 @@ class ServerAccess(Message):
     url: str
     api_key: str | None
     timeout: float
-    before: str
+    before: ServingState
     streaming: bool
     woken: bool
     replicas: int = 1

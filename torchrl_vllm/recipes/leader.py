@@ -199,8 +199,8 @@ class Leader:
     def check_gap(self, gap: float, step: int, in_bfloat16: bool, on_gpu: bool) -> None:
         """``gap`` is over tokens that the trainer's present weights generated, so their ratio should be 1."""
         infos = [engine.info for engine in self.supervisor.engines]
-        dtypes = {"torch.bfloat16" if in_bfloat16 else "torch.float32", *(info["dtype"] for info in infos)}
-        allowed = rounding_gap(dtypes, any(info["quantization"] for info in infos), on_gpu)
+        dtypes = {"torch.bfloat16" if in_bfloat16 else "torch.float32", *(info.dtype for info in infos)}
+        allowed = rounding_gap(dtypes, any(info.quantization for info in infos), on_gpu)
         if not gap <= allowed / min(1, self._config.rollout.temperature) and not self._warned_of_gap:
             self._warned_of_gap = True
             logger.warning(

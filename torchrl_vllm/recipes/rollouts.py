@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import torch
 
 from .. import Engine, EngineError, EnginePool, Episode, EpisodeCollector, Group, Outcome, RemoteReplayBuffer
-from ..errors import NotFiniteError, ReplayError, with_traceback
+from ..errors import NotFiniteError, ReplayError
 from ..net import process, rpc
-from ..net.messages import Json
+from ..net.messages import Json, Request
 from ..net.threads import spawn
 from ..rollouts.play import call_users
 from ..rollouts.rows import chains
@@ -211,6 +211,16 @@ class Briefing(NamedTuple):
     spelling: Spelling
 
 
+class Assign(Request[Ticket | None]):
+    """From a collector to the trainer: which group is it to start?"""
+
+    collector: int
+
+
+class ReportFailure(Request[None]):
+    error: BaseException
+
+
 @contextlib.contextmanager
 def run_collector(
     briefing: Briefing, engines: list[Engine], node: str, trainer: str, index: int
@@ -225,8 +235,7 @@ def run_collector(
     rollouts = Rollouts(config, AutoTokenizer.from_pretrained(config.model), engines, rewards, agent)
 
     def assign() -> Ticket | None:
-        found = client.call("assign", _TRAINER_SECONDS, collector=index)
-        return found and Ticket(*found)
+        return client.ask(Assign(index), _TRAINER_SECONDS)
 
     def work() -> None:
         try:
@@ -235,7 +244,7 @@ def run_collector(
             logger.warning("Collector %d is ending: %s", index, error)
             os.kill(os.getpid(), signal.SIGTERM)
         except BaseException as error:  # Another collector would only raise it again.
-            client.call("fail", _TRAINER_SECONDS, error=with_traceback(error))
+            client.ask(ReportFailure(error), _TRAINER_SECONDS)
 
     with contextlib.closing(rewards), contextlib.closing(rollouts):
         process.run_once_ready(lambda _: spawn(work, name="collector"))

@@ -22,18 +22,19 @@ from .. import (
 )
 from ..engines.budget import length_in
 from ..engines.local import engine_defaults
-from ..errors import from_message, loading_model
+from ..errors import loading_model
 from ..net import rpc
 from ..net.channel import reserved_port
 from ..net.messages import Json
 from ..net.process import Child, ChildError
 from ..net.ray import RayChild, node_address, start_ray
+from ..net.rpc import Caller
 from ..net.threads import background, spawn
 from ..rollouts.sampling import check_logprobs
 from .feed import Arrival
 from .keys import Config
 from .outputs import Outputs
-from .rollouts import Briefing
+from .rollouts import Assign, Briefing, ReportFailure
 from .schedule import Schedule
 from .stored_groups import node_options
 
@@ -132,10 +133,14 @@ class Supervisor:
     ) -> None:
         """Start the collectors, and from now on replace whatever dies."""
 
-        def fail(error: list[str]) -> None:
-            self.error = from_message(error)
+        def note_failure(request: ReportFailure, _: Caller) -> None:
+            self.error = request.error
 
-        listener = rpc.serve({"assign": schedule.assign, "fail": fail}, node_address())
+        handlers: rpc.Handlers = {
+            Assign: lambda request, _: schedule.assign(request.collector),
+            ReportFailure: note_failure,
+        }
+        listener = rpc.serve(handlers, node_address())
         self._stack.callback(listener.close)
         self._own_address, self._schedule, self._briefing = str(listener.address), schedule, briefing
         self._collectors = [self._collector(index) for index in range(self._config.rollout.collectors)]
@@ -195,9 +200,7 @@ def context_of(config: Config) -> int | None:
 
     if config.engine.urls:
         with contextlib.ExitStack() as stack:
-            found = [
-                stack.enter_context(HTTPEngine(url)).info.get("max_model_len") for url in config.engine.urls
-            ]
+            found = [stack.enter_context(HTTPEngine(url)).info.max_model_len for url in config.engine.urls]
         return min(filter(None, found), default=None)
     if chosen := length_in(engine_defaults(config.model, 1)[0] | config.engine.options):
         return chosen

@@ -46,7 +46,7 @@ class Episode:
     def __init__(self, pool: EnginePool, planner: Planner, rules: EpisodeSampling) -> None:
         self.api_key = f"sk-{secrets.token_hex(24)}"
         self._pool, self._planner, self._rules = pool, planner, rules
-        self._limit: int = pool._info["max_model_len"]
+        self._limit: int = pool._info.max_model_len
         self._affinity = Affinity(secrets.token_hex(8))
         self._record = Record(rules.temperature, pool._notify)
         self._requests: set[Future[list[Completion]]] = set()
@@ -103,7 +103,7 @@ class Episode:
         pool, affinity, temperature = self._pool, self._affinity, self._rules.temperature
         # A reply that is sent as it grows must be fit for a row at any length.
         # An engine names the routed experts only at its end.
-        is_final = can_resume(sampling) and not is_forcing(sampling) and not pool._info["returns_experts"]
+        is_final = can_resume(sampling) and not is_forcing(sampling) and not pool._info.returns_experts
         if not is_final or sampling.get("n", 1) > 1 or needs_rescoring(pool.engines, sampling, temperature):
             on_growth = None
         loop, growing, is_over = asyncio.get_running_loop(), None, False

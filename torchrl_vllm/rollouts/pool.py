@@ -148,7 +148,7 @@ class EnginePool:
         return [completion for own in samples for completion in own]
 
     def _checked(self, sampling: Json) -> Json:
-        return with_logprobs(check_sampling(sampling, self._info.get("sampling")))
+        return with_logprobs(check_sampling(sampling, self._info.sampling))
 
     def _generate(self, prompts: list[Prompt], sampling: Json, resume: bool = True) -> list[list[Completion]]:
         groups: dict[object, list[int]] = {}
@@ -196,8 +196,8 @@ class EnginePool:
     def _draws_alike(self) -> bool:
         """Whether an engine may draw the random numbers that another does. Requests then need their own seeds."""
         engines = list(self.engines)
-        return len({engine.info["seed"] for engine in engines}) < len(engines) or any(
-            engine.info["seed_is_default"] or engine.data_parallel_size > 1 for engine in engines
+        return len({engine.info.seed for engine in engines}) < len(engines) or any(
+            engine.info.seed_is_default or engine.data_parallel_size > 1 for engine in engines
         )
 
     def _rescored(
@@ -210,7 +210,7 @@ class EnginePool:
             return reply
 
         async def rescore() -> list[Completion]:
-            context = min(engine.info["max_model_len"] for engine in self.engines)
+            context = min(engine.info.max_model_len for engine in self.engines)
             return await asyncio.gather(*(rescored(each, temperature, context, generate) for each in sampled))
 
         own = affinity or Affinity(secrets.token_hex(8))
@@ -240,7 +240,7 @@ class EnginePool:
             require("transformers", "vllm")
             from transformers import AutoTokenizer
 
-            name = self._tokenizer or self._info["tokenizer"]
+            name = self._tokenizer or self._info.tokenizer
             try:
                 return AutoTokenizer.from_pretrained(name)
             except (OSError, ValueError) as error:
@@ -291,7 +291,7 @@ class EnginePool:
         logger.log(logging.WARNING if is_new else logging.DEBUG, "%s%s", line, detail)
 
     def _episode_sampling(self, pinned: Json, training: bool) -> EpisodeSampling:
-        checked = check_sampling(pinned, self._info.get("sampling"))
+        checked = check_sampling(pinned, self._info.sampling)
         return EpisodeSampling(list(self.engines), checked, training, self._overridden)
 
     def serve(self, host: str = LOOPBACK, port: int = 0, *, max_request_bytes: int = 16 << 20) -> str:

@@ -75,7 +75,7 @@ class Router:
     def newest_version(self) -> int:
         """From any thread."""
         statuses = [member.status for member in list(self._members.values())]
-        return max((status.label.version for status in statuses if status), default=0)
+        return max((status.state.version for status in statuses if status), default=0)
 
     async def choose(self, affinity: Affinity | None, deadline: float) -> PooledEngine:
         """Raises EngineError at once if all engines are dead, and TimeoutError at the deadline."""
@@ -108,16 +108,16 @@ class Router:
         if any(m.status is None and m.error is None and now - m.added < _QUIET_SECONDS for m in members):
             return []  # It may have the newest.
         serving = {
-            m: m.status for m in members if m.status and not m.status.label.state and not m.engine.closed
+            m: m.status for m in members if m.status and m.status.state.serving and not m.engine.closed
         }
         serving = {m: status for m, status in serving.items() if not m.frozen} or serving
         if not serving:
             return []
-        oldest = newest = max(status.label.version for status in serving.values())
-        ahead = [(m, status) for m, status in serving.items() if status.label.version == newest]
+        oldest = newest = max(status.state.version for status in serving.values())
+        ahead = [(m, status) for m, status in serving.items() if status.state.version == newest]
         if all(status.unsettled and now - m.version_since < _UNSETTLED_SECONDS for m, status in ahead):
             oldest -= 1
-        current = [m for m, status in serving.items() if status.label.version >= oldest]
+        current = [m for m, status in serving.items() if status.state.version >= oldest]
         return [m for m in current if m.stream.silent < _QUIET_SECONDS and not serving[m].pausing] or current
 
     def _least_loaded(self, candidates: list[PooledEngine], affinity: Affinity | None) -> PooledEngine:
@@ -142,9 +142,9 @@ class Router:
         """What keeps each engine from serving."""
         errors = [(m.engine, m.error) for m in self._members.values() if m.status is None and m.error]
         states = [
-            f"{m.engine!r} is {m.status.label.state}."
+            f"{m.engine!r} is {m.status.state.condition.value}."
             for m in self._members.values()
-            if m.status and m.status.label.state
+            if m.status and not m.status.state.serving
         ]
         # Asking how a process ended can take a moment.
         explaining = background(
@@ -178,7 +178,7 @@ class Router:
     async def _stay_connected(self, member: PooledEngine) -> None:
         def on_status(status: EngineStatus) -> None:
             before, member.status, member.error = member.status, status, None
-            if before is None or before.label != status.label:
+            if before is None or before.state != status.state:
                 member.version_since = time.monotonic()
                 self._announce()
 

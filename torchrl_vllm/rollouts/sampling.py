@@ -82,7 +82,7 @@ def derived_seed(seed: int, *numbers: int) -> int:
 def check_logprobs(engines: Sequence[Engine], temperature: float) -> None:
     """Raise unless the engines report the distribution that they sample from."""
     for engine in engines:
-        mode = engine.info["logprobs_mode"]
+        mode = engine.info.logprobs_mode
         if mode != _PROCESSED and (mode != "raw_logprobs" or temperature not in (0, 1)):
             raise ConfigError(
                 f"{engine!r} has logprobs_mode={mode}, which is not what it samples from at a temperature of "
@@ -97,7 +97,7 @@ def reported_temperature(engines: Sequence[Engine], temperature: float) -> float
 
 
 def _is_processed(engine: Engine) -> bool:
-    return engine.info["logprobs_mode"] == _PROCESSED
+    return engine.info.logprobs_mode == _PROCESSED
 
 
 def needs_rescoring(engines: Sequence[Engine], sampling: Json, temperature: float) -> bool:
@@ -126,7 +126,7 @@ class EpisodeSampling:
             kept, changed = without_reshaping(pinned)
             report_overridden(changed, reported)
             self.pinned = {**kept, "temperature": temperature}
-            if "watermarking" in (engines[0].info.get("sampling") or ()):  # An engine may do it unasked.
+            if "watermarking" in (engines[0].info.sampling or ()):  # An engine may do it unasked.
                 self.pinned["watermarking"] = False
 
     def of_turn(self, asked: Json) -> Json:

@@ -17,14 +17,22 @@ import psutil
 from ..errors import ConfigError, require
 from ..net import rpc
 from ..net.channel import LOOPBACK, local_address_toward
+from ..net.messages import Request
 from ..net.process import Child, ChildError
 from ..net.ray import node_address
+from ..net.rpc import Caller
 from ..net.store import serve_store
 from ..net.threads import background
 from ..textfiles import read_yaml
 from .placement import Site, TrialNeeds, seats
 
 _ACTOR_SECONDS = 300.0
+
+
+class ReportMetrics(Request[None]):
+    """From a trial's first rank. It is answered once the scheduler lets the script go on."""
+
+    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -189,14 +197,13 @@ def _run_ranks(config: dict[str, Any], job: TrialSetup) -> None:
     reports: queue.Queue[tuple[dict[str, float], threading.Event]] = queue.Queue()
     ended = threading.Event()
 
-    def receive(metrics: dict[str, float]) -> None:
-        """The script waits here until the scheduler has let it go on."""
-        reports.put((metrics, seen := threading.Event()))
+    def receive(request: ReportMetrics, _: Caller) -> None:
+        reports.put((request.metrics, seen := threading.Event()))
         while not seen.wait(0.1) and not ended.is_set():
             pass
 
     with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(contextlib.closing(rpc.serve({"report": receive})))
+        listener = stack.enter_context(contextlib.closing(rpc.serve({ReportMetrics: receive})))
         stack.callback(ended.set)
         arguments = {
             "script": job.script,

@@ -9,11 +9,11 @@ import importlib.util
 import numbers
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-_launcher: list[Any] = []
+_launcher: list[Callable[[dict[str, float]], None]] = []
 
 
 def report(metrics: Mapping[str, Any]) -> None:
@@ -22,7 +22,7 @@ def report(metrics: Mapping[str, Any]) -> None:
     Only the first rank's calls count, and outside a sweep the call does nothing. The trial may end inside it.
     """
     if _launcher and os.environ.get("RANK", "0") == "0":
-        _launcher[0].call("report", 3600, metrics=dict(_numbers(metrics)))
+        _launcher[0](dict(_numbers(metrics)))
 
 
 def _numbers(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -100,8 +100,10 @@ def run_rank(script: str, parameters: dict[str, Any], address: str, cwd: str) ->
     """The body of a rank's process. It is "ready" when the script has returned."""
     from ..net.process import imports_done
     from ..net.rpc import Client
+    from .launch import ReportMetrics
 
-    _launcher.append(Client(address))
+    client = Client(address)
+    _launcher.append(lambda metrics: client.ask(ReportMetrics(metrics), 3600))
     os.chdir(cwd)
     sys.path.insert(0, cwd)
     sys.argv = [script]

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from ..errors import EngineError, WeightsError
-from ..net.frames import parse_dtype
 from ..protocol.ranks import ReadModel, Sharing
 from ..protocol.workers import Agree
 from ..trainer import names
@@ -38,7 +37,7 @@ class Contract:
     manifest: Manifest
     layout: Layout
     adapter: Layout | None
-    sharing: Sharing = Sharing()  # noqa: RUF009 - frozen
+    sharing: Sharing = field(default_factory=Sharing)
 
     def covers(self, capture: Capture) -> bool:
         """Whether it holds for these weights too."""
@@ -88,7 +87,7 @@ def agree(fleet: Fleet, capture: Capture, options: Options, previous: Contract |
     layout = _layout(tuple(specs), previous.layout if previous else None)
     # Replicas have links to add, but on one host the first rank's snapshot serves without any copy.
     remote = any(not worker.shares_memory for session in fleet.sessions for worker in session.workers)
-    sharing = Sharing(options.transport != "ipc", remote, sorted(map(list, fleet.must_equal)))
+    sharing = Sharing(options.transport != "ipc", remote, sorted(fleet.must_equal))
     return Contract(part, manifest, layout, adapter, sharing)
 
 
@@ -139,7 +138,7 @@ def _cannot_hold(session: Session, adapter: Layout) -> str | None:
         return "it was started without enable_lora=True (--enable-lora)"
     if rank > limit:
         return f"its max_lora_rank of {limit} is below the adapter's rank of {rank}"
-    return session.engine.info.get("adapter_problem")
+    return session.engine.info.adapter_problem
 
 
 @dataclass(frozen=True)
@@ -168,9 +167,9 @@ def check(fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: La
         adapter_names = (
             [spec.name for spec in adapter.specs] if adapter and session.model.max_lora_rank else []
         )
-        replies = session.take_turn(Agree(manifest.to_json(), adapter_names))
+        replies = session.take_turn(Agree(manifest, adapter_names))
         for worker, reply in zip(session.workers, replies, strict=True):
-            worker.plan = LoadPlan.from_json(reply.plan)
+            worker.plan = reply.plan
         session.adapter_problem = next((r.adapter_problem for r in replies if r.adapter_problem), None)
 
     for session in fleet.each([session for session in sessions if not current(session)], dry_run):
@@ -179,7 +178,7 @@ def check(fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: La
             if session.model.quantization:
                 problem += f" The engine is quantized with {session.model.quantization}."
             raise WeightsError(f"{fleet.name(session.engine)} {problem} No engine was changed.")
-        dtypes = {name: parse_dtype(use.dtype) for plan in plans for name, use in plan.uses.items()}
+        dtypes = {name: use.dtype for plan in plans for name, use in plan.uses.items()}
         session.agreed = Agreed(manifest, adapter, dtypes, _ignored_heads(manifest, plans))
         heads = {head for head, _ in session.agreed.must_equal}
         if skipped := [
@@ -207,7 +206,7 @@ def _problem(session: Session, manifest: Manifest, plans: list[LoadPlan]) -> str
                 problems.append(f"has no {spec.name}, and would skip it")
             continue
         read = functools.reduce(enclose, (use.box for use in uses))
-        kept = parse_dtype(uses[0].dtype)
+        kept = uses[0].dtype
         if read != spec.box:
             problems.append(f"would read only a part of {spec.name}, which is too large at {spec.shape}")
         elif (

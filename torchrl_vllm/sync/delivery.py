@@ -9,7 +9,6 @@ import logging
 import time
 from collections.abc import Callable
 
-from .. import errors
 from ..errors import EngineError, NoRoomError, ResendError, TransportError
 from ..net.threads import background
 from ..protocol.state import ServingState
@@ -78,7 +77,7 @@ class Delivery:
     def run(self, sessions: list[Session]) -> None:
         self._fleet.each([s for s in sessions if self._options.transport != "auto"], self._check_transport)
         if self._version.adapter is not None:
-            self._adopt([s for s in sessions if s.label == ServingState() and s.workers[0].loaded is None])
+            self._adopt([s for s in sessions if s.state == ServingState() and s.workers[0].loaded is None])
         self._shared = len(sessions) > 1
         try:
             while pending := [s for s in sessions if s not in self.committed and s in self._fleet.sessions]:
@@ -213,27 +212,26 @@ class Delivery:
         on_failure: Callable[[], None],
     ) -> None:
         version, began = self._version, time.monotonic()
-        label = ServingState(version.number, version.adapter is not None)
+        state = ServingState(version.number, version.adapter is not None)
         base = self._base.id if self._base and self._has_base(session) and changed is not None else None
         adapter = version.adapter.id if version.adapter else None
         changed = changed if base else None
         self._count_mapped(session, changed)
         orders = [
-            Commit(str(label), version.weights.id, adapter, base, changed, streams.get(w))
-            for w in session.workers
+            Commit(state, version.weights.id, adapter, base, changed, streams.get(w)) for w in session.workers
         ]
         self.ordered = True
         stall, answers = session.commit(orders, self._options.in_flight, self._shared, on_failure)
         self._sent += [answer.pulled for answer in answers]
-        if session.label.state:
+        if not session.state.serving:
             self._down_since.setdefault(session, began)
-        failures = [errors.from_message(answer.error) for answer in answers if answer.error]
+        failures = [answer.error for answer in answers if answer.error]
         for worker in session.workers:
             worker.loaded = None if failures else version.weights.id
         if failures:  # A worker's own error says more than the broken transfers that follow from it.
             raise min(failures, key=lambda e: (isinstance(e, TransportError), isinstance(e, ResendError)))
-        if session.label != label:
-            raise EngineError(f"it serves {session.label} after committing {label}")
+        if session.state != state:
+            raise EngineError(f"it serves {session.state.label} after committing {state.label}")
         version.note("commit", began)
         self.stall_seconds = max(self.stall_seconds, stall + began - self._down_since.get(session, began))
         self.committed.append(session)

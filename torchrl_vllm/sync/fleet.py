@@ -122,7 +122,7 @@ class Fleet:
         session.open(
             Connect(address, session.key, self._name, timeout, self._probe.address, host_id(), VERSION)
         )
-        session.label = session.engine.status(timeout).label
+        session.state = session.engine.status(timeout).state
         release = tuple(int(part) for part in (session.vllm_version or "").split(".")[:2] if part.isdigit())
         if session.vllm_version and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
             supported = " to ".join(f"{major}.{minor}" for major, minor in TESTED_VLLM)

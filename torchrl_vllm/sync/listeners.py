@@ -9,6 +9,8 @@ from typing import Any
 
 from ..net.channel import LOOPBACK, Address, Channel, Listener, is_loopback
 from ..net.messages import Message, decode
+from ..protocol.ranks import RankHello
+from ..protocol.workers import WorkerHello
 from ..trainer.owner import Owner
 from ..wire.messages import ChunkRequest, Listen
 from .options import Options
@@ -50,13 +52,12 @@ class Listeners:
     @property
     def instruction(self) -> Listen:
         """How other nodes are to listen."""
-        ports = self._options.port_range
         return Listen(
-            self._token, self._options.bind_address or self.public, self.public, ports and list(ports)
+            self._token, self._options.bind_address or self.public, self.public, self._options.port_range
         )
 
     def _serve(self, channel: Channel) -> None:
-        first = decode(channel.receive())
+        first = decode(channel.receive(), WorkerHello | RankHello | ChunkRequest)
         if handler := self.handlers.get(type(first)):
             handler(channel, first)
 

@@ -105,7 +105,7 @@ class Publisher:
             fleet.connect()
             agreement.admit(fleet, fleet.sessions, version.contract)
         fleet.require(len(fleet.sessions), "could be reached")
-        version.number = 1 + max(self._number, 0, *(session.label.version for session in fleet.sessions))
+        version.number = 1 + max(self._number, 0, *(session.state.version for session in fleet.sessions))
         delivery = Delivery(fleet, version, self.current, self._options, job.blocking)
         counting = background(version.changed_share, self.current)
         try:
@@ -143,7 +143,7 @@ class Publisher:
             agreement.check(fleet, sessions, version.contract.manifest, version.contract.adapter)
             if engine not in fleet.failed:
                 # Versions only rise, so an engine that another trainer took further needs a new one.
-                if sessions[0].label.version > version.number or not agreement.suits(
+                if sessions[0].state.version > version.number or not agreement.suits(
                     sessions[0], version.contract
                 ):
                     return False

@@ -78,7 +78,7 @@ class RankCall:
         """Empty snapshots of what was last divided, in the memory of those that are not in ``keep``."""
         number, layout, requests = new_id(), partition.layout, []
         for index, rank in enumerate(self.ranks):
-            text = None if rank.layouts.pop(slot, None) is layout else layout.to_json()
+            text = None if rank.layouts.pop(slot, None) is layout else layout.text
             first = partition.first_chunk[min(index, len(partition.owned_bytes))]
             requests.append(Allocate(slot, part, number, text, partition.chunk_bytes, first, keep))
         segments = self.each(requests)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import NoRoomError, SyncError, WeightsError
 from ..net.channel import Channel
-from ..net.link import Link, typed
+from ..net.link import Link
 from ..net.messages import Request, T
 from ..net.threads import background, forward
 from ..protocol import VERSION, Slot
@@ -100,7 +100,7 @@ class RankLinks:
             self._news.set()
 
         self._others[hello.rank] = rank
-        link.run(typed(note))
+        link.run(note)
 
     def meet(self, numbers: list[int], outcome: Future[Any]) -> list[Rank]:
         """This rank, and the others of ``numbers`` once they have all made the call. Each gets its outcome."""

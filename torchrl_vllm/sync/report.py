@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
-
-from ..net.messages import Json
 
 PHASES = ("agree", "capture", "stage", "seal", "commit")
 
@@ -39,12 +38,9 @@ class SyncReport:
     changed_share: float | None = None
 
 
-def report_to_json(report: SyncReport) -> Json:
-    return {**vars(report), "failed": {str(engine): str(error) for engine, error in report.failed.items()}}
-
-
-def report_from_json(value: Json) -> SyncReport:
-    return SyncReport(**{**value, "failed": {name: RuntimeError(e) for name, e in value["failed"].items()}})
+def with_names(report: SyncReport) -> SyncReport:
+    """For another process, which has no handles to the engines."""
+    return dataclasses.replace(report, failed={str(engine): error for engine, error in report.failed.items()})
 
 
 def summary(report: SyncReport) -> str:

@@ -5,27 +5,32 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import contextlib
-import dataclasses
 import secrets
 import threading
 from collections.abc import Iterator
 
 import torch
 
-from ..engines.attached import engine_from_json
+from ..engines.attached import engine_at
 from ..engines.base import Engine
 from ..errors import EngineError, SyncError, WeightsError
 from ..net import rpc
-from ..net.messages import Json, encode
+from ..net.rpc import Caller
 from ..net.threads import background, spawn
-from ..protocol.engine import CallWorkers, CommitTurn, Status
-from ..protocol.parameter_server import CloseVersion, DeliverLatest, OpenVersion, ReadTensor, TakeNotices
+from ..protocol.parameter_server import (
+    CloseVersion,
+    DeliverLatest,
+    OpenedVersion,
+    OpenVersion,
+    ReadTensor,
+    TakeNotices,
+)
 from ..protocol.state import ServingState
 from ..protocol.workers import Agree, Agreement, Commit, ModelInfo
 from ..trainer.owner import Owner
 from ..wire.chunks import Partition, Portion, whole_claim
 from ..wire.layout import Manifest
-from ..wire.plan import LoadPlan, Use
+from ..wire.plan import LoadPlan
 from ..wire.snapshot import new_id
 from ..worker.endpoint import Endpoint
 from ..worker.receiver import Receiver
@@ -52,9 +57,9 @@ class _Outlet:
         assert version is not None
         fleet.connect()
         for session in fleet.sessions:
-            if session.label.version > version.number:
+            if session.state.version > version.number:
                 fleet.fail(
-                    session, EngineError(f"it is at version {session.label.version}, past the server's")
+                    session, EngineError(f"it is at version {session.state.version}, past the server's")
                 )
         behind = [s for s in fleet.sessions if not s.holds(version.weights.id)]
         fleet.each(behind, lambda session: agreement.admit(fleet, [session], version.contract))
@@ -83,7 +88,6 @@ class WeightServer(Endpoint):
 
     def __init__(self, options: Options) -> None:
         super().__init__(torch.device("cpu"))
-        self.label = "0"
         self._options = options
         self._owner = Owner(options.timeout)
         self._ranks = [Rank(0, self._owner)]
@@ -103,13 +107,13 @@ class WeightServer(Endpoint):
 
     def agree(self, request: Agree) -> Agreement:
         """Weights that no engine would take must not replace the latest good ones."""
-        manifest = Manifest.from_json(request.manifest)
-        plan = LoadPlan({s.name: Use(s.box, str(s.dtype), (s.name,)) for s in manifest.specs})
+        manifest = request.manifest
+        plan = LoadPlan.whole(manifest)
         if problem := self._problem_with(manifest):
             plan.problems.append(problem)
         else:
             self._manifest = manifest
-        return Agreement(dataclasses.asdict(plan))
+        return Agreement(plan)
 
     def _problem_with(self, manifest: Manifest) -> str | None:
         """Only new names or shapes wait for an engine's word. Each engine has deadlines of its own."""
@@ -126,7 +130,7 @@ class WeightServer(Endpoint):
             return f"has no subscriber that answers, and so cannot check these weights: {str(silent).rstrip('.')}"
         return None
 
-    def commit(self, session: Receiver, order: Commit, before: str) -> None:
+    def commit(self, session: Receiver, order: Commit, before: ServingState) -> None:
         assert order.weights is not None
         shadow = session.staged("weights", order.weights)
         layout, size = shadow.layout, self._options.chunk_bytes
@@ -149,11 +153,11 @@ class WeightServer(Endpoint):
             "weights", snapshot.id, self._division[0], self._ranks, [snapshot.segment.address]
         )
         contract = agreement.Contract("merged", self._manifest, layout, None)
-        version = Version(contract, weights, number=ServingState.parse(order.label).version)
+        version = Version(contract, weights, number=order.state.version)
         version.captured.set_result(None)
         with self._lock:
             self._latest = version
-        self.label = order.label
+        self.state = order.state
         self._news.set()
 
     def _bring(self, outlet: _Outlet) -> int:
@@ -188,13 +192,13 @@ class WeightServer(Endpoint):
                 self._notices.append(f"Version {version.number} did not reach the subscribers: {error}")
             self._distributed = version
 
-    def notices(self, request: TakeNotices) -> list[str]:
+    def notices(self, request: TakeNotices, caller: Caller) -> list[str]:
         if request.finish:
-            rpc.pulsing(self._distribute)
+            caller.run(self._distribute)
         return [self._notices.popleft() for _ in range(len(self._notices))]
 
-    def bring(self, request: DeliverLatest) -> int:
-        handle = engine_from_json(request.engine)
+    def bring(self, request: DeliverLatest, caller: Caller) -> int:
+        handle = engine_at(request.engine)
 
         def work() -> int:
             outlet = self._subscribers
@@ -218,22 +222,22 @@ class WeightServer(Endpoint):
                     raise
                 return number
 
-        return rpc.patiently(background(work))
+        return caller.run(work)
 
-    def open(self, _: OpenVersion) -> Json:
+    def open(self, request: OpenVersion, _: Caller) -> OpenedVersion:
         with self._lock:
             if self._latest is None:
                 raise SyncError("The parameter server has no weights yet. Publish some first.")
             key = secrets.token_hex(8)
             self._readers[key] = self._latest
-            return {"reader": key, "manifest": self._latest.contract.manifest.to_json()}
+            return OpenedVersion(key, self._latest.contract.manifest)
 
-    def read(self, request: ReadTensor) -> torch.Tensor:
+    def read(self, request: ReadTensor, _: Caller) -> torch.Tensor:
         version = self._readers[request.reader]
         data = self._owner.snapshot(version.weights.id).segment.data
         return version.contract.layout.tensor(data, version.contract.manifest.by_name()[request.name].name)
 
-    def done(self, request: CloseVersion) -> None:
+    def done(self, request: CloseVersion, _: Caller) -> None:
         self._readers.pop(request.reader, None)
 
 
@@ -242,22 +246,15 @@ def run_server(host: str, options: Options) -> Iterator[str]:
     """The body of a parameter server's process."""
     server = WeightServer(options)
 
-    def commit(request: CommitTurn) -> tuple[str, float]:
-        return rpc.patiently(background(server.call, encode(request.turn)))["label"], 0.0
-
-    methods = rpc.by_type(
-        {
-            Status: lambda _: {"label": server.label},
-            CallWorkers: lambda request: [rpc.pulsing(server.call, encode(request.message))],
-            CommitTurn: commit,
-            DeliverLatest: server.bring,
-            TakeNotices: server.notices,
-            OpenVersion: server.open,
-            ReadTensor: server.read,
-            CloseVersion: server.done,
-        }
-    )
-    listener = rpc.serve(methods, host, limit=1 << 62)
+    handlers: rpc.Handlers = {
+        **server.handlers(),
+        DeliverLatest: server.bring,
+        TakeNotices: server.notices,
+        OpenVersion: server.open,
+        ReadTensor: server.read,
+        CloseVersion: server.done,
+    }
+    listener = rpc.serve(handlers, host, limit=1 << 62)
     spawn(server.distribute, name="distributor")
     try:
         yield str(listener.address)

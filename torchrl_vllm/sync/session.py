@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from .. import errors
 from ..engines.base import Engine
 from ..errors import EngineDiedError, EngineError, ResendError, TransportError
 from ..net.channel import Channel
-from ..net.link import DIED, Link, typed
+from ..net.link import DIED, Link
 from ..net.messages import Request, T
 from ..net.threads import background
 from ..protocol import VERSION, Slot, upgrade_advice
@@ -70,7 +69,7 @@ class WorkerLink(Peer):
             self._layouts[slot] = partition, fetches
             self.staged.pop(slot, None)
             ranges = partition.ranges if fetches else None
-            self.ask(SetLayout(slot, partition.layout.to_json(), ranges, partition.chunk_bytes))
+            self.ask(SetLayout(slot, partition.layout.text, ranges, partition.chunk_bytes))
 
     def handle(self, request: Request[Any], answer: Future[Any]) -> None:
         if self.paused.done():
@@ -87,7 +86,7 @@ class Session:
     """
 
     model: ModelInfo
-    label: ServingState
+    state: ServingState
     address: str
 
     def __init__(self, engine: Engine, timeout: float) -> None:
@@ -119,7 +118,7 @@ class Session:
             if len(self.workers) == self.size:
                 self._complete.set_result(None)
         worker.link.lost.add_done_callback(lambda lost: self.end(lost.result(), unreachable=True))
-        worker.link.run(typed(worker.handle))
+        worker.link.run(worker.handle)
 
     def open(self, invitation: Connect) -> None:
         """Have every worker connect back."""
@@ -129,7 +128,7 @@ class Session:
             states = self._call_workers(invitation)
             if other := next((state for state in states if state.protocol != VERSION), None):
                 raise EngineError(upgrade_advice(VERSION, other.protocol))
-            refusals = [errors.from_message(state.error) for state in states if state.error]
+            refusals = [state.error for state in states if state.error]
             if not refusals:
                 break
             if not isinstance(refusals[0], ResendError) or time.monotonic() > deadline:
@@ -138,8 +137,7 @@ class Session:
         self.wait([self._complete], self.timeout)
 
     def _call_workers(self, call: Connect | TakeTurn) -> list[WorkerState]:
-        [replies] = self.wait([background(self.backend.call_workers, call, self.timeout)])
-        return [WorkerState(r["label"], r["error"], r["protocol"]) for r in replies]
+        return self.wait([background(self.backend.call_workers, call, self.timeout)])[0]
 
     def wait(self, futures: Iterable[Future[T]], timeout: float | None = None) -> list[T]:
         """Their results, or the first error among them or of the session. The links bound the wait."""
@@ -170,7 +168,7 @@ class Session:
         shared: bool = False,
         on_failure: Callable[[], None] = lambda: None,
     ) -> tuple[float, list[Committed]]:
-        """One order for each worker. Returns the seconds paused and their answers, and sets ``label``."""
+        """One order for each worker. Returns the seconds paused and their answers, and sets ``state``."""
 
         def watch(done: Future[Committed]) -> None:
             if done.exception() or done.result().error:
@@ -179,10 +177,8 @@ class Session:
         self._commits = [worker.ask(order) for worker, order in zip(self.workers, orders, strict=True)]
         for commit in self._commits:
             commit.add_done_callback(watch)
-        turn = TakeTurn(self.key, orders[0].label, streaming=orders[0].stream is not None)
-        [(self.label, stall)] = self.wait(
-            [background(self.backend.commit, CommitTurn(turn, in_flight, shared), self, self.timeout)]
-        )
+        turn = CommitTurn(self.key, orders[0].state, in_flight, orders[0].stream is not None, shared)
+        [(self.state, stall)] = self.wait([background(self.backend.commit, turn, self, self.timeout)])
         return stall, self.wait(self._commits, self.timeout)
 
     def end_sync(self) -> None:
@@ -191,8 +187,8 @@ class Session:
     def watch_pause(self, server: ServerAccess | None) -> None:
         self.wait([self.workers[0].ask(WatchPause(server))])
 
-    def labels(self) -> list[str | None]:
-        return [commit.label for commit in self.wait(self._commits, self.timeout)]
+    def states(self) -> list[ServingState | None]:
+        return [commit.state for commit in self.wait(self._commits, self.timeout)]
 
     def holds(self, snapshot: int | None) -> bool:
         return snapshot is not None and all(worker.loaded == snapshot for worker in self.workers)

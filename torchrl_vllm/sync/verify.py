@@ -104,16 +104,16 @@ def _changed_since(published: Version, now: Version) -> list[str] | None:
 def _staleness(fleet: Fleet, published: Version | None, now: Version | None) -> dict[Session, str | None]:
     """For each engine, how its bytes differ from the trainer's: "" if they do not, and None if that is unknown."""
     changed = _changed_since(published, now) if published and now else None
-    unsynced = published is None and any(session.label.version == 0 for session in fleet.sessions)
+    unsynced = published is None and any(session.state.version == 0 for session in fleet.sessions)
     sums = now.weights.checksums() if unsynced and now and not now.adapter else []
 
     def find(session: Session) -> str | None:
         if foreign := [name for names in session.take_turn(FindForeignWeights()) for name in names]:
             return f"its {foreign[0]} was changed by other means than a sync"
-        if published is not None and session.label.version != published.number:
+        if published is not None and session.state.version != published.number:
             return f"it has missed version {published.number}"
         differing = changed
-        if sums and now and not session.label.version:
+        if sums and now and not session.state.version:
             for worker in session.workers:
                 worker.set_layout("weights", now.weights.partition, fetches=False)
             answers = session.ask(Compare(sums))
@@ -147,7 +147,7 @@ def compare(
             for kind, gap in gaps[session].items()
             if math.isnan(gap) or gap > limit
         ]
-        engine = f"{fleet.name(session.engine)} at version {session.label.version}"
+        engine = f"{fleet.name(session.engine)} at version {session.state.version}"
         if reasons:
             faults.append(
                 f"{engine} differs from the trainer: {'; '.join(reasons)}. Either the trainer has changed since "

@@ -42,7 +42,7 @@ class Snapshots:
         """Have every rank vouch for its part. Returns the tensors that differ from ``base``, if that is known."""
         if base in (None, self) and self._sealed is not None and self._sealed.issuperset(ties):
             return [] if base else None
-        found = ask_all(self.ranks, Seal(self.id, base.id if base else None, [list(pair) for pair in ties]))
+        found = ask_all(self.ranks, Seal(self.id, base.id if base else None, list(ties)))
         self._sealed = {*(self._sealed or ()), *ties}
         return None if None in found else list({name for names in found for name in names or ()})
 

@@ -147,7 +147,7 @@ class Capture:
     def _allocate(self, request: Allocate) -> str:
         cache, slot, division = self._cache, request.slot, self._divisions[request.part][1]
         if request.layout is not None:
-            cache.layouts[slot] = Layout.from_json(request.layout)
+            cache.layouts[slot] = Layout.parse(request.layout)
         key = cache.layouts[slot], division.digest, request.chunk_bytes, request.first_chunk
         if slot not in cache.portions or cache.portions[slot][0] != key:
             cache.portions[slot] = (

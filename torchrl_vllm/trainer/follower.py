@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ..errors import SyncError
 from ..net.channel import Address, Channel
-from ..net.link import Link, typed
+from ..net.link import Link
 from ..net.messages import Request, encode
 from ..net.threads import run_into, spawn
 from ..protocol import VERSION
@@ -124,7 +124,7 @@ class Follower:
         owner.interface = link.interface
 
         def run() -> None:
-            link.run(typed(lambda request, answer: self._route(owner, request, answer)))
+            link.run(lambda request, answer: self._route(owner, request, answer))
             channel.close()
             owner.close()
 

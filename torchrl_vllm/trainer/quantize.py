@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import WeightsError, require
+from ..net.messages import decode
 from ..wire.layout import Spec
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Quantizer:
         described = json.loads(description)
         self._config: dict[str, Any] = described["config"]
         self._stored: dict[str, dict[str, Spec]] = {}
-        for spec in map(Spec.from_json, described["tensors"]):
+        for spec in decode(described["tensors"], list[Spec]):
             layer, _, key = spec.name.rpartition(".")
             if key != "bias":
                 self._stored.setdefault(layer, {})[key] = spec

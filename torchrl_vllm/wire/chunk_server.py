@@ -67,7 +67,10 @@ class ChunkServer(abc.ABC):
             self._listener.close()
         ports = range(request.ports[0], request.ports[1] + 1) if request.ports else [0]
         self._listener = Listener(
-            lambda channel: self.serve(channel, decode(channel.receive())), bind, ports, request.token
+            lambda channel: self.serve(channel, decode(channel.receive(), ChunkRequest)),
+            bind,
+            ports,
+            request.token,
         )
         return str(Address(advertise, self._listener.address.port, request.token))
 

@@ -7,13 +7,12 @@ import functools
 import json
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from ..net.frames import parse_dtype
-from ..net.messages import Json
+from ..net.messages import decode, to_text
 
 BUCKET_BYTES = 16 << 20
 ALIGN = 64
@@ -31,10 +30,6 @@ def enclose(a: Box, b: Box) -> Box:
     return tuple((min(x[0], y[0]), max(x[1], y[1])) for x, y in zip(a, b, strict=True))
 
 
-def as_box(value: Iterable[Iterable[int]]) -> Box:
-    return tuple((start, stop) for start, stop in value)
-
-
 class Spec(NamedTuple):
     """A tensor under its checkpoint name."""
 
@@ -45,13 +40,6 @@ class Spec(NamedTuple):
     @classmethod
     def of(cls, name: str, dtype: torch.dtype, shape: Iterable[int]) -> Spec:
         return cls(name, dtype, tuple(shape))
-
-    @classmethod
-    def from_json(cls, value: tuple[str, str, list[int]]) -> Spec:
-        return cls.of(value[0], parse_dtype(value[1]), value[2])
-
-    def to_json(self) -> tuple[str, str, tuple[int, ...]]:
-        return self.name, str(self.dtype), self.shape
 
     @property
     def box(self) -> Box:
@@ -80,14 +68,7 @@ class Manifest:
     """The tensors of a model. ``ties`` pairs each further name of a shared tensor with its first."""
 
     specs: tuple[Spec, ...]
-    ties: tuple[tuple[str, str], ...] = field(default=())
-
-    @classmethod
-    def from_json(cls, value: Json) -> Manifest:
-        return cls(tuple(map(Spec.from_json, value["specs"])), tuple((a, b) for a, b in value["ties"]))
-
-    def to_json(self) -> Json:
-        return {"specs": [spec.to_json() for spec in self.specs], "ties": self.ties}
+    ties: tuple[tuple[str, str], ...] = ()
 
     def by_name(self) -> dict[str, Spec]:
         """Every name, tied ones included, with the spec of the tensor that it stands for."""
@@ -114,7 +95,6 @@ class Layout:
             self.spans[spec.name] = Piece(spec, offset, offset + spec.nbytes)
             offset += spec.nbytes + -spec.nbytes % ALIGN
         self.nbytes = offset
-        self._json = ""
         self._ordered = list(self.spans.values())
 
     def __eq__(self, other: object) -> bool:
@@ -123,14 +103,14 @@ class Layout:
     def __hash__(self) -> int:
         return hash(self.specs)
 
-    @staticmethod
-    def from_json(text: str) -> Layout:
-        return Layout(map(Spec.from_json, json.loads(text)))
+    @functools.cached_property
+    def text(self) -> str:
+        """For a message. The same layout goes to every rank and worker, so it is encoded once."""
+        return to_text(self.specs)
 
-    def to_json(self) -> str:
-        """As text, because the same layout goes to every node."""
-        self._json = self._json or json.dumps([spec.to_json() for spec in self.specs])
-        return self._json
+    @staticmethod
+    def parse(text: str) -> Layout:
+        return Layout(decode(json.loads(text), list[Spec]))
 
     @functools.cached_property
     def table(self) -> torch.Tensor:

@@ -58,7 +58,7 @@ class Listen(Request[str]):
     token: str
     bind: str
     advertise: str
-    ports: list[int] | None
+    ports: tuple[int, int] | None
 
 
 class GroupAddress(Message):

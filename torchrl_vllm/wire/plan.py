@@ -6,15 +6,16 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..net.messages import Json
-from .layout import Box, as_box
+import torch
+
+from .layout import Box, Manifest
 
 
 class Use(NamedTuple):
     """How a worker uses a tensor: the box that it reads, the dtype that it keeps, the layers that it fills."""
 
     box: Box
-    dtype: str
+    dtype: torch.dtype
     layers: tuple[str, ...]
 
 
@@ -37,12 +38,9 @@ class LoadPlan:
     indivisible: bool = False
 
     @classmethod
-    def from_json(cls, value: Json) -> LoadPlan:
-        uses = {
-            name: Use(as_box(box), dtype, tuple(layers))
-            for name, (box, dtype, layers) in value["uses"].items()
-        }
-        return cls(**{**value, "uses": uses})
+    def whole(cls, manifest: Manifest) -> LoadPlan:
+        """For one who keeps every tensor as it is."""
+        return cls({spec.name: Use(spec.box, spec.dtype, (spec.name,)) for spec in manifest.specs})
 
     def with_whole_layers(self, changed: Collection[str] | None) -> list[str]:
         """The tensors to load when ``changed`` (None: all) did. A layer is loaded whole or not at all."""

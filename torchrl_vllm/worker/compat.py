@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..net.messages import Json
+from ..net.messages import Json, encode
 from ..protocol.workers import ModelInfo
 from ..wire.layout import Spec
 
@@ -78,7 +78,7 @@ def sampling_parameters(sampling: Json) -> SamplingParams:
 
 
 class SoFar(NamedTuple):
-    """A request's output. ``versions`` has each label that it ran under, with the number of its first token."""
+    """A request's output. ``versions`` has each state that it ran under, with the number of its first token."""
 
     token_ids: Sequence[int]
     logprobs: Sequence[Mapping[int, Logprob]] | None
@@ -432,7 +432,7 @@ def describe_quantization(worker: Worker) -> str:
     specs = [Spec.of(name, tensor.dtype, tensor.shape) for name, tensor in checkpoint_weights(worker)]
     marks = ("weight_scale", "weight_scale_inv", "qweight")
     layers = {spec.name.rpartition(".")[0] for spec in specs if spec.name.endswith(marks)}
-    tensors = [spec.to_json() for spec in sorted(specs) if spec.name.rpartition(".")[0] in layers]
+    tensors = [encode(spec) for spec in sorted(specs) if spec.name.rpartition(".")[0] in layers]
     return json.dumps({"config": next(filter(None, found)), "tensors": tensors}, sort_keys=True, default=str)
 
 

@@ -281,11 +281,11 @@ def _run(worker: compat.Worker, specs: dict[str, Spec]) -> tuple[LoadPlan, Trace
         dtype = kept.pop() if len(kept) == 1 and name not in trace.computed else spec.dtype
         use = Use(
             trace.boxes.get(name, spec.box),
-            str(dtype),
+            dtype,
             tuple(sorted({target.rpartition(".")[0] for target, _ in filled})),
         )
         if first := uses.get(spec.name):
-            same = use.dtype if use.dtype == first.dtype else str(spec.dtype)
+            same = use.dtype if use.dtype == first.dtype else spec.dtype
             use = Use(enclose(use.box, first.box), same, tuple(sorted({*first.layers, *use.layers})))
         uses[spec.name] = use
         feeds[spec.name].append(name)

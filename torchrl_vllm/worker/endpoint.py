@@ -6,13 +6,27 @@ import abc
 import concurrent.futures
 import functools
 
+import msgspec
 import torch
 
-from .. import errors
 from ..errors import EngineError, ResendError
-from ..net.messages import Json, Message, decode
+from ..net import rpc
+from ..net.messages import Message
+from ..net.rpc import Caller
 from ..protocol import VERSION, upgrade_advice
-from ..protocol.engine import Connect, Restore, TakeTurn, WorkerState
+from ..protocol.engine import (
+    CallWorkers,
+    CommitTurn,
+    Connect,
+    EndSync,
+    EngineStatus,
+    Restore,
+    Status,
+    TakeTurn,
+    WorkerCall,
+    WorkerState,
+)
+from ..protocol.state import ServingState
 from ..protocol.workers import Agree, Agreement, Commit, Committed, ModelInfo, WorkerHello
 from ..wire.chunk_server import machine
 from ..wire.segment import Segment, host_id
@@ -23,11 +37,11 @@ class Endpoint(abc.ABC):
     """One of vLLM's workers, or the parameter server.
 
     Attributes:
-        label: What it holds; None until a sync first touches it.
+        state: What it holds; None until a sync first touches it.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.label: str | None = None
+        self.state: ServingState | None = None
         self._device = device
         self._session: Receiver | None = None
 
@@ -39,7 +53,7 @@ class Endpoint(abc.ABC):
     def agree(self, request: Agree) -> Agreement: ...
 
     @abc.abstractmethod
-    def commit(self, session: Receiver, order: Commit, before: str) -> None: ...
+    def commit(self, session: Receiver, order: Commit, before: ServingState) -> None: ...
 
     def handle(self, request: Message) -> object:  # noqa: B027 - optional
         """Any further request, on the thread that the receiver chooses for it."""
@@ -47,14 +61,13 @@ class Endpoint(abc.ABC):
     def trainer_lost(self) -> None:  # noqa: B027 - optional
         """Runs on the staging thread, after the link has ended."""
 
-    def state(self) -> WorkerState:
-        return WorkerState(self.label, protocol=VERSION)
+    def report(self) -> WorkerState:
+        return WorkerState(self.state)
 
-    def call(self, call: Json) -> Json:
+    def call(self, message: WorkerCall) -> WorkerState:
         """Never raises for a failed operation: vLLM would leave the other workers' replies unread."""
         error, session = None, self._session
         try:
-            message = decode(call)
             if isinstance(message, Connect):
                 self._connect(message)
             elif isinstance(message, Restore):
@@ -67,8 +80,21 @@ class Endpoint(abc.ABC):
             ):
                 session.take_turn(functools.partial(self._on_turn, session, message))
         except Exception as caught:
-            error = errors.with_traceback(caught)
-        return self.state()._replace(error=error)._asdict()
+            error = caught
+        return msgspec.structs.replace(self.report(), error=error)
+
+    def handlers(self) -> rpc.Handlers:
+        """For one that is in no engine, and so has nothing to pause: it answers a trainer's handle itself."""
+
+        def commit(request: CommitTurn, caller: Caller) -> tuple[ServingState, float]:
+            return caller.run(self.call, TakeTurn(request.key)).state or ServingState(), 0.0
+
+        return {
+            Status: lambda *_: EngineStatus(self.state or ServingState()),
+            CallWorkers: lambda request, caller: [caller.run(self.call, request.message)],
+            CommitTurn: commit,
+            EndSync: lambda *_: None,
+        }
 
     def _on_turn(self, session: Receiver, turn: TakeTurn, request: Message) -> object:
         if isinstance(request, Agree):
@@ -79,8 +105,8 @@ class Endpoint(abc.ABC):
         try:
             self.commit(session, request, turn.before)
         except Exception as caught:
-            error = errors.with_traceback(caught)
-        return Committed(self.label, error, session.pulled)
+            error = caught
+        return Committed(self.state, error, session.pulled)
 
     def _connect(self, invitation: Connect) -> None:
         if invitation.protocol != VERSION:

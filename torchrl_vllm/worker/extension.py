@@ -103,8 +103,9 @@ class WorkerExtension:
         member: _Membership | None = getattr(self, "_torchrl_vllm_group", None)
         if member is None:
             raise SyncError("Call init_process_group before update_weight.")
-        opened = member.ask(OpenVersion()) if member.server else {}
-        manifest = member.manifest or Manifest.from_json(opened["manifest"])
+        opened = member.ask(OpenVersion()) if member.server else None
+        manifest = member.manifest or (opened.manifest if opened else None)
+        assert manifest is not None
         if member.loader is None or member.loader.manifest != manifest:
             member.loader = Loader(self, manifest)
         loader = member.loader
@@ -112,8 +113,8 @@ class WorkerExtension:
         def arrivals() -> Iterator[tuple[str, torch.Tensor]]:
             for spec in manifest.specs:
                 tensor = torch.empty(spec.shape, dtype=spec.dtype, device=member.device)
-                if member.rank == 0:
-                    tensor.copy_(member.ask(ReadTensor(opened["reader"], spec.name)))
+                if opened and member.rank == 0:
+                    tensor.copy_(member.ask(ReadTensor(opened.reader, spec.name)))
                 dist.broadcast(tensor, 0, group=member.group)
                 if spec.name in loader.plan.uses:
                     yield spec.name, tensor
@@ -128,7 +129,7 @@ class WorkerExtension:
         finally:
             collections.deque(tensors, maxlen=0)  # The others wait for us in each broadcast that is left.
             if opened:
-                member.ask(CloseVersion(opened["reader"]))
+                member.ask(CloseVersion(opened.reader))
             member.barrier()
         if problems:
             raise WeightsError(f"The engine {problems[0]}. It was not changed.")

@@ -15,6 +15,7 @@ import torch
 from ..errors import EngineError
 from ..net.link import Link, PendingAnswer
 from ..net.messages import Json
+from ..protocol.engine import EngineCounters
 from ..protocol.generation import Generate, about_prompt, sampling_of_each
 from ..protocol.state import ADAPTER_PATH, ServingState
 from . import compat
@@ -60,16 +61,11 @@ class _RunningSample:
     sent: int = 0
 
 
-def check_serving(label: ServingState) -> None:
-    if label.state:
-        raise EngineError(f"it is out of service ({label.state}) until a sync gives it weights")
-
-
-def adapter_request(label: ServingState) -> LoRARequest | None:
+def adapter_request(state: ServingState) -> LoRARequest | None:
     from vllm.lora.request import LoRARequest
 
     return (
-        LoRARequest(label.adapter_name, _ADAPTER_IDS + label.version, ADAPTER_PATH) if label.adapter else None
+        LoRARequest(state.adapter_name, _ADAPTER_IDS + state.version, ADAPTER_PATH) if state.adapter else None
     )
 
 
@@ -83,7 +79,7 @@ class Generation:
         self.running: dict[str, _RunningSample] = {}
         self._admitted: set[QueuedRequest] = set()
         self._ids = itertools.count()
-        self._totals = {"generated_tokens": 0, "prompt_tokens": 0, "cached_tokens": 0}
+        self._generated_tokens = self._prompt_tokens = self._cached_tokens = 0
         self._next_notes = 0.0
 
     def loads(self) -> collections.Counter[Link | None]:
@@ -95,37 +91,39 @@ class Generation:
             loads[queued.link] += len(queued.running)
         return loads
 
-    def counters(self) -> Json:
+    def counters(self, version: int) -> EngineCounters:
         lengths = [len(so_far.token_ids) for name in list(self.running) if (so_far := self._so_far(name))]
         running = sum(map(bool, lengths))
-        return {
-            **self._totals,
-            "generated_tokens": self._totals["generated_tokens"] + sum(lengths),
-            "running": running,
-            "waiting": max(0, self.loads().total() - running),
-            "cache_usage": compat.cache_usage(self._engine),
-        }
+        return EngineCounters(
+            running=running,
+            waiting=max(0, self.loads().total() - running),
+            generated_tokens=self._generated_tokens + sum(lengths),
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            cache_usage=compat.cache_usage(self._engine),
+            version=version,
+        )
 
     def _so_far(self, name: str) -> compat.SoFar | None:
         return compat.output_so_far(self._engine, name)
 
-    def admit(self, label: ServingState) -> None:
+    def admit(self, state: ServingState) -> None:
         for _ in range(len(self.waiting)):
             queued = self.waiting.popleft()
             if queued.future.done():
                 continue
             try:
-                self._admit(queued, label)
+                self._admit(queued, state)
             except Exception as error:
                 self._drop(queued)
                 known = isinstance(error, EngineError | TypeError)
                 _answer(queued.future, error if known else ValueError(str(error)))
 
-    def _admit(self, queued: QueuedRequest, label: ServingState) -> None:
-        check_serving(label)
-        request, queued.version = queued.request, label.version
+    def _admit(self, queued: QueuedRequest, state: ServingState) -> None:
+        state.check_serving()
+        request, queued.version = queued.request, state.version
         each = [compat.sampling_parameters(sampling) for sampling in sampling_of_each(request.sampling)]
-        adapter = adapter_request(label)
+        adapter = adapter_request(state)
         self._admitted.add(queued)
         for number, prompt in enumerate(request.prompts):
             is_text = isinstance(prompt, str)
@@ -158,8 +156,8 @@ class Generation:
         for output in self._engine.step():
             if output.finished and (sample := self.running.get(output.request_id)):
                 self._end(output.request_id, _last_piece(sample, output))
-                self._totals["prompt_tokens"] += len(output.prompt_token_ids)
-                self._totals["cached_tokens"] += output.num_cached_tokens or 0
+                self._prompt_tokens += len(output.prompt_token_ids)
+                self._cached_tokens += output.num_cached_tokens or 0
         if (now := time.monotonic()) >= self._next_notes:
             self._note_progress(now)
 
@@ -167,7 +165,7 @@ class Generation:
         sample = self.running.pop(name)
         queued = sample.queued
         del queued.running[name]
-        self._totals["generated_tokens"] += sample.sent
+        self._generated_tokens += sample.sent
         queued.pieces.append(piece)
         if not queued.running:
             self._admitted.discard(queued)
@@ -224,7 +222,7 @@ def _piece(sample: _RunningSample, so_far: compat.SoFar) -> Json:
     versions: list[int] = []
     for (text, first), (_, end) in itertools.pairwise([*so_far.versions, ("", stop)]):
         if end > start:
-            versions += [ServingState.parse(text).version] * (end - max(first, start))
+            versions += [ServingState.from_label(text).version] * (end - max(first, start))
     piece = {
         "index": sample.index,
         "token_ids": tokens,

@@ -5,19 +5,21 @@ from __future__ import annotations
 import json
 
 from ..net import process
-from ..net.messages import Json
+from ..net.messages import Json, decode, encode
+from ..protocol.engine import WorkerCall, WorkerState
 from ..protocol.state import WORKER_METHOD
-from . import compat, internals
+from . import compat, internals, worker_sync
 
 
-def _call(worker: object, message: str) -> Json:
-    from ..protocol import VERSION
-    from ..protocol.engine import WorkerState
-    from .worker_sync import has_sync, sync_of
-
-    if not has_sync(worker) and (refusal := internals.refusal(worker)):
-        return WorkerState(None, protocol=VERSION, unfit=refusal)._asdict()
-    return sync_of(worker).call(json.loads(message))
+def _call(worker: object, text: str) -> Json:
+    """Never raises: vLLM would leave the other workers' replies unread."""
+    if not worker_sync.has_sync(worker) and (refusal := internals.refusal(worker)):
+        return encode(WorkerState(unfit=refusal))
+    try:
+        message = decode(json.loads(text), WorkerCall)
+    except ValueError as error:  # From another release, which finds our protocol's number in the answer.
+        return encode(WorkerState(error=error))
+    return encode(worker_sync.sync_of(worker).call(message))
 
 
 def register() -> None:

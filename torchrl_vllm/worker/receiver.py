@@ -14,7 +14,7 @@ import torch
 
 from ..errors import ResendError, SyncError
 from ..net.channel import Address, Channel
-from ..net.link import Link, typed
+from ..net.link import Link
 from ..net.messages import Message, Request, encode
 from ..net.threads import run_into, spawn
 from ..protocol import Slot
@@ -122,7 +122,7 @@ class Receiver(ChunkServer):
         return 0.0 if since is None else time.monotonic() - since
 
     def _listen(self) -> None:
-        self.link.run(typed(self._route))
+        self.link.run(self._route)
         self._channel.close()
         self.close()
         self._staging.put(None)
@@ -177,7 +177,7 @@ class Receiver(ChunkServer):
         self._uploader = None
 
     def _learn(self, request: SetLayout) -> None:
-        layout = self.layouts[request.slot] = Layout.from_json(request.layout)
+        layout = self.layouts[request.slot] = Layout.parse(request.layout)
         if request.ranges is not None:
             self._partitions[request.slot] = Partition(layout, request.ranges, request.chunk_bytes)
 

@@ -6,22 +6,22 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
-import json
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic
 
 import torch
 
 from ..errors import EngineDiedError, EngineError
 from ..net import process, rpc
-from ..net.messages import Json, Message, T, encode
+from ..net.link import PendingAnswer
+from ..net.messages import Json, T, decode, to_text
+from ..net.rpc import Caller, LinkedCaller
 from ..net.threads import run_into, spawn
 from ..patching import replaced
 from ..protocol.engine import (
@@ -30,16 +30,21 @@ from ..protocol.engine import (
     Connect,
     Describe,
     EndSync,
+    EngineInfo,
+    EngineStatus,
     ReadCounters,
     Sleep,
     Status,
     Subscribe,
+    TakeTurn,
     WakeUp,
+    WorkerCall,
+    WorkerState,
 )
 from ..protocol.generation import Generate
-from ..protocol.state import ASLEEP, BROKEN, STALE, WORKER_METHOD, ServingState, agreed
+from ..protocol.state import WORKER_METHOD, Condition, ServingState, agreed
 from . import compat
-from .generation import Generation, QueuedRequest, adapter_request, check_serving
+from .generation import Generation, QueuedRequest, adapter_request
 from .subscribers import Subscribers
 
 if TYPE_CHECKING:
@@ -65,7 +70,7 @@ class EngineService:
     def __init__(self, llm: LLM, host: str, own_thread: bool = True) -> None:
         """Without ``own_thread``, the caller's thread must :meth:`run` it."""
         self._engine, self._is_users_llm = llm.llm_engine, own_thread
-        self._label = ServingState.parse(self._engine.get_weight_version())
+        self._state = ServingState.from_label(self._engine.get_weight_version())
         self._failure: str | None = None
         self._generation = Generation(self._engine)
         self._subscribers = Subscribers(self._status, self._generation.loads)
@@ -78,7 +83,7 @@ class EngineService:
         self._in_task = False
         self._owner: int | None = None  # The thread inside the LLM's own generate.
         try:
-            unfit = self._call_workers(Describe())[0]["unfit"]
+            unfit = self._call_workers(Describe())[0].unfit
         except (NotImplementedError, RuntimeError) as error:
             raise EngineError(
                 f"vLLM has not loaded our plug-in ({error}). Install torchrl-vllm where it runs, and name "
@@ -89,21 +94,19 @@ class EngineService:
         self._asleep: set[str] = set()  # vLLM's tags.
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._thread = spawn(self.run, threading.Event(), name="engine") if own_thread else None
-        methods = rpc.by_type(
-            {
-                Describe: self._describe,
-                Status: lambda _: self._status(),
-                Subscribe: self._subscribe,
-                ReadCounters: lambda _: {**self._generation.counters(), "label": self._status()["label"]},
-                Generate: self._generate,
-                CallWorkers: self._relay,
-                CommitTurn: self._commit_turn,
-                EndSync: self._end_sync,
-                Sleep: lambda request: self.sleep(request.level),
-                WakeUp: lambda _: self.wake_up(),
-            }
-        )
-        self._listener = rpc.serve(methods, host)
+        handlers: rpc.Handlers = {
+            Describe: lambda *_: self._describe(),
+            Status: lambda *_: self._status(),
+            Subscribe: self._subscribe,
+            ReadCounters: lambda *_: self._generation.counters(self._status().state.version),
+            Generate: self._generate,
+            CallWorkers: self._relay,
+            CommitTurn: self._commit_turn,
+            EndSync: lambda *_: self._end_sync(),
+            Sleep: lambda request, caller: self.sleep(request.level, caller),
+            WakeUp: lambda _, caller: self.wake_up(None, caller),
+        }
+        self._listener = rpc.serve(handlers, host)
         self.address = str(self._listener.address)
 
     def close(self) -> None:
@@ -113,69 +116,64 @@ class EngineService:
             self._thread.join(5)
         self._listener.close()
 
-    def _describe(self, _: Describe) -> Json:
-        config = self._engine.vllm_config
-        parallel = config.parallel_config
-        return {
-            "model": config.model_config.model,
-            "tokenizer": config.model_config.tokenizer,
-            "sizes": [parallel.tensor_parallel_size, parallel.pipeline_parallel_size, 1],
-            "pid": os.getpid(),
-            "seed": config.model_config.seed,
-            "seed_is_default": self._is_users_llm and config.model_config.seed == 0,
-            "dtype": str(config.model_config.dtype),
-            "quantization": config.model_config.quantization,
-            "logprobs_mode": config.model_config.logprobs_mode,
-            "returns_experts": compat.returns_experts(self._engine),
-            "max_model_len": config.model_config.max_model_len,
-            "generated_tokens": self._generation.counters()["generated_tokens"],
-            "sampling": compat.sampling_fields(),
-        }
+    def _describe(self) -> EngineInfo:
+        model, parallel = self._engine.vllm_config.model_config, self._engine.vllm_config.parallel_config
+        return EngineInfo(
+            model=model.model,
+            tokenizer=model.tokenizer,
+            tensor_parallel_size=parallel.tensor_parallel_size,
+            pipeline_parallel_size=parallel.pipeline_parallel_size,
+            seed=model.seed,
+            seed_is_default=self._is_users_llm and model.seed == 0,
+            dtype=str(model.dtype),
+            quantization=model.quantization,
+            logprobs_mode=model.logprobs_mode,
+            returns_experts=compat.returns_experts(self._engine),
+            max_model_len=model.max_model_len,
+            generated_tokens=self._generation.counters(0).generated_tokens,
+            sampling=compat.sampling_fields(),
+        )
 
     def _stuck(self) -> float:
         began = self._turn_began
         return time.monotonic() - began if began else 0.0
 
-    def _status(self) -> Json:
+    def _status(self) -> EngineStatus:
         if self._failure:
             raise EngineDiedError(self._failure)
-        return {
-            "label": str(self._label),
-            "load": self._generation.loads().total(),
-            "stuck": self._stuck(),
-            "pausing": bool(self._tasks) or self._in_task,
-            "unsettled": self._unsettled,
-        }
+        pausing = bool(self._tasks) or self._in_task
+        return EngineStatus(
+            self._state, self._generation.loads().total(), self._stuck(), pausing, self._unsettled
+        )
 
-    def _subscribe(self, request: Subscribe) -> object:
-        reply = rpc.current_reply()
-        assert reply is not None
+    def _subscribe(self, request: Subscribe, caller: LinkedCaller) -> PendingAnswer:
+        answer = caller.answer
         # The workers' links watch over a task, however long it takes.
-        reply.link.stalled = lambda: 0.0 if self._in_task else self._stuck()
-        reply.link.send_in_background(request.timeout)
-        self._subscribers.add(reply)
-        return rpc.LATER
+        answer.link.stalled = lambda: 0.0 if self._in_task else self._stuck()
+        answer.link.send_in_background(request.timeout)
+        self._subscribers.add(answer)
+        return answer
 
-    def _generate(self, request: Generate) -> object:
+    def _generate(self, request: Generate, caller: LinkedCaller) -> PendingAnswer | list[Json]:
         """A subscriber is answered later. Another client's thread waits here."""
-        reply = rpc.current_reply()
-        queued = QueuedRequest(request, reply if reply is not None and reply.number is not None else Future())
+        shares_link = caller.answer.number is not None
+        queued = QueuedRequest(request, caller.answer if shares_link else Future())
         queued.future.add_done_callback(
             lambda done: self._generation.withdrawn.append(queued) if done.cancelled() else None
         )
         self._generation.waiting.append(queued)
         self._wake.set()
-        return rpc.LATER if queued.future is reply else self._await(queued.future, patient=False)
+        return caller.answer if shares_link else self._await(queued.future, caller, patient=False)
 
-    def _relay(self, request: CallWorkers) -> list[Json]:
+    def _relay(self, request: CallWorkers, caller: Caller) -> list[WorkerState]:
         # Until it has connected, a worker has no link that would tell the trainer of a freeze.
         patient = not isinstance(request.message, Connect)
-        return self._run(lambda: self._call_workers(request.message), patient=patient)
+        return self._run(lambda: self._call_workers(request.message), caller, patient=patient)
 
-    def _commit_turn(self, request: CommitTurn) -> tuple[str, float]:
-        """Pause, have the workers load, drop the caches, take the new label and resume."""
+    def _commit_turn(self, request: CommitTurn, caller: Caller) -> tuple[ServingState, float]:
+        """Pause, have the workers load, drop the caches, take the new state and resume."""
         in_flight = request.in_flight
-        if ServingState.parse(request.turn.label).adapter != self._label.adapter and in_flight != "abort":
+        if request.state.adapter != self._state.adapter and in_flight != "abort":
             in_flight = "wait"  # A running request cannot gain or lose an adapter.
         drain = (
             {"wait": math.inf, "abort": 0.0, "keep": 0.0}[in_flight]
@@ -184,30 +182,30 @@ class EngineService:
         )
         asked = time.monotonic()
         try:
-            began = self._run(lambda: self._commit(request), drain)
+            began = self._run(lambda: self._commit(request), caller, drain)
         finally:
             self._subscribers.tell(wait=True)
-        return str(self._label), time.monotonic() - (asked if drain else began)
+        return self._state, time.monotonic() - (asked if drain else began)
 
-    def _end_sync(self, _: EndSync) -> None:
+    def _end_sync(self) -> None:
         self._unsettled = False
         self._subscribers.tell(wait=True)
 
-    def sleep(self, level: int) -> None:
+    def sleep(self, level: int, caller: Caller) -> None:
         def sleep() -> None:
-            self._label = self._label._replace(state=ASLEEP)
+            self._state = self._state.but(Condition.ASLEEP)
             self._engine.sleep(level)
             self._asleep = {"weights", "kv_cache"} if level else {"scheduling"}
 
-        self._run(sleep, drain=math.inf)
+        self._run(sleep, caller, drain=math.inf)
 
-    def wake_up(self, tags: list[str] | None = None) -> None:
+    def wake_up(self, tags: list[str] | None, caller: Caller) -> None:
         def wake_up() -> None:
             self._wake_parts(self._asleep if tags is None else set(tags))
-            if self._label.state == ASLEEP:
-                self._label = self._label._replace(state=STALE)
+            if self._state.condition is Condition.ASLEEP:
+                self._state = self._state.but(Condition.STALE)
 
-        self._run(wake_up)
+        self._run(wake_up, caller)
 
     def _wake_parts(self, tags: set[str]) -> None:
         if tags := tags & self._asleep:
@@ -224,9 +222,9 @@ class EngineService:
                 waiting: list[_EngineTask[Any] | QueuedRequest] = [*self._tasks, *self._generation.waiting]
                 concurrent.futures.wait([work.future for work in waiting], _OWNER_SECONDS)
             with self._engine_lock, self._counting_steps():
-                check_serving(self._label)
-                if self._label.adapter and kwargs.get("lora_request") is None:
-                    kwargs["lora_request"] = adapter_request(self._label)
+                self._state.check_serving()
+                if self._state.adapter and kwargs.get("lora_request") is None:
+                    kwargs["lora_request"] = adapter_request(self._state)
                 return generate(*args, **kwargs)
 
         return guarded
@@ -249,12 +247,12 @@ class EngineService:
         finally:
             self._owner = outer
 
-    def _run(self, function: Callable[[], T], drain: float = 0.0, patient: bool = True) -> T:
+    def _run(self, function: Callable[[], T], caller: Caller, drain: float = 0.0, patient: bool = True) -> T:
         task = _EngineTask(function, time.monotonic() + drain)
         self._tasks.append(task)
-        return self._await(task.future, patient)
+        return self._await(task.future, caller, patient)
 
-    def _await(self, future: Future[T], patient: bool) -> T:
+    def _await(self, future: Future[T], caller: Caller, patient: bool) -> T:
         """Pulse while the engine steps. The workers' links watch over a task, so its caller is ``patient``."""
         self._wake.set()
         seen = self._ticks
@@ -264,7 +262,7 @@ class EngineService:
                     raise EngineDiedError(self._failure)
                 if self._ticks != seen or (patient and self._in_task):
                     seen = self._ticks
-                    rpc.pulse()
+                    caller.pulse()
         except OSError:  # The caller has left.
             future.cancel()
             raise
@@ -307,22 +305,22 @@ class EngineService:
                 self._in_task = False
                 self._subscribers.tell()
             # Between two tasks too, or back-to-back syncs would starve requests.
-            generation.admit(self._label)
+            generation.admit(self._state)
         if not self._tasks:
-            generation.admit(self._label)
+            generation.admit(self._state)
         if generation.running:
             generation.step()
 
-    def _call_workers(self, message: Message) -> list[Json]:
-        return self._engine.collective_rpc(WORKER_METHOD, args=(json.dumps(encode(message)),))
+    def _call_workers(self, message: WorkerCall) -> list[WorkerState]:
+        return decode(self._engine.collective_rpc(WORKER_METHOD, args=(to_text(message),)), list[WorkerState])
 
     def _commit(self, request: CommitTurn) -> float:
         began = time.monotonic()
-        before = self._label
+        before = self._state
         if request.in_flight == "abort":
             self._generation.abort_all()
-        if before.state == ASLEEP:
-            before = before._replace(state=STALE)
+        if before.condition is Condition.ASLEEP:
+            before = before.but(Condition.STALE)
         try:
             with self._paused():
                 # The cache stays asleep, or is emptied first, so that the load has its memory to work in.
@@ -330,16 +328,16 @@ class EngineService:
                 if not self._engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
                     raise EngineError("it could not drop its prefix cache")
                 self._engine.reset_encoder_cache()
-                replies = self._call_workers(replace(request.turn, before=str(before)))
-                label = agreed(before, [reply["label"] for reply in replies])
+                replies = self._call_workers(TakeTurn(request.key, before))
+                state = agreed(before, [reply.state for reply in replies])
                 self._wake_parts(self._asleep)
-                self._engine.set_weight_version(str(label))
-                self._unsettled, self._label = request.shared, label
+                self._engine.set_weight_version(state.label)
+                self._unsettled, self._state = request.shared, state
         except BaseException:
-            self._label = before._replace(state=BROKEN)
+            self._state = before.but(Condition.BROKEN)
             raise
         finally:
-            if self._label.state:
+            if not self._state.serving:
                 self._generation.abort_all()
         return began
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 import os
 from pathlib import Path
@@ -16,7 +15,7 @@ from ..net.messages import Message
 from ..net.threads import spawn
 from ..protocol import TensorSums
 from ..protocol.engine import Restore, WorkerState
-from ..protocol.state import BROKEN, STALE, ServingState
+from ..protocol.state import Condition, ServingState
 from ..protocol.workers import (
     Adopt,
     Agree,
@@ -33,7 +32,6 @@ from ..protocol.workers import (
 )
 from ..wire import fault_points
 from ..wire.checksum import matches
-from ..wire.layout import Manifest
 from . import adapters, compat
 from .ballot import Ballot
 from .endpoint import Endpoint
@@ -80,16 +78,16 @@ class WorkerSync(Endpoint):
         sleeps = worker.vllm_config.model_config.enable_sleep_mode
         self._imprint = None if sleeps else Imprint(compat.model_of(worker))
 
-    def state(self) -> WorkerState:
+    def report(self) -> WorkerState:
         fields, unfit = compat.sampling_fields(), compat.samples_wrongly(self._worker)
-        return super().state()._replace(sampling=fields, asleep=self._weights_asleep, unfit=unfit)
+        return WorkerState(self.state, sampling=fields, asleep=self._weights_asleep, unfit=unfit)
 
     def _sleep_and_forget(self, *args: object, **kwargs: object) -> object:
         self.forget()
         self._weights_asleep, self._imprint = True, None
-        self.label = str(ServingState.parse(self.label)._replace(state=STALE))
+        self.state = (self.state or ServingState()).but(Condition.STALE)
         if self._server is not None:
-            spawn(announce, self._server, self.label, name="announce")
+            spawn(announce, self._server, self.state, name="announce")
         return self._sleep(*args, **kwargs)
 
     def _wake_up_and_note(self, tags: list[str] | None = None) -> None:
@@ -138,20 +136,20 @@ class WorkerSync(Endpoint):
                 self._stash = Stash(compat.model_of(self._worker)), self._adapters.copy_of_served()
                 self._lent_server = None if compat.rank_of(self._worker) else request.server
             case Restore():
-                adapter = self._restore(str(ServingState.parse(request.label)._replace(state=BROKEN)))
-                self._finish(request.label, adapter)
-                self.label = request.label
+                adapter = self._restore(request.state.but(Condition.BROKEN))
+                self._finish(request.state, adapter)
+                self.state = request.state
         return None
 
     def agree(self, request: Agree) -> Agreement:
         fault_points.passing("agree")
-        loader = Loader(self._worker, Manifest.from_json(request.manifest))
+        loader = Loader(self._worker, request.manifest)
         loader.keep_step = self._ballot.unanimous
         self._loader = loader
         if self._session is not None:
             self._session.boxes = {name: use.box for name, use in loader.plan.uses.items()}
         problem = adapters.adapter_problem(self._worker, request.adapter) if request.adapter else None
-        return Agreement(dataclasses.asdict(loader.plan), problem)
+        return Agreement(loader.plan, problem)
 
     def _compare(self, checksums: TensorSums) -> list[str] | None:
         if not (self.pristine and self._loader and self._session) or self._checkpoint_was_rewritten():
@@ -174,13 +172,13 @@ class WorkerSync(Endpoint):
         started = psutil.Process(os.getpid()).create_time() + 1  # The start time is rounded down.
         return folder.is_dir() and any(file.stat().st_ctime > started for file in folder.iterdir())
 
-    def commit(self, session: Receiver, order: Commit, before: str) -> None:
+    def commit(self, session: Receiver, order: Commit, before: ServingState) -> None:
         """The engine is paused, with its weights awake and its cache empty."""
         self._weights_asleep = False
         with self._ballot.voting(), compat.borrowing_kv_cache(self._worker, is_empty=True):
-            self._commit(session, order, str(ServingState.parse(before)._replace(state=BROKEN)))
+            self._commit(session, order, before.but(Condition.BROKEN))
 
-    def _commit(self, session: Receiver, order: Commit, broken: str) -> None:
+    def _commit(self, session: Receiver, order: Commit, broken: ServingState) -> None:
         """Whatever can fail without touching the model comes first."""
         adapter = self._adapters.prepared(order.adapter) if order.adapter else None
         self._notice_foreign_weights(order)
@@ -190,10 +188,10 @@ class WorkerSync(Endpoint):
             self._load_stream(session, order, broken)
         elif not self._ballot.unanimous(order.weights == self.loaded):
             self._load_shadow(session, order, broken)
-        self.label = broken
+        self.state = broken
         self.loaded = order.weights
-        self._finish(order.label, adapter)
-        self.label = order.label
+        self._finish(order.state, adapter)
+        self.state = order.state
 
     def _notice_foreign_weights(self, order: Commit) -> None:
         """Before any layer is skipped."""
@@ -205,7 +203,7 @@ class WorkerSync(Endpoint):
         if self._imprint.changed(but={layer for name in names for layer in plan.uses[name].layers}):
             self.forget()
 
-    def _restore(self, broken: str) -> adapters.MemoryAdapter | None:
+    def _restore(self, broken: ServingState) -> adapters.MemoryAdapter | None:
         """Returns the adapter that goes with the stash. If there is none, it has been put back before."""
         if self._stash is None:
             return self._adapters.served
@@ -214,18 +212,18 @@ class WorkerSync(Endpoint):
         adapter, self._stash, self._lent_server = self._stash[1], None, None
         return adapter
 
-    def _finish(self, label: str, adapter: adapters.MemoryAdapter | None) -> None:
+    def _finish(self, state: ServingState, adapter: adapters.MemoryAdapter | None) -> None:
         fault_points.passing("finish")
         self._imprint = self._imprint or Imprint(compat.model_of(self._worker))
         compat.drop_adapters(self._worker)
-        if ServingState.parse(label).adapter and adapter is not None:
+        if state.adapter and adapter is not None:
             self._adapters.serve(adapter)
 
-    def _touch(self, broken: str) -> None:
+    def _touch(self, broken: ServingState) -> None:
         self.forget()
-        self.label, self._imprint = broken, None
+        self.state, self._imprint = broken, None
 
-    def _load_shadow(self, session: Receiver, order: Commit, broken: str) -> None:
+    def _load_shadow(self, session: Receiver, order: Commit, broken: ServingState) -> None:
         assert self._loader is not None and order.weights is not None
         shadow = session.staged("weights", order.weights)
         incremental = self._ballot.unanimous(order.base is not None and order.base == self.loaded)
@@ -234,7 +232,7 @@ class WorkerSync(Endpoint):
         self._loader.load(names, session.staged_tensors(shadow, names), session.tick)
         shadow.check()  # A worker that froze half-way may have read on in a later version.
 
-    def _load_stream(self, session: Receiver, order: Commit, broken: str) -> None:
+    def _load_stream(self, session: Receiver, order: Commit, broken: ServingState) -> None:
         assert self._loader is not None and order.weights is not None and order.stream is not None
         if order.base not in (None, self.loaded):
             raise ResendError("the stream leaves out layers that this worker lacks")

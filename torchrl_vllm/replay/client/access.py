@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from ..protocol import Query, Reply
+from ..protocol import Greeting, Query
 from ..rows.batch import Batch, Path
 
 if TYPE_CHECKING:
@@ -34,10 +34,10 @@ class NodeAccess(Protocol):
     @property
     def where(self) -> str: ...
 
-    def greeting(self, timeout: float | None = None) -> Reply:
+    def greeting(self, timeout: float | None = None) -> Greeting:
         """The node's settings, as last heard."""
 
-    def greet(self) -> Reply: ...
+    def greet(self) -> Greeting: ...
 
     def stats(self, timeout: float | None = None) -> dict[str, int]: ...
 

@@ -6,10 +6,12 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from ...errors import ReplayError
-from ..protocol import CHANGED, VERSION, Reply
+import msgspec
+
+from ...errors import ReplayError, SettingsChangedError
+from ...net.messages import T
+from ..protocol import VERSION, CountRows, Declare, Expired, Greeting, Hello, NodeRequest, Retry
 from ..rows.schema import Schema
 from .transports import NodeTransport
 
@@ -20,10 +22,6 @@ class NoAnswerError(ReplayError, TimeoutError):
     """The node did not answer within the time that the caller gave."""
 
 
-class SettingsChanged(Exception):
-    """The call was made for settings that the node no longer has, and was not carried out."""
-
-
 class _Deadline(threading.local):
     at: float | None = None
 
@@ -32,12 +30,12 @@ class NodeCalls:
     """Safe to use from several threads.
 
     Attributes:
-        node: What the node last said of itself.
+        greeted: What the node last said of itself.
     """
 
     def __init__(self, transport: NodeTransport, timeout: float) -> None:
         self.transport, self.timeout = transport, timeout
-        self.node: Reply = {}
+        self.greeted: Greeting | None = None
         self.schema: Schema | None = None
         self._deadline = _Deadline()
 
@@ -56,35 +54,35 @@ class NodeCalls:
         finally:
             self._deadline.at = outer
 
-    def call(self, method: str, **arguments: Any) -> Any:
-        """For calls whose arguments do not depend on the node's settings."""
+    def ask(self, request: NodeRequest[T]) -> T:
+        """For a request that does not depend on the node's settings."""
         while True:
-            with contextlib.suppress(SettingsChanged):
-                return self._call(method, **arguments)
+            with contextlib.suppress(SettingsChangedError):
+                return self._ask(request)
 
-    def _call(self, method: str, **arguments: Any) -> Any:
-        if method != "hello" and "settings" in self.node:
-            arguments["known"] = self.node["settings"]
-        reply = self._send(method, arguments)
-        if reply == CHANGED:
+    def _ask(self, request: NodeRequest[T], wait: float = 0.0) -> T:
+        """``wait`` is for how long the node may hold the request back."""
+        known = None if self.greeted is None else self.greeted.settings
+        try:
+            return self._send(msgspec.structs.replace(request, settings=known), wait)
+        except SettingsChangedError:
             self.greet()
-            raise SettingsChanged
-        return reply
+            raise
 
-    def _send(self, method: str, arguments: dict[str, Any]) -> Any:
-        """Try until the node answers: it may be restarting. Every method is safe to repeat."""
+    def _send(self, request: NodeRequest[T], wait: float) -> T:
+        """Try until the node answers: it may be restarting."""
         began, pause, bound = time.monotonic(), 0.005, self._deadline.at
         deadline = began + self.timeout
         if bound is not None:
             deadline = min(deadline, max(bound, began + GRACE_SECONDS))
         while True:
-            silence = self.timeout + arguments.get("wait", 0)
+            silence = self.timeout + wait
             try:
                 if bound is not None and self.transport.can_wait:
                     silence = min(silence, max(bound - time.monotonic(), GRACE_SECONDS))
                 elif bound is not None:  # Its timeout covers the transfer too, so ask for a sign of life.
-                    self.transport.call("stats", max(deadline - time.monotonic(), GRACE_SECONDS))
-                return self.transport.call(method, silence, **arguments)
+                    self.transport.ask(CountRows(), max(deadline - time.monotonic(), GRACE_SECONDS))
+                return self.transport.ask(request, silence)
             except PermissionError as error:
                 raise ReplayError(str(error)) from None
             except ConnectionError as error:
@@ -96,51 +94,53 @@ class NodeCalls:
             time.sleep(pause)
             pause = min(2 * pause, 0.2)
 
-    def greet(self) -> Reply:
-        node = self._call("hello", protocol=VERSION)
-        if node["protocol"] != VERSION:
-            older = "the node" if node["protocol"] < VERSION else "this client"
-            raise ReplayError(f"{self.where} runs another release. Upgrade torchrl-vllm for {older}.")
-        return self._learn(node)
+    def greet(self) -> Greeting:
+        try:
+            return self._learn(self._send(Hello(VERSION), 0))
+        except TypeError:  # It cannot read our requests, and so cannot say this itself.
+            raise ReplayError(
+                f"{self.where} runs an earlier release. Upgrade torchrl-vllm for the node."
+            ) from None
 
     def declare(self, schema: Schema) -> None:
         """Propose a schema. Another client's may have been first."""
-        self._learn(self.call("declare", schema=schema.to_json()))
+        self._learn(self.ask(Declare(schema.to_json())))
 
-    def _learn(self, node: Reply) -> Reply:
-        if self.node and node["id"] != self.node["id"]:
+    def _learn(self, node: Greeting) -> Greeting:
+        if self.greeted and node.id != self.greeted.id:
             raise ReplayError(f"{self.where} now serves another buffer. Make a new client.")
-        # An earlier reply may arrive later, on another thread.
-        if node["schema"] and len(node["schema"]["fields"]) > len(self.schema.fields if self.schema else ()):
-            self.schema = Schema.from_json(node["schema"])
-        self.node = node
+        # An earlier answer may arrive later, on another thread.
+        if node.schema and len(node.schema["fields"]) > len(self.schema.fields if self.schema else ()):
+            self.schema = Schema.from_json(node.schema)
+        self.greeted = node
         return node
 
-    def greeting(self, timeout: float | None = None) -> Reply:
+    def greeting(self, timeout: float | None = None) -> Greeting:
         """What the node said of itself, asked for only the first time."""
-        if not self.node:
-            with self.within(timeout):
-                self.greet()
-        return self.node
+        if self.greeted is not None:
+            return self.greeted
+        with self.within(timeout):
+            return self.greet()
 
     def _patiently(
-        self, attempt: Callable[[float], Reply | None], timeout: float | None, doing: str
-    ) -> Reply:
-        """Repeat ``attempt`` while the node says that it is not yet time."""
+        self, attempt: Callable[[float], T | Retry | Expired], timeout: float | None, doing: str
+    ) -> T:
+        """Repeat ``attempt`` while the node says that it is not yet time, or ends the lease."""
         timeout = self.timeout if timeout is None else timeout
         deadline, pause = time.monotonic() + timeout, 0.0005
         while True:
             left = max(0.0, deadline - time.monotonic())
             try:
-                reply = attempt(min(left, 1.0) * self.transport.can_wait)
-            except SettingsChanged:
-                reply = None
-            if reply is None and time.monotonic() > deadline + self.timeout:
-                raise ReplayError(f"Could not {doing}: the node keeps ending this client's leases.")
-            if reply is not None and "retry" not in reply:
-                return reply
-            if reply is not None and not left:
-                raise TimeoutError(f"Could not {doing} within {timeout:g} s: {reply['retry']}.")
-            if reply is not None and not self.transport.can_wait:
+                answer = attempt(min(left, 1.0) if self.transport.can_wait else 0.0)
+            except SettingsChangedError:
+                answer = Expired()
+            if isinstance(answer, Expired):
+                if time.monotonic() > deadline + self.timeout:
+                    raise ReplayError(f"Could not {doing}: the node keeps ending this client's leases.")
+            elif not isinstance(answer, Retry):
+                return answer
+            elif not left:
+                raise TimeoutError(f"Could not {doing} within {timeout:g} s: {answer.why}.")
+            elif not self.transport.can_wait:
                 time.sleep(min(pause, left))
                 pause = min(2 * pause, 0.05)

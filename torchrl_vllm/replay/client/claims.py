@@ -11,9 +11,10 @@ import time
 import xxhash
 
 from ...errors import ReplayError
+from ...net.messages import T
 from ...net.threads import background, spawn
 from .. import protocol
-from ..protocol import ClaimTerms
+from ..protocol import ClaimTerms, EndClaim, NodeRequest, RenewClaim
 from .calls import GRACE_SECONDS, NodeCalls
 
 logger = logging.getLogger("torchrl_vllm")
@@ -48,7 +49,7 @@ class Claim:
     def _keep(self) -> None:
         while not self._ended.wait(protocol.CLAIM_SECONDS / 25):
             for id, node in list(self._parts.items()):
-                background(_tell, node, "renew", {"claim": id, "expiry": self._left()})
+                background(_tell, node, RenewClaim(id, self._left()))
             if self._owed:
                 background(self._pay)
         deadline = time.monotonic() + _OWED_SECONDS
@@ -62,7 +63,7 @@ class Claim:
 
     def _pay(self) -> None:
         for id, (node, used) in list(self._owed.items()):
-            if _tell(node, "end_claim", {"claim": id, "used": used}):
+            if _tell(node, EndClaim(id, used)):
                 self._owed.pop(id, None)
 
     def begin(self) -> None:
@@ -78,14 +79,14 @@ class Claim:
     def give_back(self) -> None:
         while self._parts:
             id, node = self._parts.popitem()
-            if not _tell(node, "end_claim", {"claim": id, "used": False}):
+            if not _tell(node, EndClaim(id, used=False)):
                 self._owed[id] = node, False
 
     def acknowledge(self) -> None:
         expired = []
         for id, node in list(self._parts.items()):
             try:
-                if not node.call("end_claim", claim=id, used=True):
+                if not node.ask(EndClaim(id, used=True)):
                     expired.append(node.where)
             except ReplayError:
                 if not self._may_owe:
@@ -117,10 +118,10 @@ class Claim:
         self.thread.join(2 * GRACE_SECONDS * len(self._owed))
 
 
-def _tell(node: NodeCalls, method: str, arguments: dict[str, object]) -> bool:
+def _tell(node: NodeCalls, request: NodeRequest[T]) -> bool:
     """One try. Returns whether the node has answered."""
     with contextlib.suppress(ConnectionError, PermissionError, ReplayError):
         with contextlib.suppress(ValueError):  # It does not consume its rows.
-            node.transport.call(method, GRACE_SECONDS, **arguments)
+            node.transport.ask(request, GRACE_SECONDS)
         return True
     return False

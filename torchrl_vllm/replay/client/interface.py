@@ -42,14 +42,14 @@ _Prepared = tuple[Drawn, _Shape, _Built, Claim | None]
 class _RemoteStorage(LazyMemmapStorage):
     """The buffer's mapped files as a TorchRL storage. Reading copies, so a row never changes afterwards."""
 
-    def __init__(self, buffer: BufferInterface) -> None:
-        self._buffer = weakref.proxy(buffer)
+    def __init__(self, node: NodeAccess) -> None:
+        self._node = node
         super().__init__(1, auto_cleanup=False, **UNSHARED)
         self.initialized = True
 
     @property
     def max_size(self) -> int:
-        return self._buffer._connection.greeting()["capacity"] if self.initialized else 1
+        return self._node.greeting().capacity if self.initialized else 1
 
     @max_size.setter
     def max_size(self, _: int) -> None:
@@ -60,13 +60,33 @@ class _RemoteStorage(LazyMemmapStorage):
         return torch.Size([len(self)])
 
     def __len__(self) -> int:
-        return self._buffer.stats()["stored"] if self.initialized else 0
+        return self._node.stats()["stored"] if self.initialized else 0
 
-    def get(self, index: Any) -> Any:
-        return self._buffer._read(index)
+    def get(self, index: Any) -> TensorDictBase:
+        index = index if isinstance(index, slice) else _positions(index)
+        found = self._node.read(index if isinstance(index, slice) else index.reshape(-1))
+        if found is None:
+            return TensorDict(batch_size=[0])
+        data = layouts.assemble(found[0], None, {("index",): torch.from_numpy(found[1])})
+        if isinstance(index, slice) or index.ndim == 1:
+            return data
+        return data.reshape(*index.shape, *data.shape[1:]) if index.ndim else data[0]
 
     def set(self, cursor: Any, data: Any, **_: Any) -> None:
-        self._buffer._overwrite(cursor, data)
+        slots = self._node.every_index()[cursor] if isinstance(cursor, slice) else _positions(cursor)
+        self.patch(slots.reshape(-1), None, data if slots.ndim else LazyStackedTensorDict(data))
+
+    def patch(self, index: np.ndarray, serials: np.ndarray | None, patch: Any) -> np.ndarray:
+        """Returns which rows were still there."""
+        values = take_apart(patch) if isinstance(patch, TensorDictBase) else from_mapping(patch, len(index))
+        if values.rows != len(index):
+            raise ValueError(f"There are {values.rows} values for {len(index)} rows.")
+        for path, column in values.columns.items():
+            if column.has is not None:
+                raise ValueError(f"{name_of(path)} is missing in some rows of the patch. Patch those apart.")
+        if not len(index) or not values.columns:
+            return self._node.generations(index) == serials
+        return self._node.patch(index, serials, values)
 
 
 class BufferInterface(TensorDictReplayBuffer):
@@ -81,7 +101,11 @@ class BufferInterface(TensorDictReplayBuffer):
             raise ValueError("prefetch needs a batch_size.")
         if shard is not None and not 0 <= shard[0] < shard[1]:
             raise ValueError(f"shard is (rank, number of ranks), not {shard}.")
-        self._connection, self._shard, self._depth = connection, shard and tuple(shard), prefetch
+        self._connection, self._shard, self._depth = (
+            connection,
+            shard and (int(shard[0]), int(shard[1])),
+            prefetch,
+        )
         self._ahead: collections.deque[Future[_Prepared]] = collections.deque()
         self._prefetcher: ThreadPoolExecutor | None = None
         self._recent: collections.deque[tuple[torch.Tensor, np.ndarray]] = collections.deque(maxlen=64)
@@ -91,7 +115,7 @@ class BufferInterface(TensorDictReplayBuffer):
         self._half_written: dict[bytes, np.ndarray] = {}
         self._collate = options.pop("collate_fn", None)
         writer = TensorDictRoundRobinWriter(**UNSHARED)
-        super().__init__(storage=_RemoteStorage(self), writer=writer, batch_size=batch_size, **options)
+        super().__init__(storage=_RemoteStorage(connection), writer=writer, batch_size=batch_size, **options)
         self.shared = True  # Other processes reach the same rows; collectors need not move anything.
 
     def share(self, shared: bool = True) -> Self:
@@ -172,7 +196,7 @@ class BufferInterface(TensorDictReplayBuffer):
         backend, transforms = self._connection, len(self._transform) > 0
 
         def priority_of(batch: Batch) -> torch.Tensor | None:
-            wanted = backend.greeting()["prioritized"] and update_priority is not False
+            wanted = backend.greeting().prioritized and update_priority is not False
             return self._priority_of(batch) if wanted else None
 
         # What the node's own transform holds back is to be stored.
@@ -200,7 +224,7 @@ class BufferInterface(TensorDictReplayBuffer):
 
     def _priority_of(self, batch: Batch) -> torch.Tensor | None:
         """A row without one gets the highest of its batch."""
-        key = tuple(self._connection.greeting()["priority_key"])
+        key = self._connection.greeting().priority_key
         column = batch.columns.get(key)
         if (whole := batch.columns.get(())) and whole.items()[0].get(key, None) is not None:
             column = whole._replace(values=[trajectory.get(key) for trajectory in whole.items()])
@@ -227,7 +251,7 @@ class BufferInterface(TensorDictReplayBuffer):
         """Set priorities from a sample's ``priority_key``. Rows that were replaced since are skipped."""
         data = data if data.batch_size else data.unsqueeze(0)
         if (
-            self._connection.greet()["prioritized"]
+            self._connection.greet().prioritized
             and (priority := self._priority_of(take_apart(data))) is not None
         ):
             slots, serials = (data.get(key, None) for key in ("index", "index_generation"))
@@ -251,29 +275,14 @@ class BufferInterface(TensorDictReplayBuffer):
             generation: Its ``index_generation``.
             patch: For each key, a value for each row. Some write must have had the key, if only as a placeholder.
         """
-        updated = self._patch(indices(index), indices(generation), patch)
+        updated = self._storage.patch(indices(index), indices(generation), patch)
         return ConditionalUpdateResult(updated=torch.from_numpy(updated), batch_size=[len(updated)])
-
-    def _patch(self, index: np.ndarray, serials: np.ndarray | None, patch: Any) -> np.ndarray:
-        values = take_apart(patch) if isinstance(patch, TensorDictBase) else from_mapping(patch, len(index))
-        if values.rows != len(index):
-            raise ValueError(f"There are {values.rows} values for {len(index)} rows.")
-        for path, column in values.columns.items():
-            if column.has is not None:
-                raise ValueError(f"{name_of(path)} is missing in some rows of the patch. Patch those apart.")
-        if not len(index) or not values.columns:
-            return self._connection.generations(index) == serials
-        return self._connection.patch(index, serials, values)
-
-    def _overwrite(self, index: Any, data: TensorDictBase) -> None:
-        slots = self._connection.every_index()[index] if isinstance(index, slice) else _positions(index)
-        self._patch(slots.reshape(-1), None, data if slots.ndim else LazyStackedTensorDict(data))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if _is_key(index):
-            self._patch(self._connection.every_index(), None, {index: value})
+            self._storage.patch(self._connection.every_index(), None, {index: value})
         else:
-            self._overwrite(index, self._transform.inv(value) if len(self._transform) else value)
+            self._storage.set(index, self._transform.inv(value) if len(self._transform) else value)
 
     # Reading
 
@@ -309,7 +318,7 @@ class BufferInterface(TensorDictReplayBuffer):
             balance: Return a list of so many batches, of nearly equal numbers of rows and of tokens.
         """
         query = self._query(
-            batch_size, wait or timeout is not None, min_version, layout, order, max_tokens, groups
+            batch_size, bool(wait) or timeout is not None, min_version, layout, order, max_tokens, groups
         )
         shape = layout, include_info is not False, balance
         # Batches drawn ahead know nothing of a later call's size or bound.
@@ -373,7 +382,7 @@ class BufferInterface(TensorDictReplayBuffer):
         query = self._query(batch_size, True, min_version, layout, order, max_tokens, groups)
         if expiry is not None and expiry <= 0:
             raise ValueError(f"expiry is a positive number of seconds, not {expiry!r}.")
-        claim = self._new_claim(0 if step is None else trainer_id(trainer), step or 0, expiry)
+        claim = self._new_claim(0 if step is None else trainer_id(trainer), int(step or 0), expiry)
         try:
             drawn = self._connection.draw(query, timeout, claim)
             claim.begin()
@@ -438,7 +447,7 @@ class BufferInterface(TensorDictReplayBuffer):
     def _draw(self, query: Query, timeout: float | None, shape: _Shape, ahead: bool = False) -> _Prepared:
         """Rows that may have to go back are only claimed: a consuming node gives a drawn row's place to the next."""
         backend, claim, drawn = self._connection, None, None
-        if (ahead or not isinstance(backend, NodeClient)) and backend.greeting(timeout)["most_draws"]:
+        if (ahead or not isinstance(backend, NodeClient)) and backend.greeting(timeout).most_draws:
             claim = self._new_claim()
         try:
             drawn = backend.draw(query, timeout, claim)
@@ -462,10 +471,10 @@ class BufferInterface(TensorDictReplayBuffer):
         extras = {path: value for path, value in notes.items() if include_info and len(value) == batch.rows}
         if balance is None:
             return self._finish(layouts.assemble(batch, layout, extras)), info
-        key = self._connection.greeting()["length_key"]
+        key = self._connection.greeting().length_key
         parts = [
             layouts.assemble(batch.take(rows), layout, {path: value[rows] for path, value in extras.items()})
-            for rows in grouping.balanced(batch.tokens(key and tuple(key)), balance)
+            for rows in grouping.balanced(batch.tokens(key), balance)
         ]
         return [self._finish(part) for part in parts], info
 
@@ -474,22 +483,12 @@ class BufferInterface(TensorDictReplayBuffer):
         data = self._transform(data) if len(self._transform) else data
         return data.pin_memory() if self._pin_memory else data
 
-    def _read(self, index: Any) -> TensorDictBase:
-        index = index if isinstance(index, slice) else _positions(index)
-        found = self._connection.read(index if isinstance(index, slice) else index.reshape(-1))
-        if found is None:
-            return TensorDict(batch_size=[0])
-        data = layouts.assemble(found[0], None, {("index",): torch.from_numpy(found[1])})
-        if isinstance(index, slice) or index.ndim == 1:
-            return data
-        return data.reshape(*index.shape, *data.shape[1:]) if index.ndim else data[0]
-
     def __getitem__(self, index: Any) -> Any:
         if _is_key(index):
             return self[:][index]
         if isinstance(index, tuple):
             return self[index[0]] if len(index) == 1 else self[:][index]
-        return self._finish(self._read(index))
+        return self._finish(self._storage.get(index))
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         """Batches until the sampler runs out, which a sampler with replacement never does."""

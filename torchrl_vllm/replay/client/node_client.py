@@ -6,18 +6,45 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from ...errors import ReplayError
-from ..protocol import Query, Reply, as_text, indices
+from ...net.messages import Json
+from ..protocol import (
+    Acknowledge,
+    CheckRewind,
+    CommitRows,
+    CountRows,
+    DrawRows,
+    Empty,
+    Expired,
+    FoundRows,
+    GiveBack,
+    Greeting,
+    Indices,
+    OpenLease,
+    PatchRows,
+    Query,
+    ReadRows,
+    ReadSerials,
+    Reserve,
+    Reserved,
+    Retry,
+    Rewind,
+    UpdatePriority,
+    WriteRows,
+    Written,
+    as_text,
+    indices,
+)
 from ..rows import packing
-from ..rows.batch import Batch, as_path, name_of
+from ..rows.batch import Batch, name_of
 from ..rows.packing import Packed
 from ..rows.schema import Schema
 from ..storage.files import RowFiles
@@ -37,7 +64,9 @@ class _Lane:
     writer: int = field(default_factory=lambda: secrets.randbits(62) + 1)
     sequence: int = 0
     lease: tuple[int, int] | None = None
-    reserved: Reply | None = None
+    reserved: Reserved | None = None
+    filled: bool = False
+    """Whether the reservation holds the rows of a write that has to wait."""
 
 
 class NodeClient(NodeCalls):
@@ -59,8 +88,8 @@ class NodeClient(NodeCalls):
     def direct(self) -> bool:
         return self._files is not None
 
-    def _learn(self, node: Reply) -> Reply:
-        if self.node and node["folder"] != self.node["folder"]:
+    def _learn(self, node: Greeting) -> Greeting:
+        if self.greeted and node.folder != self.greeted.folder:
             self._lanes, self._files, self._probed = [], None, False
         return super()._learn(node)
 
@@ -86,7 +115,7 @@ class NodeClient(NodeCalls):
         if self._probed and self._files is None:
             return None
         if lane.lease is None and self.schema is not None and self._wants_direct:
-            if (lease := self._call("lease")) is None:
+            if (lease := self._ask(OpenLease())) is None:
                 return None
             index, token = lease
             if not self._probed:
@@ -97,11 +126,11 @@ class NodeClient(NodeCalls):
     def _open_files(self, index: int, token: int) -> tuple[RowFiles, LeaseFile] | None:
         """Finding the token that the node wrote a moment ago proves that these are its files, not a copy."""
         assert self.schema is not None
-        folder = Path(self.node["folder"])
+        folder = Path(self.greeting().folder)
         with contextlib.suppress(OSError, ReplayError, IndexError):
             leases = LeaseFile(folder, create=False)
-            if self.node["boot"] == boot_id() and leases.tokens[index] == token:
-                return RowFiles(folder.joinpath, self.schema, self.node["capacity"], "r+"), leases
+            if self.greeting().boot == boot_id() and leases.tokens[index] == token:
+                return RowFiles(folder.joinpath, self.schema, self.greeting().capacity, "r+"), leases
         return None
 
     def _holds(self, lane: _Lane) -> bool:
@@ -110,8 +139,7 @@ class NodeClient(NodeCalls):
     # Writing
 
     def _schema_for(self, batch: Batch, current: Schema | None, whole: bool) -> Schema:
-        ragged = self.greeting()["ragged"]
-        ragged = ragged and [tuple(path) for path in ragged]
+        ragged = self.greeting().ragged
         if whole:
             return Schema.fitting(current, batch, ragged)
         if current is None:
@@ -134,81 +162,76 @@ class NodeClient(NodeCalls):
                 return packed
             self.declare(wanted)
 
-    def prepare(self, batch: Batch, unfinished: dict[str, Any] | None = None) -> tuple[Packed, Reply]:
-        """The rows as the node wants them, and what else it must be told. Raises if it would refuse them."""
+    def prepare(self, batch: Batch, unfinished: Json | None = None) -> tuple[Packed, Json | None]:
+        """The rows as the node wants them, and their schema if it is not the node's. Raises if it would refuse them."""
         try:
             return self._prepare(batch, unfinished)
         except ValueError:  # They may be refused only for what we believe of the node.
             self.greet()
             return self._prepare(batch, unfinished)
 
-    def _prepare(self, batch: Batch, unfinished: dict[str, Any] | None) -> tuple[Packed, Reply]:
-        if not self.greeting().get("transforms") and unfinished is None:
-            return self.pack(batch), {}
+    def _prepare(self, batch: Batch, unfinished: Json | None) -> tuple[Packed, Json | None]:
+        if not self.greeting().transforms and unfinished is None:
+            return self.pack(batch), None
         schema = Schema.infer(batch, None)
-        return packing.pack(batch, schema), {"schema": schema.to_json(), "unfinished": unfinished}
+        return packing.pack(batch, schema), schema.to_json()
 
     def write(
-        self,
-        batch: Batch,
-        priority_of: PriorityOf,
-        timeout: float | None,
-        unfinished: dict[str, Any] | None = None,
+        self, batch: Batch, priority_of: PriorityOf, timeout: float | None, unfinished: Json | None = None
     ) -> np.ndarray:
         """Insert rows once, however often the message has to be sent."""
         with self.within(timeout), self._lane() as fresh:
-            packed, extra = self.prepare(batch, unfinished)
-            known, priority = self.node, priority_of(batch)
+            packed, schema = self.prepare(batch, unfinished)
+            settings, priority = self.greeting().settings, priority_of(batch)
             # The same rows again, after an error that left their fate unknown, are the same write.
             lane = self._in_doubt.pop(packed.digest(), fresh) if self._in_doubt else fresh
-            lane.sequence += lane is fresh
-            if lane.reserved is not None and lane.reserved.pop("filled", None):  # By a write that timed out.
+            if lane is fresh:
+                lane.sequence += 1
+            if lane.filled:  # By a write that timed out.
                 lane.reserved = None
 
-            def attempt(wait: float) -> Reply | None:
-                nonlocal packed, extra, known, priority
-                if known.get("settings") != self.node.get("settings"):
-                    (packed, extra), known, priority = (
-                        self.prepare(batch, unfinished),
-                        self.node,
-                        priority_of(batch),
+            def attempt(wait: float) -> Written | Retry | Expired:
+                nonlocal packed, schema, settings, priority
+                if settings != self.greeting().settings:
+                    packed, schema = self.prepare(batch, unfinished)
+                    settings, priority, lane.reserved = self.greeting().settings, priority_of(batch), None
+                ticket = lane.writer, lane.sequence
+                if schema is not None or (token := self._token(lane)) is None:
+                    return self._ask(
+                        WriteRows(packed.to_message(), ticket, priority, wait, schema, unfinished), wait
                     )
-                    lane.reserved = None
-                common = {"ticket": [lane.writer, lane.sequence], "priority": priority, "wait": wait}
-                if extra or self._token(lane) is None:
-                    return self._call("write", packed=packed.to_message(), **common, **extra)
-                return self._write_directly(lane, packed, common)
+                has = packing.marks_to_message(packed.has)
+                commit = CommitRows(token, packed.rows, len(packed.parts), has, ticket, priority, wait)
+                if isinstance(answer := self._write_directly(lane, packed, commit), Expired):
+                    lane.lease = None
+                return answer
 
             try:
-                return indices(self._patiently(attempt, timeout, "extend")["slots"])
+                written: Written = self._patiently(attempt, timeout, "extend")
             except ReplayError:
                 lane.lease = None
                 self._in_doubt[packed.digest()] = lane
                 raise
+            return indices(written.slots)
 
-    def _write_directly(self, lane: _Lane, packed: Packed, common: Reply) -> Reply | None:
-        assert lane.lease is not None
-        token, place, lane.reserved = lane.lease[1], lane.reserved, None
-        if (
-            place is None
-            or len(indices(place["cells"])) != packed.rows
-            or (len(packed.sizes) and not place.get("filled"))
-        ):
-            place = self._call("reserve", token=token, rows=packed.rows, sizes=as_text(packed.sizes))
-        if "expired" in place or not (place.get("filled") or self._fill(lane, place, packed)):
-            lane.lease = None
-            return None
-        has = packing.marks_to_message(packed.has)
-        reply = self._call(
-            "commit", token=token, rows=packed.rows, fields=len(packed.parts), has=has, **common
-        )
-        if "expired" in reply:
-            lane.lease = None
-            return None
-        lane.reserved = {**place, "filled": True} if "retry" in reply else reply.get("next")
-        return reply
+    def _write_directly(self, lane: _Lane, packed: Packed, commit: CommitRows) -> Written | Retry | Expired:
+        place, filled = lane.reserved, lane.filled
+        lane.reserved, lane.filled = None, False
+        if place is None or len(indices(place.cells)) != packed.rows or (len(packed.sizes) and not filled):
+            reserved = self._ask(Reserve(commit.token, packed.rows, as_text(packed.sizes)))
+            if isinstance(reserved, Expired):
+                return reserved
+            place, filled = reserved, False
+        if not filled and not self._fill(lane, place, packed):
+            return Expired()
+        answer = self._ask(commit, commit.wait)
+        if isinstance(answer, Retry):
+            lane.reserved, lane.filled = place, True
+        elif isinstance(answer, Written):
+            lane.reserved = answer.next
+        return answer
 
-    def _fill(self, lane: _Lane, place: Reply, packed: Packed) -> bool:
+    def _fill(self, lane: _Lane, place: Reserved, packed: Packed) -> bool:
         if (opened := self._files) is None or lane.lease is None or self.schema is None:
             return False
         files, leases = opened
@@ -216,8 +239,8 @@ class NodeClient(NodeCalls):
             files.widen(self.schema)
             with leases.locked(lane.lease[0]) as free:
                 if free and self._holds(lane):
-                    starts = indices(place["starts"]).reshape(packed.sizes.shape)
-                    files.write(indices(place["cells"]), starts, packed, place["crowded"])
+                    starts = indices(place.starts).reshape(packed.sizes.shape)
+                    files.write(indices(place.cells), starts, packed, place.crowded)
                     return True
         except (OSError, ReplayError):
             self._files = None  # This process cannot use them. The node may do better, or say why not.
@@ -230,7 +253,7 @@ class NodeClient(NodeCalls):
             schema, packed = self.schema, self.pack(values, whole=False)
             if schema is not None and schema is self.schema:
                 numbers, message = schema.numbers_of(values.columns), packed.to_message()
-                updated = self.call("patch", **_rows(index, serials), numbers=numbers, packed=message)
+                updated = self.ask(PatchRows(*_rows(index, serials), numbers, message))
                 if updated is not None:
                     return np.array(updated, bool)
                 self.greet()
@@ -238,54 +261,64 @@ class NodeClient(NodeCalls):
     # Reading
 
     def draw(self, query: Query, timeout: float | None, claim: Claim | None = None) -> Drawn:
-        terms = None if claim is None else list(claim.terms_for(self))
-        batch, reply = self._fetch("sample", timeout, query.patient, query=list(query), claim=terms)
+        terms = None if claim is None else claim.terms_for(self)
+
+        def ask(token: int | None, wait: float) -> FoundRows | Retry | Expired:
+            wait = wait if query.patient else 0.0
+            answer = self._ask(DrawRows(query, terms, token, wait), wait)
+            if isinstance(answer, Retry) and not query.patient:
+                if not answer.limited:
+                    raise NoRowsError
+                time.sleep(0.002)
+            return answer
+
+        batch, found = self._fetch(ask, timeout, "sample", give_back=claim is None)
         assert batch is not None
-        notes = {as_path(key): value for key, value in reply["info"]}
-        return Drawn(batch, indices(reply["slots"]), indices(reply["serials"]), notes, reply["ran_out"])
+        return Drawn(batch, indices(found.slots), indices(found.serials), dict(found.notes), found.ran_out)
 
     def read(self, index: np.ndarray | slice) -> tuple[Batch, np.ndarray] | None:
-        wanted: object = (
-            as_text(index)
-            if isinstance(index, np.ndarray)
-            else {"slice": [None if n is None else int(n) for n in (index.start, index.stop, index.step)]}
-        )
-        batch, reply = self._fetch("read", None, False, index=wanted)
-        return None if batch is None else (batch, indices(reply["slots"]))
+        wanted: Indices | tuple[int | None, int | None, int | None]
+        if isinstance(index, slice):
+            start, stop, step = (None if n is None else int(n) for n in (index.start, index.stop, index.step))
+            wanted = start, stop, step
+        else:
+            wanted = as_text(index)
+        batch, found = self._fetch(lambda token, _: self._ask(ReadRows(wanted, token)), None, "read")
+        return None if batch is None else (batch, indices(found.slots))
 
     def _fetch(
-        self, method: str, timeout: float | None, patient: bool, **arguments: Any
-    ) -> tuple[Batch | None, Reply]:
-        """The rows are the caller's own copy."""
+        self,
+        ask: Callable[[int | None, float], FoundRows | Retry | Expired],
+        timeout: float | None,
+        doing: str,
+        give_back: bool = False,
+    ) -> tuple[Batch | None, FoundRows]:
+        """The rows are the caller's own copy. With ``give_back``, a batch that cannot be copied goes back."""
+        packed: Packed | None = None
         with self.within(timeout), self._lane() as lane:
             if self.schema is None:
                 self.greet()
 
-            def attempt(wait: float) -> Reply | None:
-                waiting = {"wait": wait * patient} if method == "sample" else {}
-                token = None if self.node.get("transforms") else self._token(lane)
-                reply = self._call(method, token=token, **arguments, **waiting)
-                if "retry" in reply and not patient:
-                    if not reply["limited"]:
-                        raise NoRowsError
-                    time.sleep(0.002)
-                if "cells" in reply and self._copy_out(lane, reply):
-                    return reply
-                if "cells" in reply and method == "sample" and arguments["claim"] is None:
-                    self.give_back(indices(reply["slots"]), indices(reply["serials"]))
-                if "cells" in reply or "expired" in reply:
+            def attempt(wait: float) -> FoundRows | Retry | Expired:
+                nonlocal packed
+                answer = ask(None if self.greeting().transforms else self._token(lane), wait)
+                if isinstance(answer, FoundRows) and answer.cells is not None:
+                    if (packed := self._copy_out(lane, answer)) is not None:
+                        return answer
+                    if give_back:
+                        self.give_back(indices(answer.slots), indices(answer.serials))
+                    answer = Expired()
+                if isinstance(answer, Expired):
                     lane.lease = None
-                    return None
-                return reply
+                return answer
 
-            reply = self._patiently(attempt, timeout, method)
-        if "packed" not in reply:
-            return None, reply
-        packed = reply["packed"] if "cells" in reply else Packed.from_message(reply["packed"])
-        schema = (
-            Schema.from_json(reply["schema"]) if "schema" in reply else self._schema_with(len(packed.parts))
-        )
-        return packing.unpack(packed, schema), reply
+            found: FoundRows = self._patiently(attempt, timeout, doing)
+        if found.packed is not None:
+            packed = Packed.from_message(found.packed)
+        if packed is None:
+            return None, found
+        schema = Schema.from_json(found.schema) if found.schema else self._schema_with(len(packed.parts))
+        return packing.unpack(packed, schema), found
 
     def _schema_with(self, fields: int) -> Schema:
         if self.schema is None or len(self.schema.fields) < fields:
@@ -293,57 +326,58 @@ class NodeClient(NodeCalls):
         assert self.schema is not None
         return self.schema
 
-    def _copy_out(self, lane: _Lane, reply: Reply) -> bool:
+    def _copy_out(self, lane: _Lane, found: FoundRows) -> Packed | None:
         if (opened := self._files) is None:
-            return False
-        schema = self._schema_with(reply["fields"])
+            return None
+        schema = self._schema_with(found.fields)
         try:
             opened[0].widen(schema)
-            reply["packed"] = opened[0].read(indices(reply["cells"]))
+            packed = opened[0].read(indices(found.cells))
         except (IndexError, ValueError):  # Only if the lease has ended.
-            return False
+            return None
         except ReplayError:
             self._files = None
-            return False
-        return self._holds(lane)
+            return None
+        return packed if self._holds(lane) else None
 
     def give_back(self, index: np.ndarray, serials: np.ndarray) -> None:
         """Sent once only: a repeat could undo another client's draw."""
         with contextlib.suppress(ConnectionError, ReplayError):
-            self.transport.call("give_back", GRACE_SECONDS, **_rows(index, serials))
+            self.transport.ask(GiveBack(as_text(index), as_text(serials)), GRACE_SECONDS)
 
     # The rest
 
     def stats(self, timeout: float | None = None) -> dict[str, int]:
         with self.within(timeout):
-            return self.call("stats")
+            return self.ask(CountRows())
 
     def every_index(self) -> np.ndarray:
         return np.arange(self.stats()["stored"])
 
     def update_priority(self, index: np.ndarray, serials: np.ndarray | None, priority: torch.Tensor) -> None:
         self.greeting()
-        self.call("update_priority", **_rows(index, serials), priority=priority)
+        self.ask(UpdatePriority(*_rows(index, serials), priority))
 
     def generations(self, index: np.ndarray) -> np.ndarray:
-        return indices(self.call("generations", slots=as_text(index)))
+        return indices(self.ask(ReadSerials(as_text(index))))
 
     def acknowledge(self, trainer: int, step: int) -> None:
         self.greeting()
-        self.call("acknowledge", trainer=trainer, step=step)
+        self.ask(Acknowledge(trainer, step))
 
     def rewind(self, trainer: int, step: int, force: bool) -> None:
         self.greeting()
-        for method in ("rewind",) if force else ("check_rewind", "rewind"):
-            self.call(method, trainer=trainer, step=step)
+        if not force:
+            self.ask(CheckRewind(trainer, step))
+        self.ask(Rewind(trainer, step))
 
     def empty(self, keep_write_count: bool) -> None:
-        self.call("empty", keep_write_count=keep_write_count)
+        self.ask(Empty(keep_write_count))
 
     def close(self) -> None:
         self.transport.close()
         self._reset()
 
 
-def _rows(index: np.ndarray, serials: np.ndarray | None) -> dict[str, str | None]:
-    return {"slots": as_text(index), "serials": None if serials is None else as_text(serials)}
+def _rows(index: np.ndarray, serials: np.ndarray | None) -> tuple[Indices, Indices | None]:
+    return as_text(index), None if serials is None else as_text(serials)

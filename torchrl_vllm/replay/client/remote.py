@@ -56,8 +56,8 @@ class RemoteReplayBuffer(BufferInterface):
     @property
     def priority_key(self) -> str | tuple[str, ...]:
         """The node's."""
-        key = self._connection.greet()["priority_key"]
-        return key[0] if len(key) == 1 else tuple(key)
+        key = self._connection.greet().priority_key
+        return key[0] if len(key) == 1 else key
 
     @priority_key.setter
     def priority_key(self, _: object) -> None:

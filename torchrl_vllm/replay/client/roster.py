@@ -7,18 +7,19 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any
 
 from ...errors import ReplayError
+from ...net.messages import T
 from ...net.threads import background
+from ..protocol import Acknowledge, CountRows, NodeRequest
 from ..rows.batch import Batch
 from .calls import GRACE_SECONDS, NoAnswerError
 from .node_client import NodeClient
 
 logger = logging.getLogger("torchrl_vllm")
-Answers = dict[int, Any]
 _SHARED_SETTINGS = (
     *("prioritized", "priority_key", "splits", "most_draws", "drop_oldest"),
     *("group_key", "group_size", "length_key", "version_key", "ragged"),
@@ -38,34 +39,34 @@ class Roster:
         self._silent: dict[int, Future[Any]] = {}
         self._down: set[int] = set()
 
-    def where(self, but: Answers | None = None) -> str:
-        return ", ".join(node.where for number, node in enumerate(self.nodes) if number not in (but or ()))
+    def where(self, but: Collection[int] = ()) -> str:
+        return ", ".join(node.where for number, node in enumerate(self.nodes) if number not in but)
 
-    def _ask(self, number: int, method: str, arguments: dict[str, Any]) -> Any:
+    def _ask(self, number: int, request: NodeRequest[T]) -> T:
         node = self.nodes[number]
         for trainer, step in list(self.unheard[number].items()):
-            self._call(node, "acknowledge", {"trainer": trainer, "step": step})
+            self._call(node, Acknowledge(trainer, step))
             if self.unheard[number].get(trainer) == step:
                 self.unheard[number].pop(trainer, None)
         with node.within(0):
             if number in self._down:
-                self._call(node, "stats", {})
+                self._call(node, CountRows())
                 node.greet()
                 self.share_schema([number])
-            answer = self._call(node, method, arguments)
+            answer = self._call(node, request)
             node.greeting()
         return answer
 
-    def _call(self, node: NodeClient, method: str, arguments: dict[str, Any]) -> Any:
+    def _call(self, node: NodeClient, request: NodeRequest[T]) -> T:
         try:
-            return node.transport.call(method, self._timeout, **arguments)
+            return node.transport.ask(request, self._timeout)
         except ConnectionError:  # Perhaps only a connection to its last run.
-            return node.transport.call(method, self._timeout, **arguments)
+            return node.transport.ask(request, self._timeout)
 
-    def poll(self, method: str, **arguments: Any) -> Answers:
+    def poll(self, request: NodeRequest[T]) -> dict[int, T]:
         """The answers of the nodes that are up. One that is frozen costs a short wait, once."""
         asked = {
-            number: background(self._ask, number, method, arguments)
+            number: background(self._ask, number, request)
             for number in range(len(self.nodes))
             if number not in self._silent or self._silent[number].done()
         }
@@ -89,22 +90,21 @@ class Roster:
     def _check_alike(self, nodes: list[NodeClient]) -> None:
         for one, other in itertools.pairwise(nodes):
             for name in _SHARED_SETTINGS:
-                if one.node[name] != other.node[name]:
+                if getattr(one.greeted, name) != getattr(other.greeted, name):
                     raise ReplayError(
                         f"The nodes at {one.where} and {other.where} differ in {name}. Start all with the same options."
                     )
 
     def ask(
         self,
-        method: str,
+        request: NodeRequest[T],
         timeout: float | None = None,
-        enough: Callable[[Answers], bool] = bool,
-        **arguments: Any,
-    ) -> Answers:
+        enough: Callable[[Collection[int]], bool] = bool,
+    ) -> dict[int, T]:
         """Waits until ``enough`` nodes are up: by default, one."""
         seconds = self._timeout if timeout is None else timeout
         deadline = time.monotonic() + seconds
-        while not enough(answers := self.poll(method, **arguments)):
+        while not enough(answers := self.poll(request)):
             if time.monotonic() > deadline:
                 raise (ReplayError if timeout is None else NoAnswerError)(
                     f"None of the replay nodes at {self.where(answers)} answered within {seconds:g} s."
@@ -112,10 +112,10 @@ class Roster:
             time.sleep(0.05)
         return answers
 
-    def everyone(self, answers: Answers) -> bool:
+    def everyone(self, answers: Collection[int]) -> bool:
         return len(answers) == len(self.nodes)
 
-    def _quorum(self, answers: Answers) -> bool:
+    def _quorum(self, answers: Collection[int]) -> bool:
         """Any two of these have a node in common."""
         return 2 * len(answers) + (0 in answers) > len(self.nodes)
 
@@ -124,7 +124,7 @@ class Roster:
         with contextlib.suppress(ValueError, KeyError):
             if all(self.nodes[number].knows(batch, whole) for number in targets):
                 return
-        up = sorted(self.ask("stats", timeout, self._quorum))
+        up = sorted(self.ask(CountRows(), timeout, self._quorum))
         for number in up:
             with self.nodes[number].within(timeout):
                 self.nodes[number].greet()

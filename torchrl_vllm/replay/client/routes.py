@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..protocol import Reply
+from ..protocol import Greeting, Key
 from ..rows import grouping
 from ..rows.batch import Batch, as_path
 
@@ -15,7 +15,7 @@ _PIECE_BYTES = 1 << 20  # A smaller write is not split, and so stays whole or ab
 
 
 def route(
-    batch: Batch, settings: Reply, key: Any, nodes: int, stats: dict[int, dict[str, int]], turn: int
+    batch: Batch, settings: Greeting, key: Any, nodes: int, stats: dict[int, dict[str, int]], turn: int
 ) -> dict[int, np.ndarray]:
     """The rows for each node. ``stats`` are those of the nodes that are up, and ``key`` is what groups the rows."""
     room = {number: _room(settings, counts) for number, counts in stats.items()}
@@ -23,10 +23,10 @@ def route(
         ids = grouping.group_ids(grouping.required(batch.columns.get(as_path(key)), as_path(key)))
         homes = ids % nodes
         if not _fit(homes, room):
-            _move(homes, _whole_groups(batch, ids, settings["group_size"]), room)
+            _move(homes, _whole_groups(batch, ids, settings.group_size), room)
     else:
         up, sizes = list(room), _row_bytes(batch).cumsum()
-        count = max(1, min(len(up), int(sizes[-1]) // _PIECE_BYTES)) if settings["splits"] else 1
+        count = max(1, min(len(up), int(sizes[-1]) // _PIECE_BYTES)) if settings.splits else 1
         up = [number for number in up if room[number] * count >= batch.rows] or up
         edges = sizes.searchsorted(sizes[-1] * np.arange(1, count) / count, "right")
         homes = np.array(up)[(turn + edges.searchsorted(np.arange(batch.rows), "right")) % len(up)]
@@ -35,8 +35,8 @@ def route(
     return {number: np.flatnonzero(homes == number) for number in np.unique(homes).tolist()}
 
 
-def _room(settings: Reply, stats: dict[str, int]) -> float:
-    if settings["most_draws"] is None or settings["drop_oldest"]:
+def _room(settings: Greeting, stats: dict[str, int]) -> float:
+    if settings.most_draws is None or settings.drop_oldest:
         return np.inf
     return stats["capacity"] - stats["length"] - stats["claimed"] - stats["held"]
 
@@ -45,7 +45,7 @@ def _fit(homes: np.ndarray, room: dict[int, float]) -> bool:
     return all(rows <= room.get(number, 0) for number, rows in enumerate(np.bincount(homes).tolist()))
 
 
-def _whole_groups(batch: Batch, ids: np.ndarray, size: int | list[str] | None) -> list[np.ndarray]:
+def _whole_groups(batch: Batch, ids: np.ndarray, size: int | Key | None) -> list[np.ndarray]:
     """The rows of each group that this write has all of, and that can therefore go to any node."""
     if size is None:
         return []

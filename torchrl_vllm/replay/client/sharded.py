@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 import torch
 
 from ...errors import ReplayError
 from ...net.threads import background
-from ..protocol import Query, Reply
+from ..protocol import CheckRewind, CountRows, Empty, Greeting, MakeOffer, NodeRequest, Offer, Query, Rewind
 from ..rows import packing
 from ..rows.batch import Batch, concatenate
 from . import routes, shares
@@ -45,18 +46,18 @@ class ShardedClient:
     def where(self) -> str:
         return self._roster.where()
 
-    def greeting(self, timeout: float | None = None) -> Reply:
-        if not any(node.node for node in self.nodes):
-            self._roster.ask("stats", timeout)
-        known = [node.node for node in self.nodes if node.node]
-        return {**known[0], "capacity": sum(node["capacity"] for node in known)}
+    def greeting(self, timeout: float | None = None) -> Greeting:
+        if not any(node.greeted for node in self.nodes):
+            self._roster.ask(CountRows(), timeout)
+        known = [node.greeted for node in self.nodes if node.greeted]
+        return msgspec.structs.replace(known[0], capacity=sum(node.capacity for node in known))
 
-    def greet(self) -> Reply:
-        self.nodes[min(self._roster.ask("stats"))].greet()
+    def greet(self) -> Greeting:
+        self.nodes[min(self._roster.ask(CountRows()))].greet()
         return self.greeting()
 
     def stats(self, timeout: float | None = None) -> dict[str, int]:
-        answers = list(self._roster.ask("stats", timeout).values())
+        answers = list(self._roster.ask(CountRows(), timeout).values())
         totals = {key: sum(answer[key] for answer in answers) for key in answers[0]}
         return {**totals, "nodes": len(self.nodes), "nodes_up": len(answers)}
 
@@ -93,22 +94,22 @@ class ShardedClient:
                 self._in_doubt[packing.digest(batch)] = pieces, index
             assert error is not None
             raise error
-        if unfinished is not None or self.greeting()["transforms"]:  # Then the nodes choose the schema.
+        if unfinished is not None or self.greeting().transforms:  # Then the nodes choose the schema.
             with contextlib.suppress(ReplayError):
                 for number in sent:
                     self.nodes[number].greet()
-                self._roster.share_schema(list(self._roster.poll("stats")))
+                self._roster.share_schema(list(self._roster.poll(CountRows())))
         return np.concatenate([index[index != -2], *others])
 
     def _route(
         self, batch: Batch, timeout: float | None, unfinished: dict[str, Any] | None
     ) -> dict[int, np.ndarray]:
-        stats = self._roster.ask("stats", timeout)
-        settings = self.nodes[min(stats)].node
-        key = settings["group_key"] or (unfinished and unfinished["prompt_key"])
-        stored_as_given = unfinished is None and not settings["transforms"]
+        stats = self._roster.ask(CountRows(), timeout)
+        settings = self.nodes[min(stats)].greeting()
+        key = settings.group_key or (unfinished and unfinished["prompt_key"])
+        stored_as_given = unfinished is None and not settings.transforms
         if not stored_as_given:  # Then nothing shows which groups are whole.
-            settings = {**settings, "group_size": None}
+            settings = msgspec.structs.replace(settings, group_size=None)
         pieces = routes.route(batch, settings, key, len(self.nodes), stats, next(self._turns))
         if stored_as_given:
             self._roster.agree(
@@ -159,7 +160,7 @@ class ShardedClient:
         for unheard in self._roster.unheard:
             unheard[trainer] = max(step, unheard.get(trainer, step))
         try:
-            self._roster.ask("stats")
+            self._roster.ask(CountRows())
         except ValueError:
             self._forget_unheard()
             raise
@@ -169,16 +170,17 @@ class ShardedClient:
             unheard.clear()
 
     def rewind(self, trainer: int, step: int, force: bool) -> None:
-        self._roster.ask("stats", None, self._roster.everyone)
-        for method in ("rewind",) if force else ("check_rewind", "rewind"):
-            self._call_all(method, trainer=trainer, step=step)
+        self._roster.ask(CountRows(), None, self._roster.everyone)
+        if not force:
+            self._ask_all(CheckRewind(trainer, step))
+        self._ask_all(Rewind(trainer, step))
 
     def empty(self, keep_write_count: bool) -> None:
-        self._roster.ask("stats", None, self._roster.everyone)
-        self._call_all("empty", keep_write_count=keep_write_count)
+        self._roster.ask(CountRows(), None, self._roster.everyone)
+        self._ask_all(Empty(keep_write_count))
 
-    def _call_all(self, method: str, **arguments: Any) -> None:
-        _results({n: functools.partial(node.call, method, **arguments) for n, node in enumerate(self.nodes)})
+    def _ask_all(self, request: NodeRequest[None]) -> None:
+        _results({n: functools.partial(node.ask, request) for n, node in enumerate(self.nodes)})
 
     # Reading
 
@@ -189,12 +191,12 @@ class ShardedClient:
         while True:
             query = query._replace(seed=secrets.randbits(62))  # So that a node draws what it has offered.
             left = None if timeout is None else max(0.0, deadline - time.monotonic())
-            offers = self._roster.ask("offer", left, query=list(query), starving=starving)
-            divided = shares.divide(query, offers, self.greeting()["splits"], rng)
+            offers = self._roster.ask(MakeOffer(query, starving), left)
+            divided = shares.divide(query, offers, self.greeting().splits, rng)
             if divided is not None and (drawn := self._collect(divided, offers, claim)):
                 return drawn
             everyone = self._roster.everyone(offers)
-            limited = any(offer.get("limited") for offer in offers.values())
+            limited = any(offer.limited for offer in offers.values())
             if divided is None and everyone and not (query.patient or limited):
                 raise NoRowsError
             if time.monotonic() > deadline + (divided is not None) * self.timeout:
@@ -205,7 +207,7 @@ class ShardedClient:
             time.sleep(pause * rng.random())
             pause, starving = min(2 * pause, 0.1), query.patient
 
-    def _collect(self, divided: shares.Shares, offers: dict[int, Reply], claim: Claim | None) -> Drawn | None:
+    def _collect(self, divided: shares.Shares, offers: dict[int, Offer], claim: Claim | None) -> Drawn | None:
         """None, with nothing taken, if a node has gone or another client was quicker."""
         calls = {
             n: functools.partial(self.nodes[n].draw, query, 0.0, claim)
@@ -224,9 +226,9 @@ class ShardedClient:
             return None
         for number, part in parts.items():
             for key in part.notes.keys() & _WEIGHTS:  # Each node has weighed against its own least priority.
-                least = min(offer["least"] for offer in offers.values() if offer["waiting"])
-                part.notes[key] = (
-                    part.notes[key] * (least / offers[number]["least"]) ** self.greeting()["beta"]
+                least = min(offer.least for offer in offers.values() if offer.waiting)
+                part.notes[key] = part.notes[key] * (least / offers[number].least) ** (
+                    self.greeting().beta or 0
                 )
         batch = concatenate([part.batch for part in parts.values()])
         index = np.concatenate([_named(number, part.slots) for number, part in parts.items()])
@@ -237,7 +239,7 @@ class ShardedClient:
             key: torch.cat([part.notes[key] for part in parts.values()])
             for key in next(iter(parts.values())).notes
         }
-        ran_out = all(parts[n].ran_out if n in parts else not offer["waiting"] for n, offer in offers.items())
+        ran_out = all(parts[n].ran_out if n in parts else not offer.waiting for n, offer in offers.items())
         return Drawn(batch, index, serials, notes, ran_out)
 
     def give_back(self, index: np.ndarray, serials: np.ndarray) -> None:
@@ -245,7 +247,7 @@ class ShardedClient:
             self.nodes[number].give_back(slots, serials[rows])
 
     def every_index(self) -> np.ndarray:
-        answers = self._roster.ask("stats", None, self._roster.everyone)
+        answers = self._roster.ask(CountRows(), None, self._roster.everyone)
         return np.concatenate([_named(n, np.arange(stats["stored"])) for n, stats in answers.items()])
 
     def read(self, index: np.ndarray | slice) -> tuple[Batch, np.ndarray] | None:
@@ -266,7 +268,7 @@ class ShardedClient:
     def close(self) -> None:
         if any(self._roster.unheard):
             with contextlib.suppress(ReplayError):
-                self._roster.ask("stats", None, lambda _: not any(self._roster.unheard))
+                self._roster.ask(CountRows(), None, lambda _: not any(self._roster.unheard))
             self._forget_unheard()
         for node in self.nodes:
             node.close()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..protocol import Query, Reply, indices
+from ..protocol import Offer, Query, indices
 
 
 class Shares(NamedTuple):
@@ -15,21 +15,23 @@ class Shares(NamedTuple):
     """Puts the nodes' rows, taken node by node, into the order of their age."""
 
 
-def divide(query: Query, offers: dict[int, Reply], splits: bool, rng: np.random.Generator) -> Shares | None:
+def divide(query: Query, offers: dict[int, Offer], splits: bool, rng: np.random.Generator) -> Shares | None:
     """None if there is too little. Unless the nodes' sampler ``splits``, one node gives the whole batch."""
-    offers = {node: offer for node, offer in offers.items() if offer["waiting"]}
+    offers = {node: offer for node, offer in offers.items() if offer.waiting}
     if not offers:
         return None
-    if all("groups" in offer for offer in offers.values()):
+    if all(offer.groups is not None for offer in offers.values()):
         return _without_replacement(query, offers, rng)
     assert query.rows is not None
     if not splits:
         offers = {
-            node: offer for node, offer in offers.items() if offer["waiting"] >= query.rows * query.patient
+            node: offer for node, offer in offers.items() if offer.waiting >= query.rows * query.patient
         }
-    if not offers or (query.patient and sum(offer["waiting"] for offer in offers.values()) < query.rows):
+    if not offers or (query.patient and sum(offer.waiting for offer in offers.values()) < query.rows):
         return None
-    masses = np.array([offer.get("mass", offer["waiting"]) for offer in offers.values()], float)
+    masses = np.array(
+        [offer.waiting if offer.mass is None else offer.mass for offer in offers.values()], float
+    )
     if not splits:
         return Shares({int(rng.choice(list(offers), p=masses / masses.sum())): query})
     counts = rng.multinomial(query.rows, masses / masses.sum()).tolist()
@@ -38,15 +40,15 @@ def divide(query: Query, offers: dict[int, Reply], splits: bool, rng: np.random.
     )
 
 
-def _without_replacement(query: Query, offers: dict[int, Reply], rng: np.random.Generator) -> Shares | None:
-    queues = [indices(offer["groups"]).reshape(3, -1) for offer in offers.values()]
+def _without_replacement(query: Query, offers: dict[int, Offer], rng: np.random.Generator) -> Shares | None:
+    queues = [indices(offer.groups).reshape(3, -1) for offer in offers.values()]
     nodes = np.repeat(list(offers), [queue.shape[1] for queue in queues])
     rows, tokens, _ = np.concatenate(queues, 1)
     if query.oldest:  # A node's clock may have been set back.
         turns = [np.maximum.accumulate(queue[2]) for queue in queues]
     else:  # When each would come up, if all that wait on every node were shuffled together.
         turns = [
-            (rng.exponential(size=queue.shape[1]) / (offer["waiting"] - np.arange(queue.shape[1]))).cumsum()
+            (rng.exponential(size=queue.shape[1]) / (offer.waiting - np.arange(queue.shape[1]))).cumsum()
             for queue, offer in zip(queues, offers.values(), strict=True)
         ]
     order = np.concatenate(turns).argsort(kind="stable")

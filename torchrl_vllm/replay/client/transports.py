@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import marshal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -14,22 +14,22 @@ import torch
 from ... import errors
 from ...errors import ReplayError
 from ...net import frames, rpc
+from ...net.messages import Json, Request, T, decode_request, encode
+from ...net.rpc import Caller
 
-Methods = Mapping[str, Callable[..., Any]]
-Message = dict[str, Any]
-Framed = Message | tuple[bytes, list[Any]]
-_rpc_node: dict[str, Methods] = {}
+Framed = Json | tuple[bytes, list[Any]]
+_rpc_node: dict[str, rpc.Handlers] = {}
 _SMALL_BYTES = 1 << 16
 
 
 class NodeTransport(Protocol):
-    """A call raises ConnectionError if it gets no answer; the node may or may not have carried it out."""
+    """A request raises ConnectionError if it gets no answer; the node may or may not have carried it out."""
 
     where: str
     can_wait: bool
     """Whether a call may block in the node without taking a thread from other clients."""
 
-    def call(self, method: str, timeout: float, /, **arguments: Any) -> Any: ...
+    def ask(self, request: Request[T], timeout: float) -> T: ...
 
     def close(self) -> None: ...
 
@@ -37,12 +37,12 @@ class NodeTransport(Protocol):
 class InProcess:
     where, can_wait = "this process", True
 
-    def __init__(self, methods: Methods) -> None:
-        self._methods = methods
+    def __init__(self, handlers: rpc.Handlers) -> None:
+        self.handlers = handlers
 
-    def call(self, method: str, timeout: float, /, **arguments: Any) -> Any:
+    def ask(self, request: Request[T], timeout: float) -> T:
         try:
-            return self._methods[method](**arguments)
+            return rpc.handler_for(request, self.handlers)(request, Caller())
         except ConnectionError:
             raise ReplayError("This replay node was closed.") from None
 
@@ -65,26 +65,25 @@ class TorchRPC:
 
     def __init__(self, worker: str, patience: float) -> None:
         self._worker, self.where, self._patience = worker, f"rpc://{worker}", patience
-        self._info: Any = None
+        self._info: object = None
+        self._own_name = ""
 
-    def call(self, method: str, timeout: float, /, **arguments: Any) -> Any:
+    def ask(self, request: Request[T], timeout: float) -> T:
         torch_rpc = _torch_rpc()
         if not torch_rpc._is_current_rpc_agent_set():
             raise ReplayError(f"{self.where} needs torch.distributed.rpc.init_rpc() in this process first.")
         try:
             worker = self._info = self._info or torch_rpc.get_worker_info(self._worker)
+            self._own_name = self._own_name or torch_rpc.get_worker_info().name
         except RuntimeError:
             raise ReplayError(f"This RPC group has no worker named {self._worker!r}.") from None
         try:
-            caller = (torch_rpc.get_worker_info().name, self._patience) if arguments.get("claim") else None
-            reply = _unframe(
-                torch_rpc.rpc_sync(worker, _answer, (method, _frame(arguments), caller), timeout=timeout)
-            )
+            asker = self._own_name, self._patience
+            arguments = request.op, _frame(encode(request)), asker
+            answer = torch_rpc.rpc_sync(worker, _answer, arguments, timeout=timeout)
         except RuntimeError as error:
             raise ConnectionError(str(error).splitlines()[0]) from None
-        if "error" in reply:
-            raise errors.from_message(reply["error"])
-        return reply["result"]
+        return rpc.result_of(request, _unframe(answer))
 
     def close(self) -> None:
         pass
@@ -97,7 +96,7 @@ def _torch_rpc() -> ModuleType:
         raise ReplayError("This torch has no torch.distributed.rpc. Use the address from serve().") from None
 
 
-def _frame(message: Message) -> Framed:
+def _frame(message: Json) -> Framed:
     try:
         marshal.dumps(message)  # The quickest test that it holds only built-in values, which need no frame.
         return message
@@ -109,7 +108,7 @@ def _frame(message: Message) -> Framed:
     return bytes(head), [p if isinstance(p, bytes) else torch.frombuffer(p, dtype=torch.uint8) for p in body]
 
 
-def _unframe(framed: Framed) -> Message:
+def _unframe(framed: Framed) -> Json:
     if isinstance(framed, dict):
         return framed
     head, body = framed
@@ -117,14 +116,17 @@ def _unframe(framed: Framed) -> Message:
     return frames.decode(head[frames.PREFIX.size :], torch.cat(parts) if parts else frames.NO_BYTES)
 
 
-class _WorkerLives:
-    """Whether a worker lives. A call to a dead one fails at once, and to a stopped one after its ``patience``."""
+class _TorchCaller(Caller):
+    """A call to a dead worker fails at once, and to a stopped one after its ``patience``."""
 
     def __init__(self, worker: str, patience: float) -> None:
         self._worker, self._patience = worker, patience
         self._call: torch.futures.Future[int] | None = None
 
-    def __call__(self) -> bool:
+    def presence(self) -> Callable[[], bool]:
+        return self._lives
+
+    def _lives(self) -> bool:
         try:
             if self._call is None or (self._call.done() and self._call.wait() == 0):
                 self._call = _torch_rpc().rpc_async(self._worker, int, timeout=self._patience)
@@ -133,29 +135,30 @@ class _WorkerLives:
         return True
 
 
-def _answer(method: str, arguments: Framed, caller: tuple[str, float] | None = None) -> Framed:
+def _answer(op: str, arguments: Framed, asker: tuple[str, float]) -> Framed:
     try:
         if not _rpc_node:
             raise ConnectionError("that worker has not called serve_rpc()")
-        with rpc.called_by(_WorkerLives(*caller)) if caller else contextlib.nullcontext():
-            return _frame({"result": _rpc_node["methods"][method](**_unframe(arguments))})
+        request = decode_request(op, _unframe(arguments))
+        result = rpc.handler_for(request, _rpc_node["handlers"])(request, _TorchCaller(*asker))
+        return _frame({"result": encode(result)})
     except Exception as error:
         return _frame({"error": errors.to_message(error)})
 
 
-def serve_rpc(methods: Methods) -> str:
+def serve_rpc(handlers: rpc.Handlers) -> str:
     torch_rpc = _torch_rpc()
     if not torch_rpc._is_current_rpc_agent_set():
         raise ReplayError("Call torch.distributed.rpc.init_rpc() before serve_rpc().")
-    if _rpc_node.setdefault("methods", methods) is not methods:
+    if _rpc_node.setdefault("handlers", handlers) is not handlers:
         raise ReplayError("Another node already serves in this RPC worker. Give each its own process.")
     return f"rpc://{torch_rpc.get_worker_info().name}"
 
 
-def stop_rpc(methods: Methods) -> None:
+def stop_rpc(handlers: rpc.Handlers) -> None:
     with contextlib.suppress(KeyError):
-        if _rpc_node["methods"] is methods:
-            del _rpc_node["methods"]
+        if _rpc_node["handlers"] is handlers:
+            del _rpc_node["handlers"]
 
 
 def connect(address: object, timeout: float) -> NodeTransport:

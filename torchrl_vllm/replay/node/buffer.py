@@ -25,6 +25,7 @@ from ..client import transports
 from ..client.interface import BufferInterface
 from ..client.node_client import NodeClient
 from ..client.remote import RemoteReplayBuffer, rebuild
+from ..protocol import Hello
 from ..storage import directory
 from ..storage.directory import InUseError
 from . import dumps, on_ray, service
@@ -121,18 +122,18 @@ class ReplayBufferNode(BufferInterface):
             stack.callback(core.close)
             if not self._temporary:
                 stack.callback(core.flush)
-            local: service.Methods = {}  # They need the transform, which TorchRL's constructor makes.
-            connection = NodeClient(transports.InProcess(local), timeout, direct=False)
+            # The others need the transform, which TorchRL's constructor makes.
+            local = transports.InProcess({Hello: lambda *_: core.hello()})
+            connection = NodeClient(local, timeout, direct=False)
             path = core.settings.priority_key
             buffer_kwargs["priority_key"] = path[0] if len(path) == 1 else path
-            local["hello"] = core.hello
             super().__init__(connection, batch_size, prefetch or 0, None, **buffer_kwargs)
             calls = service.Service(core, self._transform)
-            local |= calls.local_methods()
+            local.handlers = calls.local_handlers()
             self._core = core
             self._address: Address | None = None
-            self._methods = calls.remote_methods()
-            stack.callback(transports.stop_rpc, self._methods)
+            self._handlers = calls.remote_handlers()
+            stack.callback(transports.stop_rpc, self._handlers)
             self._stack = stack.pop_all()
         self._finalizer = weakref.finalize(self, _close, self._stack, os.getpid(), core.keeper)
 
@@ -171,7 +172,7 @@ class ReplayBufferNode(BufferInterface):
         if self._address is None:
             ledger = self._core.ledger
             listener = rpc.serve(
-                self._methods,
+                self._handlers,
                 host,
                 port or ledger.meta.get("port", 0),
                 ledger.meta.get("token"),
@@ -200,7 +201,7 @@ class ReplayBufferNode(BufferInterface):
 
     def serve_rpc(self) -> str:
         """Serve in this process's ``torch.distributed.rpc`` group, and return ``rpc://<worker name>``."""
-        address = transports.serve_rpc(self._methods)
+        address = transports.serve_rpc(self._handlers)
         _serving[id(self._stack)] = self
         return address
 

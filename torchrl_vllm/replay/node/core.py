@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from ...errors import ReplayError
-from ...net import rpc
+from ...net.rpc import Caller
 from ...net.threads import spawn
-from ..protocol import VERSION, Reply, indices
+from ..protocol import Greeting, indices
 from ..rows.schema import Schema
 from ..storage.contents import DROPPED, LOST, OVERWRITTEN, SAMPLES, STEPS, WRITES
 from ..storage.lease_file import boot_id
@@ -35,7 +35,7 @@ _SLOW_BYTES = 32 << 20  # Copying more may take long enough for a client to wond
 
 
 class Core:
-    """A call that cannot go ahead yet waits for at most ``wait`` seconds, and then replies ``{"retry": why}``.
+    """A call that cannot go ahead yet waits for at most ``wait`` seconds, and then answers ``Retry``.
 
     Rows are copied outside the lock: reserved cells are the writer's alone, and pinned ones do not change.
 
@@ -108,34 +108,28 @@ class Core:
         state = self.ledger.state
         return state[WRITES], state[SAMPLES] + state[DROPPED]
 
-    def hello(self, protocol: int = VERSION) -> Reply:
-        if protocol < VERSION:
-            raise ReplayError(
-                "This client is older than its replay node. Upgrade torchrl-vllm for the client."
-            )
+    def hello(self) -> Greeting:
         settings, selector, schema = self.settings, self.table.selector, self.table.schema
-        return {
-            "protocol": VERSION,
-            "id": self.ledger.meta["id"],
-            "capacity": settings.capacity,
-            "schema": schema and schema.to_json(),
-            "ragged": settings.ragged,
-            "priority_key": settings.priority_key,
-            "length_key": settings.length_key,
-            "group_key": settings.group_key or selector.group_key,
-            "group_size": settings.group_size,
-            "version_key": settings.version_key,
-            "most_draws": selector.most_draws if selector.consuming else None,
-            "drop_oldest": settings.drop_oldest,
-            "prioritized": selector.prioritized,
-            "beta": float(selector.sampler.beta) if selector.prioritized else None,
-            "splits": selector.splits,
-            "folder": str(self.ledger.folder),
-            "boot": self._boot,
-        }
+        return Greeting(
+            id=self.ledger.meta["id"],
+            capacity=settings.capacity,
+            schema=None if schema is None else schema.to_json(),
+            ragged=settings.ragged,
+            priority_key=settings.priority_key,
+            length_key=settings.length_key,
+            group_key=settings.group_key or selector.group_key,
+            group_size=settings.group_size,
+            version_key=settings.version_key,
+            most_draws=selector.most_draws if selector.consuming else None,
+            drop_oldest=bool(settings.drop_oldest),
+            prioritized=selector.prioritized,
+            beta=float(selector.sampler.beta) if selector.prioritized else None,
+            splits=selector.splits,
+            folder=str(self.ledger.folder),
+            boot=self._boot,
+        )
 
-    def declare(self, schema: dict[str, Any]) -> Reply:
-        """Found or lengthen the schema, unless another writer was first."""
+    def declare(self, schema: dict[str, Any]) -> Greeting:
         proposed = Schema.from_json(schema)
         with self.locked():
             current = self.table.schema
@@ -145,7 +139,7 @@ class Core:
                 self.table.declare(proposed)
         return self.hello()
 
-    def stats(self) -> Reply:
+    def stats(self) -> dict[str, int]:
         with self.locked():
             table, state = self.table, self.ledger.state[:STEPS].tolist()
             return {
@@ -195,9 +189,9 @@ class Core:
             raise ValueError("This node does not consume its rows. Make it with consume_after_n_samples=1.")
         return self.table.claims
 
-    def renew(self, claim: int, expiry: float | None) -> None:
+    def renew(self, claim: int, expiry: float | None, caller: Caller) -> None:
         with self.locked():
-            self.claims.renew(claim, expiry, rpc.presence())
+            self.claims.renew(claim, expiry, caller.presence())
 
     def end_claim(self, claim: int, used: bool) -> bool:
         with self.locked():
@@ -227,5 +221,5 @@ class Core:
         self.keeper.join(5)
 
 
-def copying(size: int, function: Callable[..., T], *arguments: object) -> T:
-    return rpc.pulsing(function, *arguments) if size > _SLOW_BYTES else function(*arguments)
+def copying(caller: Caller, size: int, function: Callable[..., T], *arguments: object) -> T:
+    return caller.run(function, *arguments) if size > _SLOW_BYTES else function(*arguments)

@@ -8,9 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...net import rpc
 from ...net.channel import check_size
-from ..protocol import EXPIRED, ClaimTerms, Query, Reply, as_text, indices
+from ...net.rpc import Caller
+from ..protocol import (
+    DrawRows,
+    Expired,
+    FoundRows,
+    MakeOffer,
+    Offer,
+    Query,
+    ReadRows,
+    Retry,
+    as_text,
+    indices,
+)
+from ..rows.batch import as_path
 from ..storage.contents import SAMPLES
 from . import picker
 from .core import Core, copying
@@ -47,24 +59,20 @@ class Reading:
             self._core.changed.notify_all()
         self._core.starved = time.monotonic() + 1.5
 
-    def offer(self, query: list[Any], starving: bool) -> Reply:
+    def offer(self, request: MakeOffer) -> Offer:
         """What this node could add to a batch that several nodes make up."""
-        asked, table = Query(*query), self._table
+        query, table = request.query, self._table
         with self._core.locked():
-            picks = self._picks(asked)
+            picks = self._picks(query)
             if self._limited() or not table.length:
-                return {"waiting": 0, "limited": self._limited()}
-            if starving:
+                return Offer(0, self._limited())
+            if request.starving:
                 self._starve()
             if not picks:
-                return dict(
-                    zip(("waiting", "mass", "least"), table.selector.weigh(table.allowed(asked)), strict=True)
-                )
-            queue = picker.line_up(table, asked)
-            return {
-                "waiting": queue.waiting,
-                "groups": as_text(np.stack([queue.rows, queue.tokens, queue.written])),
-            }
+                waiting, mass, least = table.selector.weigh(table.allowed(query))
+                return Offer(waiting, mass=mass, least=least)
+            queue = picker.line_up(table, query)
+            return Offer(queue.waiting, groups=as_text(np.stack([queue.rows, queue.tokens, queue.written])))
 
     def _draw(self, query: Query, token: int | None, limit: int | None) -> _Chosen | None:
         table, picks = self._table, self._picks(query)
@@ -90,53 +98,48 @@ class Reading:
         return drawn
 
     def sample(
-        self,
-        query: list[Any],
-        claim: list[Any] | None,
-        token: int | None,
-        wait: float,
-        limit: int | None = None,
-    ) -> Reply:
-        """Draw a batch, or with a ``claim`` take it. A claim that is repeated gets the same rows."""
-        core, table, asked = self._core, self._table, Query(*query)
-        terms = None if claim is None else ClaimTerms(*claim)
+        self, request: DrawRows, caller: Caller, limit: int | None = None
+    ) -> FoundRows | Retry | Expired:
+        core, table, terms, token = self._core, self._table, request.claim, request.token
 
         def draw() -> _Chosen | None:
-            if terms is not None and (slots := core.claims.renew(terms.id, None, rpc.presence())) is not None:
+            if (
+                terms is not None
+                and (slots := core.claims.renew(terms.id, None, caller.presence())) is not None
+            ):
                 return slots, {}
-            if drawn := self._draw(asked, token, limit):
-                self._count(drawn[0], terms, token, limit)
+            if drawn := self._draw(request.query, token, limit):
+                self._count(drawn[0], request, caller, limit)
             return drawn
 
         with core.locked():
             if token is not None and self._leases.use(token, table.space) is None:
-                return EXPIRED
-            if not (drawn := core.until(draw, wait)):
-                limited = self._limited()
-                why = "the collectors have not inserted enough" if limited else "too few rows qualify"
-                return {"retry": why, "limited": limited}
+                return Expired()
+            if not (drawn := core.until(draw, request.wait)):
+                if self._limited():
+                    return Retry("the collectors have not inserted enough", limited=True)
+                return Retry("too few rows qualify")
             slots, info = drawn
-            ran_out = (
+            found, cells = self._hold(slots, token)
+            found.notes = [
+                (as_path(key), value) for key, value in info.items() if isinstance(value, torch.Tensor)
+            ]
+            found.ran_out = bool(
                 table.selector.sampler.ran_out if table.claims is None else not len(table.catalog.drawable)
             )
-            notes = [[key, value] for key, value in info.items() if isinstance(value, torch.Tensor)]
-            reply: Reply = {"info": notes, "ran_out": bool(ran_out)}
-            cells = self._hold(slots, token, reply)
         try:
-            return self._fetch(cells, reply)
+            return self._fetch(found, cells, caller)
         except BaseException:
             if terms is None:
-                self.give_back(reply["slots"], reply["serials"])
+                self.give_back(found.slots, found.serials)
             raise
 
-    def _count(
-        self, slots: np.ndarray, terms: ClaimTerms | None, token: int | None, limit: int | None
-    ) -> None:
+    def _count(self, slots: np.ndarray, request: DrawRows, caller: Caller, limit: int | None) -> None:
         """The draw stands, unless its batch cannot be delivered."""
-        claims = self._table.claims
+        claims, terms, token = self._table.claims, request.claim, request.token
         try:
             self._check_fits(len(slots), slots, token, limit)
-            if claims is not None and rpc.caller_left():
+            if claims is not None and caller.has_left():
                 raise ConnectionError("the client has left")
         except BaseException:
             self._table.selector.give_back(slots)
@@ -146,12 +149,11 @@ class Reading:
         elif terms is None:
             claims.draw(slots)
         else:
-            claims.claim(slots, terms, rpc.presence())
+            claims.claim(slots, terms, caller.presence())
         if claims is not None or self._core.settings.limit.samples_per_insert:
             self._core.changed.notify_all()
 
     def give_back(self, slots: str, serials: str) -> None:
-        """Undo the draw of a batch that reached nobody, for those of its rows that are still there."""
         table, state, index = self._table, self._core.ledger.state, indices(slots)
         with self._core.locked():
             present = index[table.present(index, serials)]
@@ -162,17 +164,16 @@ class Reading:
                 table.claims.draw(present, -1)
             self._core.changed.notify_all()
 
-    def read(self, index: object, token: int | None, limit: int | None = None) -> Reply:
-        """Rows by a list of slots, or by ``{"slice": [start, stop, step]}``."""
+    def read(self, request: ReadRows, caller: Caller, limit: int | None = None) -> FoundRows | Expired:
+        token = request.token
         with self._core.locked():
-            if not len(slots := self._table.resolve(index)):
-                return {"slots": ""}
+            if not len(slots := self._table.resolve(request.index)):
+                return FoundRows("", "")
             if token is not None and self._leases.use(token, self._table.space) is None:
-                return EXPIRED
+                return Expired()
             self._check_fits(len(slots), slots, token, limit)
-            reply: Reply = {}
-            cells = self._hold(slots, token, reply)
-        return self._fetch(cells, reply)
+            found, cells = self._hold(slots, token)
+        return self._fetch(found, cells, caller)
 
     def _check_fits(self, rows: int, slots: np.ndarray | None, token: int | None, limit: int | None) -> None:
         """Refuse a batch before it is built. With a lease, only its indices travel."""
@@ -186,25 +187,25 @@ class Reading:
                 size = files.size_of(self._table.cells(slots))
             check_size(size + rows * _INDEX_BYTES, limit)
 
-    def _hold(self, slots: np.ndarray, token: int | None, reply: Reply) -> np.ndarray | None:
-        """Pin the rows. Returns their cells if it is for us to copy them."""
+    def _hold(self, slots: np.ndarray, token: int | None) -> tuple[FoundRows, np.ndarray | None]:
+        """Pin the rows. Also returns their cells if it is for us to copy them."""
         table = self._table
         cells = table.cells(slots)
-        reply |= {"slots": as_text(slots), "serials": as_text(table.serials(cells))}
+        found = FoundRows(as_text(slots), as_text(table.serials(cells)))
         table.space.pin(cells)
         lease = None if token is None else self._leases.use(token, table.space)
         if lease is None:
-            return cells
+            return found, cells
         lease.pinned = cells
-        reply |= {"cells": as_text(cells), "fields": len(table.files.schema.fields)}
-        return None
+        found.cells, found.fields = as_text(cells), len(table.files.schema.fields)
+        return found, None
 
-    def _fetch(self, cells: np.ndarray | None, reply: Reply) -> Reply:
+    def _fetch(self, found: FoundRows, cells: np.ndarray | None, caller: Caller) -> FoundRows:
         if cells is not None:
             files = self._table.files
             try:
-                reply["packed"] = copying(files.size_of(cells), files.read, cells).to_message()
+                found.packed = copying(caller, files.size_of(cells), files.read, cells).to_message()
             finally:
                 with self._core.changed:
                     self._table.space.unpin(cells)
-        return reply
+        return found

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import torch
 
-from ..protocol import Query, indices
+from ..protocol import Indices, Query, WriteTicket, indices
 from ..rows.batch import name_of
 from ..rows.packing import Packed
 from ..rows.schema import Schema
@@ -124,11 +124,11 @@ class Table:
     def serials(self, cells: np.ndarray) -> np.ndarray:
         return self.files.cells.words[cells, SERIAL]
 
-    def resolve(self, index: object) -> np.ndarray:
-        """Slots from a list of indices, or from ``{"slice": [start, stop, step]}``."""
+    def resolve(self, index: Indices | tuple[int | None, ...]) -> np.ndarray:
+        """Slots from indices, or from the parts of a slice."""
         length = self.length
-        if isinstance(index, dict):
-            return np.arange(*slice(*index["slice"]).indices(length))
+        if isinstance(index, tuple):
+            return np.arange(*slice(*index).indices(length))
         slots = indices(index)
         if len(outside := slots[(slots < -length) | (slots >= length)]):
             raise IndexError(f"Index {outside[0]} is outside a buffer of {length} rows.")
@@ -176,7 +176,7 @@ class Table:
         return self.space.reserve(sizes, writer)
 
     def insert(
-        self, place: Reservation, marks: np.ndarray, ticket: list[int], priority: torch.Tensor | None
+        self, place: Reservation, marks: np.ndarray, ticket: WriteTicket, priority: torch.Tensor | None
     ) -> np.ndarray:
         """Publish the rows in a reservation, and return their slots."""
         counters, rows = self._ledger.counters(), len(place.cells)

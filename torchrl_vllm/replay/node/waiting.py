@@ -22,6 +22,7 @@ from torchrl.envs import Compose, Transform
 from ...net import frames
 from ...net.messages import Json
 from ..client import advantage
+from ..protocol import WriteTicket
 from ..rows import grouping, layouts, packing
 from ..rows.batch import take_apart
 from ..rows.packing import Packed
@@ -136,7 +137,7 @@ class Waiting:
         return result, [change for change in changes if change.before or change.after]
 
     @contextlib.contextmanager
-    def changing(self, changes: list[Change], ticket: list[int]) -> Iterator[None]:
+    def changing(self, changes: list[Change], ticket: WriteTicket) -> Iterator[None]:
         """They are made if the block commits the write with this ticket."""
         drafts = [self._folder / ".".join(map(str, (_name_of(change), *ticket))) for change in changes]
         try:

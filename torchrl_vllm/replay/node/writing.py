@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import Any
 
 import numpy as np
-import torch
 
 from ...errors import ReplayError
-from ..protocol import EXPIRED, Reply, as_text, indices
+from ...net.rpc import Caller
+from ..protocol import (
+    CommitRows,
+    Expired,
+    PatchRows,
+    Reserve,
+    Reserved,
+    Retry,
+    WriteRows,
+    WriteTicket,
+    Written,
+    as_text,
+    indices,
+)
 from ..rows import packing
 from ..rows.packing import Packed
 from ..storage.files import as_marks
@@ -20,77 +31,61 @@ from .leases import Lease
 
 
 class Writing:
-    """A ``ticket`` names a write by its client and number, so that a repeat is known."""
-
     def __init__(self, core: Core) -> None:
         self._core, self._table, self._leases = core, core.table, core.leases
 
-    def reserve(self, token: int, rows: int, sizes: str) -> Reply:
+    def reserve(self, request: Reserve) -> Reserved | Expired:
         with self._core.locked():
-            lease = self._leases.use(token, self._table.space)
-            each = indices(sizes).reshape(-1, rows)
-            if each.min(initial=0) < 0:
+            lease = self._leases.use(request.token, self._table.space)
+            sizes = indices(request.sizes).reshape(-1, request.rows)
+            if sizes.min(initial=0) < 0:
                 raise ValueError("A size cannot be negative.")
-            return EXPIRED if lease is None else self._reserve_for(lease, each)
+            return Expired() if lease is None else self._reserve_for(lease, sizes)
 
-    def _reserve_for(self, lease: Lease, sizes: np.ndarray) -> Reply:
+    def _reserve_for(self, lease: Lease, sizes: np.ndarray) -> Reserved:
         lease.cancel(self._table.space)
-        # Only where having its own cells back would spare the client a pwrite: see Mapped.
+        # Only where having its own cells back would spare the client a pwrite: see MappedFile.
         helps = self._leases.crowded and not len(sizes) and self._table.files.small
         place = lease.reservation = self._table.reserve(sizes, lease.token if helps else 0)
-        crowded = self._leases.crowded and not place.warm
-        return {"cells": as_text(place.cells), "starts": as_text(place.starts), "crowded": crowded}
+        return Reserved(as_text(place.cells), as_text(place.starts), self._leases.crowded and not place.warm)
 
-    def commit(
-        self,
-        token: int,
-        rows: int,
-        fields: int,
-        has: torch.Tensor | None,
-        ticket: list[int],
-        priority: torch.Tensor | None,
-        wait: float,
-    ) -> Reply:
-        """Publish the rows that a client wrote into its reservation, and give it the next one."""
+    def commit(self, request: CommitRows) -> Written | Retry | Expired:
+        rows, fields = request.rows, request.fields
         with self._core.locked():
-            refusal = self._gate(ticket, rows, wait)
-            lease = self._leases.use(token, self._table.space)
+            refusal = self._gate(request.ticket, rows, request.wait)
+            lease = self._leases.use(request.token, self._table.space)
             if refusal or lease is None or (place := lease.reservation) is None or len(place.cells) != rows:
-                return refusal or EXPIRED
+                return refusal or Expired()
             packing.check_sizes(place.sizes, fields, self._table.files.schema)
-            marks = as_marks(packing.marks_from_message(has, fields, rows), fields)
+            marks = as_marks(packing.marks_from_message(request.has, fields, rows), fields)
             lease.reservation = None
-            reply = self._insert(place, marks, ticket, priority)
+            written = self._insert(place, marks, request)
             if not len(place.sizes):
                 with contextlib.suppress(ReplayError):  # The next write will hear that the disk is full.
-                    reply["next"] = self._reserve_for(lease, place.sizes)
-            return reply
+                    written.next = self._reserve_for(lease, place.sizes)
+            return written
 
-    def write(
-        self, packed: list[Any], ticket: list[int], priority: torch.Tensor | None, wait: float
-    ) -> Reply:
-        """Reserve, write and commit, for a client without the files."""
+    def write(self, request: WriteRows, caller: Caller) -> Written | Retry:
         files = self._table.files
-        batch = Packed.from_message(packed).check(files.schema)
+        batch = Packed.from_message(request.packed).check(files.schema)
         with self._core.locked():
-            if refusal := self._gate(ticket, batch.rows, wait):
+            if refusal := self._gate(request.ticket, batch.rows, request.wait):
                 return refusal
             place = self._table.reserve(batch.sizes)
         try:
-            copying(batch.nbytes, files.write, place.cells, place.starts, batch)
+            copying(caller, batch.nbytes, files.write, place.cells, place.starts, batch)
         except BaseException:
             with self._core.locked():
                 self._table.space.cancel(place)
             raise
         with self._core.locked():
-            if refusal := self._gate(
-                ticket, batch.rows, 0
-            ):  # A retry, or another writer, may have got in between.
+            # A retry, or another writer, may have got in between.
+            if refusal := self._gate(request.ticket, batch.rows, 0):
                 self._table.space.cancel(place)
                 return refusal
-            return self._insert(place, as_marks(batch.has, len(batch.parts)), ticket, priority)
+            return self._insert(place, as_marks(batch.has, len(batch.parts)), request)
 
-    def _gate(self, ticket: list[int], rows: int, wait: float) -> Reply | None:
+    def _gate(self, ticket: WriteTicket, rows: int, wait: float) -> Written | Retry | None:
         """The reply to a write that must not be inserted now: a repeat, or one that has to wait."""
         core, claims, drop_oldest = self._core, self._table.claims, self._core.settings.drop_oldest
         if claims is not None and not drop_oldest and rows > self._table.capacity:
@@ -115,29 +110,24 @@ class Writing:
             return "the trainers have not sampled enough (samples_per_insert)"
 
         if not core.until(lambda: obstacle() is None, wait) and (why := obstacle()):
-            return {"retry": why}
+            return Retry(why)
         if (written := core.ledger.already_written(*ticket)) is None:
             return None
-        return {"slots": as_text(self._table.slots_of(*written))}
+        return Written(as_text(self._table.slots_of(*written)))
 
-    def _insert(
-        self, place: Reservation, marks: np.ndarray, ticket: list[int], priority: torch.Tensor | None
-    ) -> Reply:
-        slots = self._table.insert(place, marks, ticket, priority)
+    def _insert(self, place: Reservation, marks: np.ndarray, request: CommitRows | WriteRows) -> Written:
+        slots = self._table.insert(place, marks, request.ticket, request.priority)
         self._core.starved = 0.0
         self._core.changed.notify_all()
-        return {"slots": as_text(slots)}
+        return Written(as_text(slots))
 
-    def patch(
-        self, slots: str, serials: str | None, numbers: list[int], packed: list[Any]
-    ) -> list[bool] | None:
-        """Give rows new values for the fields with these numbers. None if one of their keys has gained a field."""
-        table = self._table
+    def patch(self, request: PatchRows) -> list[bool] | None:
+        table, slots, serials, numbers = self._table, request.slots, request.serials, request.numbers
         with self._core.locked():
             schema = table.files.schema.select(numbers)
             if table.files.schema.numbers_of(schema.by_path) != numbers:
                 return None
-            values = Packed.from_message(packed).check(schema)
+            values = Packed.from_message(request.packed).check(schema)
             index = table.resolve(slots) if serials is None else indices(slots)
             present = table.present(index, serials)
             targets, last = np.unique(index[present][::-1], return_index=True)

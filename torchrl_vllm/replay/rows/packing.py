@@ -11,7 +11,7 @@ import xxhash
 from tensordict import NonTensorData, is_tensor_collection
 
 from ...net import frames
-from ..protocol import as_text, indices
+from ..protocol import PackedRows, as_text, indices
 from . import spans, texts
 from .batch import Batch, Column, Path, bytes_of, holds, join_columns
 from .schema import Field, Schema
@@ -35,13 +35,13 @@ class Packed(NamedTuple):
     def nbytes(self) -> int:
         return sum(map(len, self.parts))
 
-    def to_message(self) -> list[Any]:
-        return [self.rows, self.parts, as_text(self.sizes), marks_to_message(self.has)]
+    def to_message(self) -> PackedRows:
+        return self.rows, self.parts, as_text(self.sizes), marks_to_message(self.has)
 
     @classmethod
-    def from_message(cls, message: list[Any]) -> Packed:
-        rows, parts, sizes, has = message
-        sizes = indices(sizes).reshape(-1, rows) if rows else np.zeros((0, 0), np.int64)
+    def from_message(cls, message: PackedRows) -> Packed:
+        rows, parts, text, has = message
+        sizes = indices(text).reshape(-1, rows) if rows else np.zeros((0, 0), np.int64)
         return cls(rows, parts, sizes, marks_from_message(has, len(parts), rows))
 
     def check(self, schema: Schema) -> Packed:

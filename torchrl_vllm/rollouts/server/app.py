@@ -22,6 +22,7 @@ from ...errors import EngineError, EpisodeError
 from ...net.channel import Address, bind
 from ...net.messages import Json
 from ...net.threads import spawn
+from ...protocol.engine import EngineInfo
 from ..chat.encoding import ContextLengthError
 from ..conversations import Reply
 from ..episode import Episode
@@ -69,7 +70,9 @@ def _json(value: Json, status: int = 200) -> Response:
 class AgentServer:
     """``info`` is an engine's."""
 
-    def __init__(self, episodes: Episodes, info: Json, host: str, port: int, max_request_bytes: int) -> None:
+    def __init__(
+        self, episodes: Episodes, info: EngineInfo, host: str, port: int, max_request_bytes: int
+    ) -> None:
         self._episodes, self._info, self._limit = episodes, info, max_request_bytes
         self._clients: weakref.WeakKeyDictionary[Episode, _AgentState] = weakref.WeakKeyDictionary()
         self._socket = bind(host, port)  # It takes connections from here on.
@@ -132,17 +135,17 @@ class AgentServer:
         if (client := self._clients.get(episode)) is None:
             encoder = episode._planner.encoder
             client = self._clients[episode] = _AgentState(
-                EpisodeContext(self._info["model"], lambda token: encoder.decode([token]))
+                EpisodeContext(self._info.model, lambda token: encoder.decode([token]))
             )
         return client
 
     async def _models(self, request: Request) -> Response:
         """In OpenAI's shape and in Anthropic's at once."""
         self._episode(request)
-        name = self._info["model"]
+        name = self._info.model
         model = {"id": name, "object": "model", "created": 0, "owned_by": "torchrl-vllm"}
         model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-        model |= {"lifecycle": "active", "max_model_len": self._info["max_model_len"]}
+        model |= {"lifecycle": "active", "max_model_len": self._info.max_model_len}
         return _json(
             {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
         )
@@ -153,14 +156,14 @@ class AgentServer:
         """Also a digest of the body. An episode's large requests are read one at a time, which bounds its memory."""
         async with client.reading if bodies.is_large(request) else contextlib.nullcontext():
             body = await bodies.read_body(request, self._limit)
-            protocol = kind(bodies.parse_body(body, self._info["max_model_len"]), client.session)
+            protocol = kind(bodies.parse_body(body, self._info.max_model_len), client.session)
         bodies.check_costs(protocol.ask.sampling, protocol.ask.schema)
         return protocol, xxhash.xxh3_128_digest(body)
 
     async def _count_tokens(self, request: Request) -> Response:
         episode = self._episode(request)
         protocol, _ = await self._translate(anthropic.AnthropicMessages, request, self._client(episode))
-        plan = await episode._plan(protocol.ask, _COUNTED_CONTEXTS * self._info["max_model_len"])
+        plan = await episode._plan(protocol.ask, _COUNTED_CONTEXTS * self._info.max_model_len)
         return _json({"input_tokens": len(plan.prompt)})
 
     async def _answer(self, kind: type[Protocol], request: Request) -> Response:
