@@ -54,7 +54,7 @@ class HTTPBackend:
         self.api_key = api_key
         self._client = HTTPClient(self.address, api_key)
         self.host = self._client.host
-        self._generating: dict[Future[None], int] = {}
+        self._generating: list[int] = []
 
     def __reduce__(self) -> tuple[object, ...]:
         return HTTPBackend, (self.address, self.api_key, self.timeout)
@@ -153,7 +153,7 @@ class HTTPBackend:
         self._client.post("/update_weight_version", timeout, {"new_version": text})
 
     def status(self, timeout: float) -> EngineStatus:
-        return EngineStatus(self._state(timeout), sum(list(self._generating.values())))
+        return EngineStatus(self._state(timeout), sum(self._generating))
 
     def _watch(self, calls: list[Future[Any]], timeout: float, deadline: float = math.inf) -> bool:
         """Wait for slow calls for as long as the engine's core answers quick ones. False at the deadline."""
@@ -169,29 +169,24 @@ class HTTPBackend:
         return False
 
     def stream(self) -> HTTPStream:
-        return HTTPStream(self.address, self.api_key, self.timeout)
+        return HTTPStream(self._client, self.timeout)
 
     def generate(self, request: Generate) -> list[Json]:
-        # On a thread, since the caller's own may be running an event loop.
-        interrupted: Future[None] = Future()
-        self._generating[interrupted] = len(request.prompts)
+        self._generating.append(len(request.prompts))
         try:
-            return background(asyncio.run, self._generate(request, interrupted)).result()
+            return self._client.run(self._generate(request))
         finally:
-            interrupted.cancel()
-            del self._generating[interrupted]
+            self._generating.remove(len(request.prompts))
 
-    async def _generate(self, request: Generate, interrupted: Future[None]) -> list[Json]:
+    async def _generate(self, request: Generate) -> list[Json]:
         stream = self.stream()
         pieces: list[Json] = []
-        running = asyncio.create_task(stream.run(lambda _: None))
+        running = asyncio.create_task(stream.run(lambda _: None))  # It ends only with an error.
         generating = asyncio.create_task(stream.generate(request, pieces.extend))
-        await asyncio.wait(
-            [running, generating, asyncio.wrap_future(interrupted)], return_when="FIRST_COMPLETED"
-        )
+        await asyncio.wait([running, generating], return_when="FIRST_COMPLETED")
         failures = [task.exception() for task in (generating, running) if task.done()]
-        if not failures or failures[0]:
-            raise next(iter(failures), None) or ConnectionError("the call was interrupted")
+        if failures[0] is not None:
+            raise failures[0]
         return pieces
 
     def counters(self) -> EngineCounters:
@@ -287,9 +282,6 @@ class HTTPBackend:
 
     def interrupt(self) -> None:
         self._client.interrupt()
-        for interrupted in list(self._generating):
-            with contextlib.suppress(concurrent.futures.InvalidStateError):
-                interrupted.set_result(None)
 
 
 class HTTPEngine(Engine):

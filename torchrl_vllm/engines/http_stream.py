@@ -9,28 +9,24 @@ import io
 import json
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING
 
+import aiohttp
 import numpy as np
 import torch
 
 from ..errors import EngineError
-from ..net.http import HTTPStatusError
+from ..net.http import HTTPClient, HTTPStatusError
 from ..net.messages import Json
 from ..net.rpc import SilenceError
 from ..protocol.engine import EngineStatus
 from ..protocol.generation import Generate, Prompt, about_prompt, sampling_of_each
 from ..protocol.state import UNSETTLED, Condition, ServingState
 
-if TYPE_CHECKING:
-    import aiohttp
-
 GENERATE = "/inference/v1/generate"
 RELABEL_SECONDS = 2.0
 """For this long, a data-parallel server may answer with an error while only some replicas have a new label."""
 _CONNECTIONS = 512  # Well within the usual limit on open files. Further requests wait their turn.
 _POLL_SECONDS, _QUICK_POLL_SECONDS = 0.25, 0.05
-_LONGEST_LINE = 1 << 28
 
 
 class _ServerRequest:
@@ -82,9 +78,8 @@ class HTTPStream:
     stuck = 0.0
     _state: ServingState
 
-    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        self._url, self._timeout = url, timeout
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    def __init__(self, client: HTTPClient, timeout: float) -> None:
+        self._client, self._timeout = client, timeout
         self._heard = time.monotonic()
         self._wanted = asyncio.Event()
         self._next_poll: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -98,19 +93,10 @@ class HTTPStream:
         return time.monotonic() - self._heard
 
     async def run(self, on_status: Callable[[EngineStatus], None]) -> None:
-        import aiohttp
-
-        def session(limit: int) -> aiohttp.ClientSession:
-            # The server drops a connection after five idle seconds, perhaps just as it is used again.
-            connector = aiohttp.TCPConnector(limit=limit, keepalive_timeout=2)
-            unbounded = aiohttp.ClientTimeout()  # The polls bound every request.
-            return aiohttp.ClientSession(
-                connector=connector, headers=self._headers, timeout=unbounded, read_bufsize=_LONGEST_LINE // 2
-            )
-
+        """The polls bound every request."""
         polled = self._next_poll
         try:
-            async with session(_CONNECTIONS) as self._session, session(1) as polls:
+            async with self._client.session(_CONNECTIONS) as self._session, self._client.session() as polls:
                 while True:
                     self._wanted.clear()
                     polled, self._next_poll = self._next_poll, asyncio.get_running_loop().create_future()
@@ -131,11 +117,9 @@ class HTTPStream:
         patience = time.monotonic() + RELABEL_SECONDS
         while True:
             try:
-                async with asyncio.timeout(self._timeout), self._calling(session, "/weight_info") as response:
+                async with self._client.request(session, "/weight_info", timeout=self._timeout) as response:
                     text = (await response.json())["weight_version"] or ""
                 break
-            except TimeoutError:
-                raise SilenceError(f"it was silent for {self._timeout:g} s") from None
             except HTTPStatusError as error:
                 if error.status != 500 or time.monotonic() > patience:
                     raise
@@ -152,26 +136,21 @@ class HTTPStream:
         return asyncio.shield(self._next_poll)
 
     @contextlib.asynccontextmanager
-    async def _calling(
-        self, session: aiohttp.ClientSession, path: str, body: Json | None = None, episode: str | None = None
+    async def _posting(
+        self, path: str, body: Json, episode: str | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving the block early closes the connection, and the server then aborts the request."""
-        import aiohttp
-
+        """If the block is left early, the server aborts the request."""
+        if self._lost is not None:
+            raise self._lost
         headers = {"X-Session-ID": episode} if episode else None
         try:
-            if self._lost is not None:
-                raise aiohttp.ClientError
-            method = "GET" if body is None else "POST"
-            async with session.request(method, self._url + path, json=body, headers=headers) as response:
-                if response.status >= 400:
-                    raise HTTPStatusError(response.status, await response.text(errors="replace"))
+            async with self._client.request(self._session, path, body, headers=headers) as response:
                 yield response
-        except aiohttp.ClientError as error:
-            raise self._lost or ConnectionError(f"it is unreachable ({error})") from None
+        except ConnectionError as error:
+            raise self._lost or error from None
 
     async def _post(self, path: str, body: Json) -> Json:
-        async with self._calling(self._session, path, body) as response:
+        async with self._posting(path, body) as response:
             return await response.json()
 
     async def _serving(self) -> ServingState:
@@ -280,7 +259,7 @@ class HTTPStream:
         """The last reply, and its one choice."""
         if attempt.state.adapter:
             body = {**body, "model": attempt.state.adapter_name}
-        async with self._calling(self._session, GENERATE, body, episode) as response:
+        async with self._posting(GENERATE, body, episode) as response:
             if not body["stream"]:
                 reply = await response.json()
                 attempt.add(reply["choices"][0])
