@@ -69,7 +69,7 @@ def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[N
     before = verify.scores_of(session, probes)
     server, backend = None, session.backend
     if isinstance(backend, HTTPBackend):  # It outlives this process, so its workers must see to it.
-        server = ServerAccess(backend.address, backend.api_key, session.timeout, state, False, False)
+        server = ServerAccess(backend.address, backend.api_key, session.timeout, state)
     session.take_turn(KeepStash(server))
     try:
         yield

@@ -4,41 +4,36 @@ from __future__ import annotations
 
 import asyncio
 import collections
-import concurrent.futures
 import contextlib
-import math
 import os
 import shlex
 import statistics
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
 from ..errors import EngineError
 from ..net.http import HTTPClient, HTTPStatusError
-from ..net.messages import Json, decode, to_text
-from ..net.threads import background
+from ..net.messages import Json
 from ..protocol.engine import (
     CommitTurn,
     Describe,
     EngineCounters,
     EngineInfo,
     EngineStatus,
-    InFlight,
     TakeTurn,
     WorkerCall,
     WorkerState,
 )
 from ..protocol.generation import Generate
-from ..protocol.state import ADAPTER_PATH, UNSETTLED, WORKER_METHOD, Condition, ServingState, agreed
+from ..protocol.state import Condition, ServingState
 from ..protocol.workers import ServerAccess
+from ..worker.commit import commit, in_flight_for
+from ..worker.server_controls import ServerControls, allowing
 from .backend import WorkerLinks
 from .base import Engine
-from .http_stream import GENERATE, RELABEL_SECONDS, HTTPStream
+from .http_stream import GENERATE, HTTPStream
 
-_ARRIVAL_SECONDS = 0.1  # For one call to reach the engine before the next that must follow it.
 _METRICS = {
     "running": "num_requests_running",
     "waiting": "num_requests_waiting",
@@ -73,7 +68,7 @@ class HTTPBackend:
         parallel = config["parallel_config"]
         sizes = [parallel[f"{kind}_parallel_size"] for kind in ("tensor", "pipeline", "data")]
         restart = self._command(served["root"], sizes, lora=bool(config.get("lora_config")))
-        with self._needing("--enable-scale-out", restart, 403, 404), self._allowing(400, 422):
+        with self._needing("--enable-scale-out", restart, 403, 404), allowing(400, 422):
             self._client.post(GENERATE, self.timeout, {})
         with self._needing(
             "torchrl-vllm installed beside it (and in VLLM_PLUGINS, if set)", restart, 500, 501
@@ -108,15 +103,18 @@ class HTTPBackend:
             adapter_problem=adapter_problem,
         )
 
-    def _command(self, model: str, sizes: list[int] | None = None, lora: bool = False) -> str:
-        words = ["VLLM_SERVER_DEV_MODE=1", *["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] * lora, "vllm serve"]
-        words += [shlex.quote(model), "--enable-scale-out", f"--host {self.host}"]
-        words += [f"--port {urlsplit(self.address).port or 8000}", *["--enable-lora"] * lora]
-        for kind, size in zip(("tensor", "pipeline", "data"), sizes or (), strict=False):
-            words += [f"--{kind}-parallel-size {size}"] * (size > 1)
-        if lora and sizes and sizes[2] > 1:
-            words.append("--api-server-count 1")
-        return " ".join(words)
+    def _command(self, model: str, sizes: Sequence[int] = (1, 1, 1), lora: bool = False) -> str:
+        variables = ["VLLM_SERVER_DEV_MODE=1"]
+        flags = ["--enable-scale-out", f"--host {self.host}", f"--port {urlsplit(self.address).port or 8000}"]
+        if lora:
+            variables.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+            flags.append("--enable-lora")
+        for kind, size in zip(("tensor", "pipeline", "data"), sizes, strict=True):
+            if size > 1:
+                flags.append(f"--{kind}-parallel-size {size}")
+        if lora and sizes[2] > 1:
+            flags.append("--api-server-count 1")
+        return " ".join([*variables, "vllm serve", shlex.quote(model), *flags])
 
     @contextlib.contextmanager
     def _needing(self, what: str, command: str, *statuses: int) -> Iterator[None]:
@@ -129,44 +127,8 @@ class HTTPBackend:
                 f"it was started without {what}. Restart it, keeping your other flags, with:\n  {command}"
             ) from None
 
-    @contextlib.contextmanager
-    def _allowing(self, *statuses: int) -> Iterator[None]:
-        try:
-            yield
-        except HTTPStatusError as error:
-            if error.status not in statuses:
-                raise
-
-    def _label_text(self, timeout: float) -> str:
-        deadline = time.monotonic() + min(timeout, RELABEL_SECONDS)
-        while time.monotonic() < deadline:
-            with self._allowing(500):
-                return self._client.get("/weight_info", timeout)["weight_version"] or ""
-            time.sleep(0.02)
-        return self._client.get("/weight_info", timeout)["weight_version"] or ""
-
-    def _state(self, timeout: float) -> ServingState:
-        return ServingState.from_label(self._label_text(timeout))
-
-    def _relabel(self, state: ServingState, timeout: float, shared: bool = False) -> None:
-        text = f"{state.label}{UNSETTLED if shared else ''}"
-        self._client.post("/update_weight_version", timeout, {"new_version": text})
-
     def status(self, timeout: float) -> EngineStatus:
-        return EngineStatus(self._state(timeout), sum(self._generating))
-
-    def _watch(self, calls: list[Future[Any]], timeout: float, deadline: float = math.inf) -> bool:
-        """Wait for slow calls for as long as the engine's core answers quick ones. False at the deadline."""
-        while (left := deadline - time.monotonic()) > 0:
-            done, pending = concurrent.futures.wait(calls, min(1, timeout / 8, left), "FIRST_EXCEPTION")
-            if not pending or any(call.exception() for call in done):
-                return True
-            try:
-                self._state(timeout)
-            except OSError:
-                self.interrupt()
-                raise
-        return False
+        return EngineStatus(ServerControls(self._client, timeout).state(), sum(self._generating))
 
     def stream(self) -> HTTPStream:
         return HTTPStream(self._client, self.timeout)
@@ -200,85 +162,40 @@ class HTTPBackend:
         return EngineCounters(
             **{name: int(sum(found[metric])) for name, metric in _METRICS.items()},
             cache_usage=statistics.fmean(usage) if usage else None,
-            version=self._state(self.timeout).version,
+            version=ServerControls(self._client, self.timeout).state().version,
         )
 
-    def call_workers(self, message: WorkerCall, timeout: float | None) -> list[WorkerState]:
-        body = {"method": WORKER_METHOD, "args": [to_text(message)]}
-        return decode(self._client.post("/collective_rpc", timeout, body)["results"], list[WorkerState])
-
-    def _pause(self, in_flight: InFlight, timeout: float) -> None:
-        def pause(mode: str) -> Future[Any]:
-            return background(self._client.post, f"/pause?mode={mode}&clear_cache=true", None)
-
-        calls = [pause(in_flight if isinstance(in_flight, str) else "wait")]
-        if not isinstance(in_flight, str):
-            deadline = time.monotonic() + max(in_flight, _ARRIVAL_SECONDS)
-            if not self._watch(calls, timeout, deadline):
-                calls.append(pause("keep"))  # That also ends the first call's wait.
-        self._watch(calls, timeout)
-        for call in calls:
-            call.result()
-
-    def end_sync(self, timeout: float) -> None:
-        if (text := self._label_text(timeout)).endswith(UNSETTLED):
-            self._relabel(ServingState.from_label(text), timeout)
+    def call_workers(self, message: WorkerCall, timeout: float) -> list[WorkerState]:
+        return ServerControls(self._client, timeout).call_workers(message, timeout)
 
     def commit(self, request: CommitTurn, workers: WorkerLinks, timeout: float) -> tuple[ServingState, float]:
-        in_flight = request.in_flight
-        before = self._state(timeout)
-        if before.condition is Condition.UPDATING:
+        controls = ServerControls(self._client, timeout)
+        before = controls.wake_weights()
+        if before.condition is Condition.UPDATING:  # An earlier commit never ended.
             before = before.but(Condition.BROKEN)
-        # Also true of a server that is only paused, or whose cache alone is asleep.
-        resting = self._client.get("/is_sleeping", timeout)["is_sleeping"]
-        if resting and self._wake_weights(before, timeout):
-            before = before.but(Condition.STALE)
-        if request.state.adapter != before.adapter and in_flight != "abort":
-            in_flight = "wait"  # A running request cannot gain or lose an adapter.
+
+        def load() -> list[ServingState | None]:
+            controls.call_workers(TakeTurn(request.key, before), None)  # The workers' links bound this.
+            return workers.states()
+
+        uncertain = request.streaming and workers.replicas > 1
         workers.watch_pause(
-            ServerAccess(
-                self.address, self.api_key, timeout, before, request.streaming, resting, workers.replicas
-            )
+            ServerAccess(self.address, self.api_key, timeout, before, controls.resting, uncertain)
         )
         began = time.monotonic()
-        self._pause(in_flight, timeout)
-        self._relabel(before.but(Condition.UPDATING), timeout)
-        self.call_workers(TakeTurn(request.key, before), None)  # The workers' links bound this.
-        state = agreed(before, workers.states())
-        if state.adapter and state.serving and (state.version != before.version or not before.serving):
-            self._client.post(
-                "/v1/load_lora_adapter",
-                timeout,
-                {"lora_name": state.adapter_name, "lora_path": ADAPTER_PATH, "load_inplace": True},
-            )
-        if before.adapter and state.serving and (before.version != state.version or not state.adapter):
-            with self._allowing(404):
-                self._client.post("/v1/unload_lora_adapter", timeout, {"lora_name": before.adapter_name})
-        self._relabel(state, timeout, shared=request.shared and state.serving)
-        if resting and state.serving:
-            self._client.post("/wake_up?tags=kv_cache", timeout)
-        self._client.post("/abort_requests" if not state.serving else "/resume", timeout, {})
+        after = commit(controls, before, in_flight_for(request, before), load, request.shared)
         stall = time.monotonic() - began
         workers.watch_pause(None)
-        return state, stall
+        return after, stall
+
+    def end_sync(self, timeout: float) -> None:
+        ServerControls(self._client, timeout).end_sync()
 
     def sleep(self, level: int) -> None:
-        sleeping = background(self._client.post, f"/sleep?level={level}&mode=wait", None)
-        self._watch([sleeping], self.timeout)
-        sleeping.result()
-        self._relabel(self._state(self.timeout).but(Condition.ASLEEP), self.timeout)
+        ServerControls(self._client, self.timeout).sleep(level)
 
     def wake_up(self) -> None:
-        if self._client.get("/is_sleeping", self.timeout)["is_sleeping"]:
-            self._wake_weights(self._state(self.timeout), self.timeout)
-
-    def _wake_weights(self, state: ServingState, timeout: float) -> bool:
-        """Returns whether they were asleep. The cache stays so: a server that is wholly awake resumes by itself."""
-        if self.call_workers(Describe(), timeout)[0].asleep is False:
-            return False
-        self._relabel(state.but(Condition.STALE), timeout)
-        self._client.post("/wake_up?tags=weights", timeout)
-        return True
+        ServerControls(self._client, self.timeout).wake_weights()
 
     def interrupt(self) -> None:
         self._client.interrupt()

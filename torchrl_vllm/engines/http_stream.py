@@ -21,10 +21,9 @@ from ..net.rpc import SilenceError
 from ..protocol.engine import EngineStatus
 from ..protocol.generation import Generate, Prompt, about_prompt, sampling_of_each
 from ..protocol.state import UNSETTLED, Condition, ServingState
+from ..worker.server_controls import RELABEL_SECONDS
 
 GENERATE = "/inference/v1/generate"
-RELABEL_SECONDS = 2.0
-"""For this long, a data-parallel server may answer with an error while only some replicas have a new label."""
 _CONNECTIONS = 512  # Well within the usual limit on open files. Further requests wait their turn.
 _POLL_SECONDS, _QUICK_POLL_SECONDS = 0.25, 0.05
 

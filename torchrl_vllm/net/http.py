@@ -67,7 +67,9 @@ class HTTPClient:
                 if response.status >= 400:
                     raise HTTPStatusError(response.status, await response.text(errors="replace"))
                 yield response
-        except (aiohttp.ClientError, json.JSONDecodeError) as error:
+        except (aiohttp.ClientResponseError, json.JSONDecodeError) as error:
+            raise ConnectionError(f"its answer is not vLLM's ({type(error).__name__})") from None
+        except aiohttp.ClientError as error:
             refused = isinstance(error, OSError) and error.errno == errno.ECONNREFUSED
             raise (ConnectionRefusedError if refused else ConnectionError)(
                 f"it is unreachable ({error})"
@@ -96,7 +98,8 @@ class HTTPClient:
 
         async def until_interrupted() -> T:
             task = asyncio.create_task(work)
-            await asyncio.wait([task, asyncio.wrap_future(interrupted)], return_when="FIRST_COMPLETED")
+            either: list[asyncio.Future[Any]] = [task, asyncio.wrap_future(interrupted)]
+            await asyncio.wait(either, return_when="FIRST_COMPLETED")
             if not task.done():
                 raise ConnectionError("the call was interrupted")
             return task.result()

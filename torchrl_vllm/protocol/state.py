@@ -62,12 +62,3 @@ class ServingState(Struct, frozen=True):
     @property
     def adapter_name(self) -> str:
         return f"torchrl-vllm-v{self.version}"
-
-
-def agreed(before: ServingState, reports: list[ServingState | None]) -> ServingState:
-    """An engine's state, given what each worker says that it holds. Workers that differ serve nothing.
-
-    A worker that no sync has touched reports None: it holds whatever the engine did before.
-    """
-    states = {report or before for report in reports}
-    return states.pop() if len(states) == 1 else before.but(Condition.BROKEN)

@@ -147,15 +147,19 @@ class ForgetWeights(Request[None]):
 
 
 class ServerAccess(Message):
-    """How a worker reaches its own ``vllm serve``, and the state that the trainer found it in."""
+    """How a worker reaches its own ``vllm serve``, and how the trainer found that.
+
+    Attributes:
+        resting: Whether it was asleep.
+        replicas_may_differ: Whether the trainer's death could leave them with different weights, as in a stream.
+    """
 
     url: str
     api_key: str | None
     timeout: float
     before: ServingState
-    streaming: bool
-    woken: bool
-    replicas: int = 1
+    resting: bool = False
+    replicas_may_differ: bool = False
 
 
 class KeepStash(Request[None]):

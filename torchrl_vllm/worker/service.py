@@ -20,7 +20,7 @@ import torch
 from ..errors import EngineDiedError, EngineError
 from ..net import process, rpc
 from ..net.link import PendingAnswer
-from ..net.messages import Json, T, decode, to_text
+from ..net.messages import Json, T
 from ..net.rpc import Caller, LinkedCaller
 from ..net.threads import run_into, spawn
 from ..patching import replaced
@@ -36,15 +36,15 @@ from ..protocol.engine import (
     Sleep,
     Status,
     Subscribe,
-    TakeTurn,
     WakeUp,
-    WorkerCall,
     WorkerState,
 )
 from ..protocol.generation import Generate
-from ..protocol.state import WORKER_METHOD, Condition, ServingState, agreed
+from ..protocol.state import ServingState
 from . import compat
+from .commit import in_flight_for
 from .generation import Generation, QueuedRequest, adapter_request
+from .llm_controls import LLMControls
 from .subscribers import Subscribers
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("torchrl_vllm")
 
 _OWNER_SECONDS = 1.0  # Enough for the engine's thread to take the lock.
+_DRAIN_SECONDS = {"wait": math.inf, "abort": 0.0, "keep": 0.0}
 
 
 @dataclass(eq=False)
@@ -70,11 +71,10 @@ class EngineService:
     def __init__(self, llm: LLM, host: str, own_thread: bool = True) -> None:
         """Without ``own_thread``, the caller's thread must :meth:`run` it."""
         self._engine, self._is_users_llm = llm.llm_engine, own_thread
-        self._state = ServingState.from_label(self._engine.get_weight_version())
         self._failure: str | None = None
         self._generation = Generation(self._engine)
         self._subscribers = Subscribers(self._status, self._generation.loads)
-        self._unsettled = False
+        self._controls = LLMControls(self._engine, self._generation)
         self._tasks: collections.deque[_EngineTask[Any]] = collections.deque()
         self._wake = threading.Event()
         self._engine_lock = threading.RLock()
@@ -83,7 +83,7 @@ class EngineService:
         self._in_task = False
         self._owner: int | None = None  # The thread inside the LLM's own generate.
         try:
-            unfit = self._call_workers(Describe())[0].unfit
+            unfit = self._controls.call_workers(Describe())[0].unfit
         except (NotImplementedError, RuntimeError) as error:
             raise EngineError(
                 f"vLLM has not loaded our plug-in ({error}). Install torchrl-vllm where it runs, and name "
@@ -91,7 +91,6 @@ class EngineService:
             ) from None
         if unfit:
             raise EngineError(unfit)
-        self._asleep: set[str] = set()  # vLLM's tags.
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._thread = spawn(self.run, threading.Event(), name="engine") if own_thread else None
         handlers: rpc.Handlers = {
@@ -143,7 +142,11 @@ class EngineService:
             raise EngineDiedError(self._failure)
         pausing = bool(self._tasks) or self._in_task
         return EngineStatus(
-            self._state, self._generation.loads().total(), self._stuck(), pausing, self._unsettled
+            self._controls.state,
+            self._generation.loads().total(),
+            self._stuck(),
+            pausing,
+            self._controls.unsettled,
         )
 
     def _subscribe(self, request: Subscribe, caller: LinkedCaller) -> PendingAnswer:
@@ -168,49 +171,34 @@ class EngineService:
     def _relay(self, request: CallWorkers, caller: Caller) -> list[WorkerState]:
         # Until it has connected, a worker has no link that would tell the trainer of a freeze.
         patient = not isinstance(request.message, Connect)
-        return self._run(lambda: self._call_workers(request.message), caller, patient=patient)
+        return self._run(lambda: self._controls.call_workers(request.message), caller, patient=patient)
 
     def _commit_turn(self, request: CommitTurn, caller: Caller) -> tuple[ServingState, float]:
-        """Pause, have the workers load, drop the caches, take the new state and resume."""
-        in_flight = request.in_flight
-        if request.state.adapter != self._state.adapter and in_flight != "abort":
-            in_flight = "wait"  # A running request cannot gain or lose an adapter.
-        drain = (
-            {"wait": math.inf, "abort": 0.0, "keep": 0.0}[in_flight]
-            if isinstance(in_flight, str)
-            else in_flight
-        )
-        asked = time.monotonic()
+        in_flight = in_flight_for(request, self._controls.state)
+        drain = _DRAIN_SECONDS[in_flight] if isinstance(in_flight, str) else in_flight
+        paused = time.monotonic()  # While requests drain, no new one is taken up.
+
+        def work() -> None:
+            nonlocal paused
+            if not drain:
+                paused = time.monotonic()
+            self._controls.commit(request)
+
         try:
-            began = self._run(lambda: self._commit(request), caller, drain)
+            self._run(work, caller, drain)
         finally:
             self._subscribers.tell(wait=True)
-        return self._state, time.monotonic() - (asked if drain else began)
+        return self._controls.state, time.monotonic() - paused
 
     def _end_sync(self) -> None:
-        self._unsettled = False
+        self._controls.unsettled = False
         self._subscribers.tell(wait=True)
 
     def sleep(self, level: int, caller: Caller) -> None:
-        def sleep() -> None:
-            self._state = self._state.but(Condition.ASLEEP)
-            self._engine.sleep(level)
-            self._asleep = {"weights", "kv_cache"} if level else {"scheduling"}
-
-        self._run(sleep, caller, drain=math.inf)
+        self._run(lambda: self._controls.sleep(level), caller, drain=math.inf)
 
     def wake_up(self, tags: list[str] | None, caller: Caller) -> None:
-        def wake_up() -> None:
-            self._wake_parts(self._asleep if tags is None else set(tags))
-            if self._state.condition is Condition.ASLEEP:
-                self._state = self._state.but(Condition.STALE)
-
-        self._run(wake_up, caller)
-
-    def _wake_parts(self, tags: set[str]) -> None:
-        if tags := tags & self._asleep:
-            self._engine.wake_up(sorted(tags))
-            self._asleep -= tags
+        self._run(lambda: self._controls.wake_up(tags), caller)
 
     def guard(self, generate: Callable[..., T]) -> Callable[..., T]:
         """Wrap the LLM's own ``generate``, so that its owner's calls never overlap a commit."""
@@ -222,9 +210,9 @@ class EngineService:
                 waiting: list[_EngineTask[Any] | QueuedRequest] = [*self._tasks, *self._generation.waiting]
                 concurrent.futures.wait([work.future for work in waiting], _OWNER_SECONDS)
             with self._engine_lock, self._counting_steps():
-                self._state.check_serving()
-                if self._state.adapter and kwargs.get("lora_request") is None:
-                    kwargs["lora_request"] = adapter_request(self._state)
+                self._controls.state.check_serving()
+                if self._controls.state.adapter and kwargs.get("lora_request") is None:
+                    kwargs["lora_request"] = adapter_request(self._controls.state)
                 return generate(*args, **kwargs)
 
         return guarded
@@ -305,53 +293,11 @@ class EngineService:
                 self._in_task = False
                 self._subscribers.tell()
             # Between two tasks too, or back-to-back syncs would starve requests.
-            generation.admit(self._state)
+            generation.admit(self._controls.state)
         if not self._tasks:
-            generation.admit(self._state)
+            generation.admit(self._controls.state)
         if generation.running:
             generation.step()
-
-    def _call_workers(self, message: WorkerCall) -> list[WorkerState]:
-        return decode(self._engine.collective_rpc(WORKER_METHOD, args=(to_text(message),)), list[WorkerState])
-
-    def _commit(self, request: CommitTurn) -> float:
-        began = time.monotonic()
-        before = self._state
-        if request.in_flight == "abort":
-            self._generation.abort_all()
-        if before.condition is Condition.ASLEEP:
-            before = before.but(Condition.STALE)
-        try:
-            with self._paused():
-                # The cache stays asleep, or is emptied first, so that the load has its memory to work in.
-                self._wake_parts({"weights"})
-                if not self._engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
-                    raise EngineError("it could not drop its prefix cache")
-                self._engine.reset_encoder_cache()
-                replies = self._call_workers(TakeTurn(request.key, before))
-                state = agreed(before, [reply.state for reply in replies])
-                self._wake_parts(self._asleep)
-                self._engine.set_weight_version(state.label)
-                self._unsettled, self._state = request.shared, state
-        except BaseException:
-            self._state = before.but(Condition.BROKEN)
-            raise
-        finally:
-            if not self._state.serving:
-                self._generation.abort_all()
-        return began
-
-    @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
-        """An engine core in a process of its own would go on stepping the requests that are kept."""
-        if not self._generation.running:
-            yield
-            return
-        self._engine.sleep(level=0, mode="keep")
-        try:
-            yield
-        finally:
-            self._engine.wake_up(["scheduling"])
 
 
 @contextlib.contextmanager
