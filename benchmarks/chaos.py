@@ -42,9 +42,9 @@ from helpers import SMALL, completion_gap, gap, load, perturb, save_tiny
 TIMEOUT = 3.0
 MODES = {
     "auto": {},
+    "tcp": {"transport": "tcp"},
+    "delta": {"transport": "tcp"},
     "gloo": {"transport": "gloo"},
-    "delta": {"transport": "gloo"},
-    "streaming": {"transport": "gloo", "staging": "none"},
     "pulled stream": {"transport": "tcp", "staging": "none"},
 }
 ACTIONS = {"raise": 8, "cut": 8, "freeze": 2, "hang": 1}
@@ -192,7 +192,7 @@ def soak(engine, model, syncs):
         }
 
     growth = {}
-    for mode in ("auto", "gloo", "streaming"):
+    for mode in ("auto", "tcp", "gloo"):
         with vLLMRemoteWeightUpdater(engine, model, **MODES[mode]) as updater:
             for number in range(20 + syncs):
                 if number == 20:

@@ -122,12 +122,12 @@ def one_host(engine, model, repeats, name):
         over_floor=times["ours"] / times["floor"],
         faster_than_per_tensor=times["per_tensor"] / times["ours"],
     )
-    with Updater(engine, model, transport="gloo", delta=False) as updater:
+    with Updater(engine, model, transport="tcp", delta=False) as updater:
         times = race(
             {"per_tensor": ways["per_tensor"], "ours": updater.push_weights}, lambda: change(model), repeats
         )
         assert_serves(engine, model, limit)
-    return results | say(f"gloo on loopback, {name}", **times, faster=times["per_tensor"] / times["ours"])
+    return results | say(f"TCP on loopback, {name}", **times, faster=times["per_tensor"] / times["ours"])
 
 
 def longest_gap(engine, sync):
@@ -162,7 +162,7 @@ def float32(repeats):
             times = race(ways, lambda: (pending[-1].result(), change(model)), repeats)
             pending[-1].result()
         results |= say("background", **times, memcpys=times["held"] / times["memcpy"])
-        with Updater(engine, model, transport="gloo", delta=False) as updater:
+        with Updater(engine, model, transport="tcp", delta=False) as updater:
             updater.push_weights()
             ways = {"per_tensor": lambda: engine.per_tensor(model), "ours": updater.push_weights}
             with slow_link():
@@ -198,7 +198,7 @@ def bfloat16(repeats):
 
         times, sent = {}, {}
         for name, delta in (("dense", False), ("ours", "auto")):
-            with Updater(engine, model, transport="gloo", delta=delta) as updater:
+            with Updater(engine, model, transport="tcp", delta=delta) as updater:
                 updater.push_weights()
                 with slow_link():
                     times |= race({name: updater.push_weights}, step, 5 if delta else 1)
@@ -239,7 +239,7 @@ def fleet(repeats):
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
         engines = list(map(stack.enter_context, pool.map(lambda _: LocalEngine(MODEL, **OPTIONS), range(4))))
         for count in (1, 4):
-            with Updater(engines[:count], model, transport="gloo", delta=False) as updater:
+            with Updater(engines[:count], model, transport="tcp", delta=False) as updater:
                 results |= race(
                     {f"stage_{count}": updater.push_weights}, lambda: change(model), 5, until_staged
                 )

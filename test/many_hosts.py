@@ -47,7 +47,7 @@ with hosts.Cluster() as cluster:
     push("two", engines[:2])
     observe("late", lambda: ranks[0].call("updater_call", "add_engine", engines[2]).result())
 
-    everywhere(ranks, "connect", engines, transport="gloo", staging="none")
+    everywhere(ranks, "connect", engines, transport="gloo")
     push("collective")
 
     # One host has no room for a shadow, and another can only dial out.

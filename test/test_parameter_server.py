@@ -20,7 +20,7 @@ def test_subscribers_and_pullers(request, engines, model, under_ray):
     options = {"namespace": "weights"} if under_ray else {}
     if under_ray:
         request.getfixturevalue("ray_cluster")
-    with ParameterServer([subscriber], transport="gloo", **options) as server:
+    with ParameterServer([subscriber], transport="tcp", **options) as server:
         assert server.pull(puller) == 0
         before = puller.version
         first = server.publish(model)

@@ -10,7 +10,7 @@ from typing import Any, Self
 from .engines.attached import address_of, as_engine, as_engines
 from .engines.base import Engine
 from .engines.hosted import HostedBackend
-from .errors import SyncError
+from .errors import SyncError, check_choice
 from .net.channel import LOOPBACK
 from .net.process import Child
 from .net.ray import RayChild, node_address, start_ray
@@ -18,7 +18,7 @@ from .net.rpc import Client
 from .protocol.engine import EngineInfo, InFlight
 from .protocol.parameter_server import DeliverLatest, TakeNotices
 from .protocol.state import PARAMETER_SERVER_ACTOR
-from .sync.options import Options
+from .sync.options import Options, resolve
 from .updater import vLLMRemoteWeightUpdater
 
 logger = logging.getLogger("torchrl_vllm")
@@ -71,8 +71,9 @@ class ParameterServer:
         in_flight: InFlight = "wait",
         timeout: float = 120.0,
     ) -> None:
+        check_choice("transport", transport, ("auto", "shm", "tcp"))
         options = Options(
-            transport=transport, staging="host", in_flight=in_flight, min_engines=0, timeout=timeout
+            routing=resolve(transport, "host"), in_flight=in_flight, min_engines=0, timeout=timeout
         )
         with contextlib.ExitStack() as stack:
             child: Child | RayChild

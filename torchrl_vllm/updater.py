@@ -29,7 +29,7 @@ from .sync import agreement, verify
 from .sync.agreement import Contract
 from .sync.fleet import Fleet
 from .sync.listeners import Listeners
-from .sync.options import Options
+from .sync.options import Options, Route, resolve
 from .sync.publisher import Publisher
 from .sync.rank_call import Partitions, RankCall
 from .sync.rank_links import RankLinks
@@ -68,11 +68,10 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         bind_address: The address to listen on, if ``master_address`` is not this machine's own, as behind NAT.
         port_range: The first and the last port on which ranks and engine hosts may serve weights. By default, any.
         transport: With ``"auto"``, engines map the memory of ranks on their own host, and pull the rest from the
-            ranks and from each other. ``"shm"`` insists on the first and ``"tcp"`` on the second. ``"nccl"``
-            broadcasts to paused engines; so does ``"gloo"`` with ``staging="none"``, and otherwise it is ``"tcp"``.
-            ``"ipc"`` keeps the snapshots on the GPU, for engines that share it.
+            ranks and from each other. ``"shm"`` insists on the first and ``"tcp"`` on the second. ``"nccl"`` and
+            ``"gloo"`` broadcast to paused engines. ``"ipc"`` keeps the snapshots on the GPU, for engines that share it.
         staging: ``"host"`` fills a shadow copy while the engine generates. ``"none"`` pauses the engine and
-            streams into it. ``"auto"`` streams over NCCL, and to a host that has no room for a shadow.
+            streams into it. ``"auto"`` streams in a broadcast, and to a host that has no room for a shadow.
         delta: Send only the values that changed, where a shadow allows it. ``False`` sends and loads
             everything each time; ``True`` insists on a shadow.
         lora: ``"merge"``, ``"adapter"``, or ``"auto"`` for an adapter if every engine can apply it.
@@ -113,20 +112,16 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             master_port=master_port,
             bind_address=bind_address,
             port_range=port_range,
-            transport=transport,
-            staging=staging,
-            delta=delta,
+            routing=resolve(transport, staging, delta),
             lora=lora,
             in_flight=in_flight,
             min_engines=min_engines,
             bucket_bytes=bucket_bytes,
             timeout=timeout,
         )
-        if transport == "nccl" and not options.broadcasts:
-            logger.warning('NCCL beside a generating engine can deadlock, so staging="host" pulls over TCP.')
         super().__init__(discover=engines is None, address=master_address)
         self.model = model
-        owner = Owner(timeout, DeviceSegment if transport == "ipc" else Segment)
+        owner = Owner(timeout, DeviceSegment if options.routing.near is Route.DEVICE else Segment)
         listeners = Listeners(options, owner)
         self._fleet = Fleet(as_engines([] if engines is None else engines), options, listeners)
         self._rank_links, self._follower = RankLinks(owner, listeners, options), Follower(timeout)
@@ -260,7 +255,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         """Wait for the other ranks. An exception inside reaches them all."""
         owner = self._rank_links.owner
         try:
-            owner.device = ranks.device_of(weights, self._options.needs_gpu)
+            owner.device = ranks.device_of(weights, self._options.routing.needs_gpu)
             capture = Capture(weights, self.model, trainer, self._cache, owner)
             yield (
                 call := RankCall(
@@ -273,7 +268,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         call.dismiss()
 
     def _follow(self, weights: Weights, trainer: list[int]) -> Future[Json]:
-        device = ranks.device_of(weights, self._options.needs_gpu)
+        device = ranks.device_of(weights, self._options.routing.needs_gpu)
         return self._follower.follow(
             device, functools.partial(Capture, weights, self.model, trainer, self._cache)
         )

@@ -107,7 +107,7 @@ def test_collectors_with_a_process_group_of_their_own(engines, tied, tmp_path, k
 def test_engines_of_two_tp_sizes_inside_a_ray_collectors_workers(ray_cluster, tied, model):
     with (
         tidying_after_vllm() as (folder, note_files),
-        Updater(None, model=model, transport="gloo") as updater,
+        Updater(None, model=model, transport="tcp") as updater,
     ):
         factories = [functools.partial(policy_with_own_llm, tied, size, folder) for size in (1, 2)]
         options = {"frames_per_batch": 4, "total_frames": 1000, "trust_policy": True, **RAY}

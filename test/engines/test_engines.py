@@ -102,9 +102,7 @@ def test_a_bad_request_is_an_error_and_the_engine_lives(engine, prompts, samplin
     assert len(engine.generate(["fine"])) == 1
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"transport": "gloo"}, {"transport": "gloo", "staging": "none"}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"transport": "tcp"}, {"transport": "gloo"}], ids=str)
 def test_one_updater_syncs_every_kind_at_once(engines, ray_engine, http_engine, model, options):
     fleet = [engines[1], ray_engine, http_engine]
     with Updater(fleet, model, **options) as updater:
@@ -151,7 +149,7 @@ def test_pipeline_parallel_with_a_tied_head(start_engines, tied, model):
     with start_engines((tied, 1, {"pipeline_parallel_size": 2})) as [engine]:
         shared = shared_files(engine.pid)
         family = psutil.Process(engine.pid).children(recursive=True)
-        for options in ({}, {"transport": "gloo", "staging": "none"}):
+        for options in ({}, {"transport": "gloo"}):
             with Updater(engine, model, **options) as updater:
                 updater.push_weights(perturb(model))
                 assert gap(engine, model) < 1e-4
@@ -169,7 +167,7 @@ def test_data_parallel_server(serve, tied, model):
     flags = ["--enable-scale-out", "--data-parallel-size", 2, "--api-server-count", 1]
     with serve(tied, *flags, VLLM_SERVER_DEV_MODE="1") as (url, _), HTTPEngine(url) as engine:
         assert engine.data_parallel_size == 2
-        for options in ({}, {"transport": "gloo", "staging": "none"}):
+        for options in ({}, {"transport": "gloo"}):
             with Updater(engine, model, **options) as updater:
                 version = updater.push_weights(perturb(model)).version
                 assert [peer.rank for peer in updater._fleet.sessions[0].workers] == [0, 1]

@@ -23,8 +23,8 @@ from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 
 MODES = {
     "shm": {"transport": "shm"},
+    "tcp": {"transport": "tcp", "bucket_bytes": 200_000},
     "gloo": {"transport": "gloo", "bucket_bytes": 200_000},
-    "streaming": {"transport": "gloo", "staging": "none", "bucket_bytes": 200_000},
     "pulled stream": {"transport": "tcp", "staging": "none", "bucket_bytes": 200_000},
 }
 
@@ -48,8 +48,8 @@ def assert_whole_or_nothing(engine, versions):
         ),
         # Each of these waits out the timeout. benchmarks/chaos.py has the other pairs.
         ("shm", "load", "hang"),
+        ("tcp", "load", "freeze"),
         ("gloo", "load", "freeze"),
-        ("streaming", "load", "freeze"),
         ("pulled stream", "load", "hang"),
     ],
 )
@@ -76,7 +76,7 @@ def test_one_tp_worker_fails(engines, model, fault_folder, mode, phase, action):
         assert all(gap(engine, model) < 1e-4 for engine in engines)
 
 
-@pytest.mark.parametrize("mode", ["shm", "gloo"])
+@pytest.mark.parametrize("mode", ["shm", "tcp"])
 @pytest.mark.parametrize("action", ["raise", "cut", "freeze"])
 def test_a_hosts_receiver_fails_before_commit(engines, model, fault_folder, mode, action, caplog):
     victim, survivor = engines
@@ -96,7 +96,7 @@ def test_a_hosts_receiver_fails_before_commit(engines, model, fault_folder, mode
         assert gap(victim, model) < 1e-4
 
 
-@pytest.mark.parametrize("mode", ["gloo", "streaming", "pulled stream"])
+@pytest.mark.parametrize("mode", ["tcp", "gloo", "pulled stream"])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_flipped_bit_is_caught_and_sent_again(engines, model, fault_folder, mode, sparse):
     with Updater(engines, model, **MODES[mode]) as updater:
@@ -115,7 +115,7 @@ def test_a_killed_engine_is_named_and_routed_around(engines, start_engines, tied
     with start_engines((tied, 1, faults.options(fault_folder))) as [doomed]:
         fleet = [doomed, engines[0]]
         policy = vLLMPolicy(fleet, input_mode="tokens", generate_kwargs={"max_new_tokens": 2})
-        with Updater(fleet, model, **MODES["streaming"], timeout=200) as updater:
+        with Updater(fleet, model, **MODES["gloo"], timeout=200) as updater:
             updater.push_weights()
             faults.arm(fault_folder, doomed.pid, "receive", "kill")
             report = updater.push_weights(perturb(model))
@@ -264,7 +264,7 @@ def test_engines_outlive_a_killed_trainer_but_its_own_do_not(engines, http_engin
 
 
 def test_stray_connections_change_nothing(engines, model):
-    with Updater(engines[0], model, **MODES["streaming"]) as updater:
+    with Updater(engines[0], model, **MODES["gloo"]) as updater:
         pickle.dumps(updater)
         updater.push_weights()
         [listener] = updater._fleet.listeners._open.values()
@@ -303,7 +303,7 @@ def test_releases_that_differ_say_which_side_to_upgrade(engines, model, monkeypa
 
 
 def test_a_collective_between_other_torch_releases_becomes_a_pull(engines, model, monkeypatch, caplog):
-    with Updater(engines[0], model, **MODES["streaming"]) as updater:
+    with Updater(engines[0], model, **MODES["gloo"]) as updater:
         updater.push_weights()
         worker = updater._fleet.sessions[0].workers[0]
         monkeypatch.setattr(worker, "machine", msgspec.structs.replace(worker.machine, torch="2.1.0"))

@@ -15,8 +15,8 @@ from torchrl_vllm.sync.delivery import Delivery
 
 MODES = {
     "shm": {"transport": "shm"},
+    "tcp": {"transport": "tcp", "bucket_bytes": 50_000},
     "gloo": {"transport": "gloo", "bucket_bytes": 50_000},
-    "streaming": {"transport": "gloo", "staging": "none", "bucket_bytes": 50_000},
 }
 modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 K = "model.layers.0.self_attn.k_proj.weight"
@@ -45,12 +45,11 @@ def test_engines_of_two_tp_sizes_match_over_three_syncs(request, mode, path, fle
 
 
 @pytest.mark.gpu(3)
-@pytest.mark.parametrize("staging", ["none", "host"])
-def test_nccl(start_engines, tied, staging):
+def test_nccl(start_engines, tied):
     model = load(tied).cuda()
     on = [{"env": {"CUDA_VISIBLE_DEVICES": str(gpu)}, "enforce_eager": False} for gpu in (1, 2)]
     with start_engines(*((tied, 1, options) for options in on)) as engines:  # noqa: SIM117
-        with Updater(engines, model, transport="nccl", staging=staging) as updater:
+        with Updater(engines, model, transport="nccl") as updater:
             for _ in range(3):
                 perturb(model)
                 updater.push_weights()
@@ -104,7 +103,7 @@ def test_one_changed_tensor_costs_one_layer(engines, model, mode, name):
 
 @pytest.mark.parametrize(("delta", "low", "high"), [("auto", 0.01, 0.02), (False, 1, 1.01)])
 def test_a_delta_carries_only_what_changed(engines, model, delta, low, high):
-    with Updater(engines, model, transport="gloo", delta=delta) as updater:
+    with Updater(engines, model, transport="tcp", delta=delta) as updater:
         updater.push_weights()
         for parameter in model.parameters():
             parameter.data.view(-1)[::100] += 0.5
@@ -112,7 +111,7 @@ def test_a_delta_carries_only_what_changed(engines, model, delta, low, high):
         assert all(gap(engine, model) < 1e-4 for engine in engines)
 
 
-@pytest.mark.parametrize("mode", ["gloo", "streaming"])
+@pytest.mark.parametrize("mode", ["tcp", "gloo"])
 def test_tp_ranks_together_receive_the_model_once(engines, model, mode):
     with Updater(engines[1], model, **MODES[mode]) as updater:
         assert 1 <= updater.push_weights().bytes_sent / size_of(model) < 1.02
@@ -164,9 +163,7 @@ def test_a_resized_vocabulary_is_refused(engines, model):
 
 
 def test_a_named_port_is_used_and_a_taken_one_is_an_error(engines, model, port):
-    with Updater(
-        engines[0], model, master_address="127.0.0.1", master_port=port, transport="gloo"
-    ) as updater:
+    with Updater(engines[0], model, master_address="127.0.0.1", master_port=port, transport="tcp") as updater:
         updater.push_weights()
         listening = {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
         assert ("127.0.0.1", port) in listening
@@ -201,7 +198,7 @@ def test_add_engine_gives_the_published_weights_not_the_live_ones(engines, model
 
 
 def test_an_engine_joins_a_host_whose_shadow_has_lost_its_owner(engines, model):
-    with Updater(engines, model, transport="gloo") as updater:
+    with Updater(engines, model, transport="tcp") as updater:
         updater.push_weights()
         updater.remove_engine(engines[0])
         updater.add_engine(engines[0])
@@ -258,7 +255,7 @@ def test_verify_tells_a_changed_trainer_from_a_synced_one(engines, model):
             updater.verify()
 
 
-@pytest.mark.parametrize("mode", ["shm", "gloo", "streaming"])
+@pytest.mark.parametrize("mode", ["shm", "tcp", "gloo"])
 @pytest.mark.slow
 def test_many_syncs_leave_resources_flat(engines, model, mode):
     """The slack is for other libraries' threads; a leak would add one for each sync."""
@@ -288,6 +285,9 @@ def test_many_syncs_leave_resources_flat(engines, model, mode):
     [
         ({"transport": "udp"}, "transport must be one of"),
         ({"delta": True, "staging": "none"}, "needs a shadow"),
+        ({"transport": "gloo", "staging": "host"}, 'Write transport="tcp" to keep staging="host"'),
+        ({"transport": "nccl", "staging": "host"}, 'Write transport="tcp" to keep staging="host"'),
+        ({"transport": "gloo", "delta": True}, 'Write transport="tcp" to keep delta=True'),
         ({"timeout": 0}, "timeout must be positive"),
     ],
 )

@@ -27,7 +27,7 @@ FAMILIES = {
     "glm4_moe": (1, {"n_routed_experts": 4, "first_k_dense_replace": 1, "head_dim": 32, **MOE}),
 }
 ON_A_GPU = ("gpt2", "phi3")  # One's loader transposes what is uploaded for it, and the other's splits it.
-STREAMING = {"transport": "gloo", "staging": "none", "bucket_bytes": 100_000}
+STREAMING = {"transport": "gloo", "bucket_bytes": 100_000}
 
 
 def check_syncs(engine, model):

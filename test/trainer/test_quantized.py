@@ -159,7 +159,7 @@ def test_the_engine_matches_the_dequantized_trainer(start_engines, tmp_path, nam
     model = load(path)
     save_quantized(tmp_path, model, name)
     with start_engines((path, 1, {"dtype": dtype})) as [engine]:
-        for options in ({}, {"transport": "gloo", "staging": "none"}):
+        for options in ({}, {"transport": "gloo"}):
             with Updater(engine, model, **options) as updater:
                 for part in (model, model.model.layers[1].self_attn.v_proj):
                     perturb(part, 0.05)

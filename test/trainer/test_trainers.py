@@ -108,7 +108,7 @@ MERGE_ONLY = {
 def test_lora(lora_engines, untied, config, lora):
     model = with_lora(untied, **config)
     adapter_bytes = sum(p.nbytes for p in model.parameters() if p.requires_grad)
-    with Updater(lora_engines, model, lora=lora, transport="gloo") as updater:
+    with Updater(lora_engines, model, lora=lora, transport="tcp") as updater:
         for _ in range(3):
             report = updater.push_weights(step(model))
             assert all(gap(engine, model) < 1e-4 for engine in lora_engines)
@@ -135,9 +135,9 @@ def test_an_engine_without_lora_gets_it_merged(engines, tied, caplog):
 
 
 @pytest.mark.parametrize("kind", ["local", "http"])
-@pytest.mark.parametrize("staging", ["host", "none"])
+@pytest.mark.parametrize("transport", ["tcp", "gloo"])
 @pytest.mark.newest
-def test_switching_between_merge_and_adapter_applies_it_once(request, kind, staging):
+def test_switching_between_merge_and_adapter_applies_it_once(request, kind, transport):
     engine = (
         request.getfixturevalue("lora_engines")[0]
         if kind == "local"
@@ -145,7 +145,7 @@ def test_switching_between_merge_and_adapter_applies_it_once(request, kind, stag
     )
     model = with_lora(request.getfixturevalue("untied" if kind == "local" else "tied"))
     for lora in ("merge", "adapter", "adapter", "merge"):
-        with Updater(engine, model, lora=lora, transport="gloo", staging=staging) as updater:
+        with Updater(engine, model, lora=lora, transport=transport) as updater:
             for _ in range(2):
                 updater.push_weights(step(model))
                 assert gap(engine, model) < 1e-4

@@ -17,8 +17,8 @@ from ..trainer.source import Source
 from ..wire.layout import Layout, Manifest, Spec, enclose
 from ..wire.plan import LoadPlan
 from .fleet import Fleet
-from .options import Options
-from .session import Session
+from .options import Options, Route
+from .session import Agreed, Session
 
 logger = logging.getLogger("torchrl_vllm")
 
@@ -87,7 +87,7 @@ def agree(fleet: Fleet, capture: Capture, options: Options, previous: Contract |
     layout = _layout(tuple(specs), previous.layout if previous else None)
     # Replicas have links to add, but on one host the first rank's snapshot serves without any copy.
     remote = any(not worker.shares_memory for session in fleet.sessions for worker in session.workers)
-    sharing = Sharing(options.transport != "ipc", remote, sorted(fleet.must_equal))
+    sharing = Sharing(options.routing.near is not Route.DEVICE, remote, sorted(fleet.must_equal))
     return Contract(part, manifest, layout, adapter, sharing)
 
 
@@ -139,17 +139,6 @@ def _cannot_hold(session: Session, adapter: Layout) -> str | None:
     if rank > limit:
         return f"its max_lora_rank of {limit} is below the adapter's rank of {rank}"
     return session.engine.info.adapter_problem
-
-
-@dataclass(frozen=True)
-class Agreed:
-    """What one engine has accepted. Its workers keep their plans for this manifest only."""
-
-    manifest: Manifest
-    adapter: Layout | None
-    dtypes: dict[str, torch.dtype]
-    must_equal: frozenset[tuple[str, str]]
-    """Tensors that the trainer holds apart and the engine ties."""
 
 
 def check(fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: Layout | None) -> None:

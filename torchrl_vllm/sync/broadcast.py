@@ -15,7 +15,6 @@ from ..protocol.ranks import Broadcast
 from ..wire.messages import Abort, Join
 from ..wire.transports.collective import Rendezvous
 from .fleet import Fleet
-from .options import Options
 from .peer import Peer
 from .session import Session
 from .versions import Snapshots
@@ -28,9 +27,7 @@ class Collective:
         joined: Done when the group stands, which is before any engine is paused.
     """
 
-    def __init__(
-        self, attempt: int, snapshots: Snapshots, sessions: list[Session], fleet: Fleet, options: Options
-    ) -> None:
+    def __init__(self, attempt: int, snapshots: Snapshots, sessions: list[Session], fleet: Fleet) -> None:
         self.joined: Future[None] = Future()
         self._attempt, self._snapshots, self._fleet = attempt, snapshots, fleet
         self._workers = [worker for session in sessions for worker in session.workers]
@@ -43,7 +40,9 @@ class Collective:
             host = fleet.listeners.public
             fleet.group = (
                 self._members,
-                Rendezvous(host, options.transport, len(self._members), options.timeout),
+                Rendezvous(
+                    host, fleet.options.routing.broadcast or "", len(self._members), fleet.options.timeout
+                ),
             )
         self._rendezvous = fleet.group[1]
 

@@ -16,7 +16,8 @@ from ..protocol.workers import Adopt, Commit, Stream
 from . import staging
 from .broadcast import Collective
 from .fleet import Fleet
-from .options import Options
+from .options import Options, Route
+from .routes import route_for
 from .session import Session, WorkerLink
 from .staging import Staging
 from .versions import Snapshots, Version
@@ -50,13 +51,12 @@ class Delivery:
         blocking: bool = False,
     ) -> None:
         self._fleet, self._version, self._options = fleet, version, options
-        self._may_broadcast = blocking and options.broadcasts
+        self._blocking = blocking
         base = previous.weights if previous else None
-        comparable = base and base.partition is version.weights.partition and options.delta is not False
+        comparable = base and base.partition is version.weights.partition and options.routing.deltas
         self._base = base if comparable or base is version.weights else None
         self._sealed = background(version.seal, self._base, fleet.must_equal)
         self._failures: collections.Counter[Session] = collections.Counter()
-        self._without_room: set[Session] = set()
         self._down_since: dict[Session, float] = {}
         self._sent: list[int] = []
         self._mapped: dict[Snapshots, int] = {}
@@ -75,43 +75,24 @@ class Delivery:
         return self._sealed.result()
 
     def run(self, sessions: list[Session]) -> None:
-        self._fleet.each([s for s in sessions if self._options.transport != "auto"], self._check_transport)
+        self._routes = self._fleet.each(
+            sessions, lambda s: route_for(s, self._version.weights, self._options.routing, self._blocking)
+        )
         if self._version.adapter is not None:
             self._adopt([s for s in sessions if s.state == ServingState() and s.workers[0].loaded is None])
         self._shared = len(sessions) > 1
         try:
             while pending := [s for s in sessions if s not in self.committed and s in self._fleet.sessions]:
                 self._judge(self._attempt(pending))
-                self._may_broadcast = False
+                self._routes = {
+                    s: self._options.routing.far if r is Route.BROADCAST else r
+                    for s, r in self._routes.items()
+                }
         finally:
             if self._shared:  # Pools stop using the engines that were left behind.
                 alive = [session for session in self.committed if session.error is None]
                 concurrent.futures.wait([background(session.end_sync) for session in alive])
         self._sealed.result()
-
-    def _check_transport(self, session: Session) -> None:
-        options, ranks, workers = self._options, self._version.weights.ranks, session.workers
-        near = all(any(staging.beside(worker, rank, options) for rank in ranks) for worker in workers)
-        if options.transport == "shm" and not near:
-            raise EngineError('it cannot map this process\'s memory, as transport="shm" needs. Use "auto"')
-        if options.transport == "ipc" and not (
-            near and all(w.machine.gpu == ranks[0].machine.gpu for w in workers)
-        ):
-            raise EngineError('it is not on the trainer\'s GPU, as transport="ipc" needs. Use "auto"')
-        taken = {None, *(rank.machine.gpu for rank in ranks)}
-        if options.transport == "nccl" and any(worker.machine.gpu in taken for worker in workers):
-            raise EngineError(
-                'NCCL needs each worker on a GPU other than the trainer\'s. Use transport="auto"'
-            )
-        ours, theirs = (_release(node.machine.torch) for node in (ranks[0], workers[0]))
-        if self._may_broadcast and ours != theirs:
-            self._may_broadcast = False
-            logger.warning(
-                "The trainer has torch %s and %s has %s, so the weights are pulled and not broadcast. Upgrade "
-                "torch where the %s runs.",
-                *(ranks[0].machine.torch, self._fleet.name(session.engine), workers[0].machine.torch),
-                "trainer" if ours < theirs else "engine",
-            )
 
     def _adopt(self, sessions: list[Session]) -> None:
         """Engines whose checkpoint is the trainer's base model need not be sent it."""
@@ -129,41 +110,38 @@ class Delivery:
 
         self._fleet.each(sessions, adopt)
 
-    def _streams(self, session: Session) -> bool:
-        """Whether the engine pauses for the transfer itself. A snapshot that it maps is the only copy anyway."""
-        if all(staging.maps_directly(w, self._version.weights, self._options) for w in session.workers):
-            return False
-        return self._may_broadcast or self._options.staging == "none" or session in self._without_room
-
     def _attempt(self, sessions: list[Session]) -> dict[Session, BaseException]:
         """Each engine commits as soon as it is ready, whatever the others do."""
         attempt, began, version = next(_attempts), time.monotonic(), self._version
         behind = [session for session in sessions if not session.holds(version.weights.id)]
-        streamed = [session for session in behind if self._streams(session)]
+        streamed = [session for session in behind if self._routes[session] in (Route.STREAM, Route.BROADCAST)]
+        members = [s for s in streamed if self._routes[s] is Route.BROADCAST]
         staged = [session for session in behind if session not in streamed]
-        weights = Staging(attempt, version.weights, self._base, staged, self._fleet, self._options)
+        weights = Staging(attempt, version.weights, self._base, staged, self._fleet)
         stagings = {weights: staged}
         if version.adapter is not None:
-            stagings[Staging(attempt, version.adapter, None, sessions, self._fleet, self._options)] = sessions
+            stagings[Staging(attempt, version.adapter, None, sessions, self._fleet)] = sessions
         collective = None
         try:
             changed = self._sealed.result()
-            streams = self._plan_streams(attempt, streamed, changed)
-            if streams and self._may_broadcast:
-                collective = Collective(attempt, version.weights, streamed, self._fleet, self._options)
+            streams = self._plan_streams(attempt, members, changed, True) | self._plan_streams(
+                attempt, [s for s in streamed if s not in members], changed, False
+            )
+            if members:
+                collective = Collective(attempt, version.weights, members, self._fleet)
                 sending = background(collective.run, next(iter(streams.values())).chunks)
 
             def deliver(session: Session) -> None:
                 for own in (each for each, takers in stagings.items() if session in takers):
                     own.share(session)
-                if collective is not None and session in streamed:
+                if collective is not None and session in members:
                     session.wait([collective.joined])
                 version.note("stage", began)
                 self._commit(session, changed, streams, collective.abort if collective else lambda: None)
 
             commits = {session: background(deliver, session) for session in sessions}
             if collective is not None:
-                for session in streamed:
+                for session in members:
                     commits[session].add_done_callback(collective.abort_if_failed)
             concurrent.futures.wait(commits.values())
             if collective is not None:
@@ -175,7 +153,7 @@ class Delivery:
         return {session: error for session, commit in commits.items() if (error := commit.exception())}
 
     def _plan_streams(
-        self, attempt: int, sessions: list[Session], changed: list[str] | None
+        self, attempt: int, sessions: list[Session], changed: list[str] | None, broadcast: bool
     ) -> dict[WorkerLink, Stream]:
         """Each worker pulls its own slices of the layers that changed. A broadcast has everybody's."""
         weights, boxes = self._version.weights, {}
@@ -184,7 +162,7 @@ class Delivery:
                 worker.set_layout("weights", weights.partition, fetches=True)
                 names = worker.plan.with_whole_layers(changed if self._has_base(session) else None)
                 boxes[worker] = {name: worker.plan.uses[name].box for name in names}
-        if self._may_broadcast:
+        if broadcast:
             together = staging.boxes_of(use for own in boxes.values() for use in own.items())
             chunks = staging.chunks_for(weights.partition, together).tolist()
             return {worker: Stream(attempt, list(own), chunks, None) for worker, own in boxes.items()}
@@ -193,10 +171,7 @@ class Delivery:
                 attempt,
                 list(own),
                 staging.chunks_for(weights.partition, own).tolist(),
-                [
-                    ways[0] if ways else ""
-                    for ways in staging.sources(worker, weights, self._fleet, self._options)
-                ],
+                [ways[0] if ways else "" for ways in staging.sources(worker, weights, self._fleet)],
             )
             for worker, own in boxes.items()
         }
@@ -239,11 +214,7 @@ class Delivery:
     def _count_mapped(self, session: Session, changed: list[str] | None) -> None:
         for snapshots, names in ((self._version.weights, changed), (self._version.adapter, None)):
             worker = session.workers[0]
-            if (
-                snapshots
-                and staging.maps_directly(worker, snapshots, self._options)
-                and worker.loaded != snapshots.id
-            ):
+            if snapshots and snapshots.is_mapped_by(worker) and worker.loaded != snapshots.id:
                 spans = snapshots.partition.layout.spans
                 size = sum(spans[name].spec.nbytes for name in (spans if names is None else names))
                 self._mapped[snapshots] = max(size, self._mapped.get(snapshots, 0))
@@ -251,12 +222,12 @@ class Delivery:
     def _judge(self, failures: dict[Session, BaseException]) -> None:
         """Drop the engines at fault. A broken transfer may be another's fault, and is tried again."""
         culprits = [s for s, error in failures.items() if s.error or not isinstance(error, TransportError)]
-        may_stream = self._options.staging == "auto" and self._options.delta is not True
+        may_stream = self._options.routing.may_stream
         for session, error in failures.items():
             if session.error is None:
-                if isinstance(error, NoRoomError) and may_stream and session not in self._without_room:
+                if isinstance(error, NoRoomError) and may_stream and self._routes[session] is Route.PULL:
                     logger.warning("%s pauses for the transfer. %s", self._fleet.name(session.engine), error)
-                    self._without_room.add(session)
+                    self._routes[session] = Route.STREAM
                     continue
                 if isinstance(error, TransportError) and (culprits or not self._failures[session]):
                     self._failures[session] += not culprits
@@ -266,7 +237,3 @@ class Delivery:
                     self._fleet.each([session], Session.force_full_reload)
                     continue
             self._fleet.fail(session, error)
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2])

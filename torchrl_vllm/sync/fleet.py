@@ -34,7 +34,7 @@ class Fleet:
         self.engines, self.listeners = list(engines), listeners
         self.group: tuple[list[Peer], Rendezvous] | None = None  # The last collective's.
         self.failed: dict[Engine, Exception] = {}
-        self._options = options
+        self.options = options
         self._name = f"updater {secrets.token_hex(3)} of process {os.getpid()} on {socket.gethostname()}"
         self._sessions: dict[Engine, Session] = {}
         listeners.handlers[WorkerHello] = self._serve
@@ -61,7 +61,7 @@ class Fleet:
         ]
         suspects = {engine for engine in lacking if engine in self._sessions}
         for engine in lacking:
-            self._sessions[engine] = Session(engine, self._options.timeout)
+            self._sessions[engine] = Session(engine, self.options)
             self.failed.pop(engine, None)
         hosts = self.each([self._sessions[engine] for engine in lacking], self._host_toward)
         addresses = {
@@ -92,19 +92,19 @@ class Fleet:
 
     def require(self, count: int, what: str) -> None:
         """Raise unless ``count`` engines are enough."""
-        if count < self._options.min_engines:
+        if count < self.options.min_engines:
             reasons = "".join(f"\n  {error}" for error in self.failed.values())
             raise SyncError(
                 f"{count} of {len(self.engines)} engines {what}, fewer than "
-                f"min_engines={self._options.min_engines}.{reasons}"
+                f"min_engines={self.options.min_engines}.{reasons}"
             )
 
     def _host_toward(self, session: Session) -> str:
-        if self._options.master_address:
-            return self._options.master_address
+        if self.options.master_address:
+            return self.options.master_address
         name = session.backend.host
         try:
-            return session.wait([background(local_address_toward, name)], self._options.timeout)[0]
+            return session.wait([background(local_address_toward, name)], self.options.timeout)[0]
         except OSError as error:
             raise EngineError(f"its host {name} cannot be found ({error})") from None
 
@@ -114,7 +114,7 @@ class Fleet:
                 session.serve(channel, hello)
 
     def _open(self, session: Session, address: str, suspect: bool) -> None:
-        timeout = self._options.timeout
+        timeout = self.options.timeout
         # An engine that has failed before must not cost every later sync the whole timeout.
         status = session.engine.status(min(timeout, _PROBE_SECONDS) if suspect else timeout)
         if suspect and status.stuck > timeout / 2:

@@ -9,7 +9,10 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from ..engines.base import Engine
 from ..errors import EngineDiedError, EngineError, ResendError, TransportError
@@ -31,13 +34,24 @@ from ..protocol.workers import (
     WorkerHello,
 )
 from ..wire.chunks import Partition
+from ..wire.layout import Layout, Manifest
 from ..wire.plan import LoadPlan
+from .options import Options
 from .peer import Peer
-
-if TYPE_CHECKING:
-    from .agreement import Agreed
+from .rank_links import Rank
 
 _END_SYNC_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Agreed:
+    """What one engine has accepted. Its workers keep their plans for this manifest only."""
+
+    manifest: Manifest
+    adapter: Layout | None
+    dtypes: dict[str, torch.dtype]
+    must_equal: frozenset[tuple[str, str]]
+    """Tensors that the trainer holds apart and the engine ties."""
 
 
 class WorkerLink(Peer):
@@ -61,6 +75,10 @@ class WorkerLink(Peer):
         self.silent_since = -math.inf
         self.paused: Future[Future[None]] = Future()
         self._layouts: dict[Slot, tuple[Partition, bool]] = {}
+
+    def reads_memory_of(self, rank: Rank) -> bool:
+        near = self.shares_memory if rank.link is None else self.machine.host == rank.machine.host
+        return near and self.session.may_map
 
     def set_layout(self, slot: Slot, partition: Partition, fetches: bool) -> None:
         """Tell it what it needs to know of a partition, unless it does."""
@@ -89,8 +107,9 @@ class Session:
     state: ServingState
     address: str
 
-    def __init__(self, engine: Engine, timeout: float) -> None:
-        self.engine, self.backend, self.timeout = engine, engine.backend, timeout
+    def __init__(self, engine: Engine, options: Options) -> None:
+        self.engine, self.backend, self.timeout = engine, engine.backend, options.timeout
+        self.may_map = options.routing.near is not None
         self.key = secrets.token_hex(16)
         self.size = engine.tensor_parallel_size * engine.pipeline_parallel_size * engine.data_parallel_size
         self.replicas = engine.data_parallel_size

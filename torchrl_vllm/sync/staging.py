@@ -20,8 +20,6 @@ from ..wire.messages import Abort
 from ..wire.plan import LoadPlan
 from . import planner, rank_links
 from .fleet import Fleet
-from .options import Options
-from .rank_links import Rank
 from .session import Session, WorkerLink
 from .versions import Snapshots
 
@@ -29,28 +27,17 @@ _LISTEN_SECONDS = 1.0  # A host that takes longer to open its port relays nothin
 _SHUNNED_SECONDS = 300.0  # A silent relay may be behind NAT, or may only have been busy.
 
 
-def beside(worker: WorkerLink, rank: Rank, options: Options) -> bool:
-    """Whether the worker reads that rank's memory."""
-    near = worker.shares_memory if rank.link is None else worker.machine.host == rank.machine.host
-    return near and options.maps_memory
-
-
-def maps_directly(worker: WorkerLink, snapshots: Snapshots, options: Options) -> bool:
-    """Where the first rank owns everything, its snapshot is its own host's shadow."""
-    return len(snapshots.partition.owned_bytes) <= 1 and beside(worker, snapshots.ranks[0], options)
-
-
-def sources(worker: WorkerLink, snapshots: Snapshots, fleet: Fleet, options: Options) -> list[list[str]]:
+def sources(worker: WorkerLink, snapshots: Snapshots, fleet: Fleet) -> list[list[str]]:
     """For each owner, the addresses under which this worker gets its chunks, best first."""
     owners = snapshots.ranks[: len(snapshots.partition.owned_bytes)]
     instruction = fleet.listeners.instruction
     asked = [(rank, rank.listen(instruction)) for rank in owners[1:] if rank.alive]
     addresses = {rank: [address] for (rank, _), address in zip(asked, rank_links.answers(asked), strict=True)}
     addresses[owners[0]] = [worker.session.address]
-    return [
-        [f"shm://{segment}"] * beside(worker, rank, options) + addresses.get(rank, [])
-        for rank, segment in zip(owners, snapshots.segments, strict=False)
-    ]
+    for rank, segment in zip(owners, snapshots.segments, strict=False):
+        if worker.reads_memory_of(rank):
+            addresses[rank] = [f"shm://{segment}", *addresses.get(rank, [])]
+    return [addresses.get(rank, []) for rank in owners]
 
 
 def chunks_for(partition: Partition, boxes: dict[str, Box]) -> torch.Tensor:
@@ -90,15 +77,14 @@ class Staging:
         base: Snapshots | None,
         sessions: list[Session],
         fleet: Fleet,
-        options: Options,
     ) -> None:
-        self._attempt, self._snapshots, self._fleet, self._options = attempt, snapshots, fleet, options
+        self._attempt, self._snapshots, self._fleet = attempt, snapshots, fleet
         self._base = (
             base.id if base and base is not snapshots and base.partition is snapshots.partition else None
         )
         wanting: dict[str, list[WorkerLink]] = collections.defaultdict(list)
         for worker in (worker for session in sessions for worker in session.workers):
-            if not maps_directly(worker, snapshots, options):
+            if not snapshots.is_mapped_by(worker):
                 wanting[worker.machine.host].append(worker)
         self._fills: dict[str, tuple[WorkerLink, Future[Staged]]] = {}
         if wanting:
@@ -120,9 +106,7 @@ class Staging:
             key, own = needs(
                 snapshots.partition, tuple(w.plan for w in workers) if slot == "weights" else None
             )
-            near = frozenset(
-                i for i, rank in enumerate(snapshots.ranks) if beside(stager, rank, self._options)
-            )
+            near = frozenset(i for i, rank in enumerate(snapshots.ranks) if stager.reads_memory_of(rank))
             based = stager.staged.pop(slot, 0) == self._base
             hosts.append(planner.Host(key, len(own), relays.get(stager), based, near))
             chunks.append(own)
@@ -152,7 +136,7 @@ class Staging:
         count: int,
     ) -> Staged:
         snapshots = self._snapshots
-        owners = sources(stager, snapshots, self._fleet, self._options)
+        owners = sources(stager, snapshots, self._fleet)
         peers = [address for worker, address in relays.items() if worker is not stager]
         order = Stage(
             self._attempt, snapshots.slot, snapshots.id, self._base, chunks, reads, owners, peers, count
@@ -169,7 +153,7 @@ class Staging:
         snapshots, shares = self._snapshots, []
         for worker in session.workers:
             stager, segment = None, snapshots.segments[0]
-            if not maps_directly(worker, snapshots, self._options):
+            if not snapshots.is_mapped_by(worker):
                 stager, fill = self._fills[worker.machine.host]
                 try:
                     segment = session.wait([fill])[0].segment

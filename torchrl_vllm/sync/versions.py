@@ -13,6 +13,7 @@ from ..wire.chunks import Partition
 from .agreement import Contract
 from .rank_links import Rank, ask_all
 from .report import PHASES
+from .session import WorkerLink
 
 Ties = Collection[tuple[str, str]]
 
@@ -27,6 +28,10 @@ class Snapshots:
     ranks: list[Rank]
     segments: list[str]
     _sealed: set[tuple[str, str]] | None = None
+
+    def is_mapped_by(self, worker: WorkerLink) -> bool:
+        """Where the first rank owns everything, its snapshot is its own host's shadow."""
+        return len(self.partition.owned_bytes) <= 1 and worker.reads_memory_of(self.ranks[0])
 
     def checksums(self) -> TensorSums:
         return [row for rows in ask_all(self.ranks, Checksums(self.id)) for row in rows]
