@@ -19,9 +19,11 @@ from torchrl_vllm.wire.transports.collective import Rendezvous
 from torchrl_vllm.worker import compat
 
 
-def _group(ticket, rank):
+def _group(address, rank):
     limit = timedelta(seconds=300)
-    return dist.ProcessGroupGloo(dist.TCPStore(ticket["host"], ticket["port"], timeout=limit), rank, 2, limit)
+    return dist.ProcessGroupGloo(
+        dist.TCPStore(address["host"], address["port"], timeout=limit), rank, 2, limit
+    )
 
 
 class WhilePaused(Request[None]):
@@ -44,8 +46,8 @@ class Peers:
             reload.finalize_layerwise_reload(model, self.vllm_config.model_config)
         compat.repack(model.lm_head)
 
-    def peer_join(self, ticket):
-        self.peer_group = _group(ticket, 1)
+    def peer_join(self, address):
+        self.peer_group = _group(address, 1)
 
     def peer_per_tensor(self, meta, keep):
         """One broadcast and one load for each tensor, as in OpenRLHF and Trinity, in a single control call."""
@@ -102,8 +104,8 @@ class BenchEngine(Engine):
         super().__init__(HostedBackend(address, 600), "the benchmark's engine")
         self._release, self._extra, self.pid = child.close, rpc.Client(extra), child.pid
         self._rendezvous = Rendezvous("127.0.0.1", "gloo", 2, 300)
-        joining = self._call("peer_join", encode(self._rendezvous.ticket))
-        self._sender = _group(encode(self._rendezvous.ticket), 0)
+        joining = self._call("peer_join", encode(self._rendezvous.address))
+        self._sender = _group(encode(self._rendezvous.address), 0)
         joining.result()
 
     def _call(self, name, *arguments):

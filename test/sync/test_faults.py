@@ -268,7 +268,7 @@ def test_stray_connections_change_nothing(engines, model):
         pickle.dumps(updater)
         updater.push_weights()
         [listener] = updater._fleet.listeners._open.values()
-        store = updater._fleet.group[1].ticket.port
+        store = updater._fleet.group[1].address.port
         ports = [
             listener.address.port,
             updater._callbacks.address.port,

@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -276,13 +276,9 @@ def test_slurms_limit_counts_without_a_cgroup(monkeypatch):
 @pytest.fixture(params=BACKENDS)
 def groups(request, cuda):
     rendezvous = Rendezvous("127.0.0.1", request.param, 3, 30)
+    made = [BroadcastGroup(rendezvous.address, rank, torch.device("cuda", rank), 300) for rank in range(3)]
     with ThreadPoolExecutor() as pool:
-        made = list(
-            pool.map(
-                lambda r: BroadcastGroup(rendezvous.ticket, r, "127.0.0.1", torch.device("cuda", r), 300),
-                range(3),
-            )
-        )
+        list(pool.map(lambda group: group.join("127.0.0.1", Future()), made))
     yield made
     for group in made:
         group.abort()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -37,3 +39,17 @@ def background(function: Callable[..., T], *args: Any) -> Future[T]:
     future.set_running_or_notify_cancel()
     spawn(run_into, future, function, *args, name="task")
     return future
+
+
+def at_once(function: Callable[[K], T], items: Collection[K]) -> dict[K, Future[T]]:
+    """Call ``function`` for all items at once, for the last on this thread. All have ended when this returns."""
+    if not items:
+        return {}
+    *others, last = items
+    futures = {item: background(function, item) for item in others} | {last: Future[T]()}
+    try:
+        futures[last].set_result(function(last))
+    except Exception as error:
+        futures[last].set_exception(error)
+    concurrent.futures.wait(futures.values())
+    return futures

@@ -12,7 +12,7 @@ from ..engines.base import Engine
 from ..errors import EngineError, SyncError, WeightsError
 from ..net.channel import Channel, local_address_toward
 from ..net.messages import T
-from ..net.threads import background
+from ..net.threads import at_once, background
 from ..protocol import VERSION
 from ..protocol.engine import Connect
 from ..protocol.workers import WorkerHello
@@ -75,7 +75,7 @@ class Fleet:
     def each(self, sessions: list[Session], function: Callable[[Session], T]) -> dict[Session, T]:
         """Run ``function`` for all sessions at once. One that raises has failed, and has no result."""
         results = {}
-        for session, future in [(session, background(function, session)) for session in sessions]:
+        for session, future in at_once(function, sessions).items():
             try:
                 results[session] = future.result()
             except Exception as error:

@@ -106,10 +106,10 @@ class Publisher:
             agreement.admit(fleet, fleet.sessions, version.contract)
         fleet.require(len(fleet.sessions), "could be reached")
         version.number = 1 + max(self._number, 0, *(session.state.version for session in fleet.sessions))
-        delivery = Delivery(fleet, version, self.current, self._options, job.blocking)
+        delivery = Delivery(fleet, version, self.current)
         counting = background(version.changed_share, self.current)
         try:
-            delivery.run(fleet.sessions)
+            delivery.run(fleet.sessions, job.blocking)
             share = None if counting.exception() else counting.result()  # A rank may be lost by now.
         finally:
             # An engine that went silent may have committed: its number must never mean other weights.
@@ -147,7 +147,7 @@ class Publisher:
                     sessions[0], version.contract
                 ):
                     return False
-                Delivery(fleet, version, version, self._options).run(sessions)
+                Delivery(fleet, version, version).run(sessions)
         if engine in fleet.failed:
             raise fleet.failed[engine]
         return True

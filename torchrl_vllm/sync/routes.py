@@ -5,12 +5,26 @@ from __future__ import annotations
 import logging
 
 from ..errors import EngineError
+from .fleet import Fleet
 from .options import Route, Routing
 from .rank_links import Rank
 from .session import Session, WorkerLink
 from .versions import Snapshots
 
 logger = logging.getLogger("torchrl_vllm")
+
+
+def choose_routes(
+    fleet: Fleet, sessions: list[Session], weights: Snapshots, blocking: bool
+) -> dict[Session, Route]:
+    """An engine that has none has failed."""
+    routes = {}
+    for session in sessions:
+        try:
+            routes[session] = route_for(session, weights, fleet.options.routing, blocking)
+        except EngineError as error:
+            fleet.fail(session, error)
+    return routes
 
 
 def route_for(session: Session, weights: Snapshots, routing: Routing, blocking: bool) -> Route:

@@ -63,7 +63,7 @@ class _Outlet:
                 )
         behind = [s for s in fleet.sessions if not s.holds(version.weights.id)]
         fleet.each(behind, lambda session: agreement.admit(fleet, [session], version.contract))
-        Delivery(fleet, version, self.delivered, self._options).run(behind)
+        Delivery(fleet, version, self.delivered).run(behind)
         self.delivered = version
 
     def refusals(self, manifest: Manifest) -> list[str | None]:

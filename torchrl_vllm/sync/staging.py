@@ -29,7 +29,7 @@ _SHUNNED_SECONDS = 300.0  # A silent relay may be behind NAT, or may only have b
 
 def sources(worker: WorkerLink, snapshots: Snapshots, fleet: Fleet) -> list[list[str]]:
     """For each owner, the addresses under which this worker gets its chunks, best first."""
-    owners = snapshots.ranks[: len(snapshots.partition.owned_bytes)]
+    owners = snapshots.owners
     instruction = fleet.listeners.instruction
     asked = [(rank, rank.listen(instruction)) for rank in owners[1:] if rank.alive]
     addresses = {rank: [address] for (rank, _), address in zip(asked, rank_links.answers(asked), strict=True)}
@@ -68,29 +68,28 @@ def _hashed_chunks(partition: Partition, boxes: tuple[tuple[str, Box], ...]) -> 
 
 
 class Staging:
-    """One attempt to bring one set of snapshots to the hosts of some engines. It starts at once."""
+    """One attempt to bring one set of snapshots to the hosts of some engines."""
 
     def __init__(
         self,
+        fleet: Fleet,
         attempt: int,
         snapshots: Snapshots,
         base: Snapshots | None,
         sessions: list[Session],
-        fleet: Fleet,
     ) -> None:
-        self._attempt, self._snapshots, self._fleet = attempt, snapshots, fleet
-        self._base = (
-            base.id if base and base is not snapshots and base.partition is snapshots.partition else None
-        )
-        wanting: dict[str, list[WorkerLink]] = collections.defaultdict(list)
-        for worker in (worker for session in sessions for worker in session.workers):
-            if not snapshots.is_mapped_by(worker):
-                wanting[worker.machine.host].append(worker)
+        self._fleet, self._attempt, self._snapshots, self._sessions = fleet, attempt, snapshots, sessions
+        self._base = base.id if base and base is not snapshots else None
         self._fills: dict[str, tuple[WorkerLink, Future[Staged]]] = {}
-        if wanting:
-            self._start(wanting)
 
-    def _start(self, wanting: dict[str, list[WorkerLink]]) -> None:
+    def start(self) -> None:
+        """Have one worker on each host begin to fetch, unless that host maps the snapshot itself."""
+        wanting: dict[str, list[WorkerLink]] = collections.defaultdict(list)
+        for worker in (worker for session in self._sessions for worker in session.workers):
+            if not self._snapshots.is_mapped_by(worker):
+                wanting[worker.machine.host].append(worker)
+        if not wanting:
+            return
         snapshots, slot = self._snapshots, self._snapshots.slot
         keepers = [w for s in self._fleet.sessions if not s.error for w in s.workers if slot in w.staged]
         keepers.sort(
@@ -150,6 +149,8 @@ class Staging:
 
     def share(self, session: Session) -> None:
         """Wait for the engine's hosts, and have each of its workers map the result."""
+        if session not in self._sessions:
+            return
         snapshots, shares = self._snapshots, []
         for worker in session.workers:
             stager, segment = None, snapshots.segments[0]
@@ -167,12 +168,9 @@ class Staging:
             shares.append(worker.ask(Share(snapshots.slot, snapshots.id, segment)))
         session.wait(shares)
 
-    def abort(self) -> None:
+    def finish(self) -> list[Staged]:
+        """What the hosts that were filled have received. None is still fetching when this returns."""
         for stager, fill in self._fills.values():
             if not fill.done():
                 stager.ask(Abort(self._attempt))
-
-    def finish(self) -> list[Staged]:
-        """What the hosts that were filled have received. None is still fetching when this returns."""
-        self.abort()
         return [fill.result() for _, fill in self._fills.values() if fill.exception() is None]

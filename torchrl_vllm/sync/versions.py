@@ -29,6 +29,10 @@ class Snapshots:
     segments: list[str]
     _sealed: set[tuple[str, str]] | None = None
 
+    @property
+    def owners(self) -> list[Rank]:
+        return self.ranks[: len(self.partition.owned_bytes)]
+
     def is_mapped_by(self, worker: WorkerLink) -> bool:
         """Where the first rank owns everything, its snapshot is its own host's shadow."""
         return len(self.partition.owned_bytes) <= 1 and worker.reads_memory_of(self.ranks[0])

@@ -90,14 +90,12 @@ class ChunkServer(abc.ABC):
 
     def join(self, request: Join) -> None:
         aborted = self.aborted(request.attempt)
-        if self.group is None or self.group.key != request.ticket.key:
-            if self.group is not None:
-                self.group.abort()
-            interface = self._own_address(request.ticket.host)
-            self.group = BroadcastGroup.join(
-                aborted, request.ticket, request.rank, interface, self.device, self.timeout
-            )
-        group = self.group
+        if (group := self.group) is None or group.address != request.address:
+            if group is not None:
+                group.abort()
+            group = BroadcastGroup(request.address, request.rank, self.device, self.timeout)
+            group.join(self._own_address(request.address.host), aborted)
+            self.group = group
         aborted.add_done_callback(lambda _: group.abort())
 
     def close(self) -> None:

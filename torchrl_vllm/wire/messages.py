@@ -73,7 +73,7 @@ class GroupAddress(Message):
 
 class Join(Request[None]):
     attempt: int
-    ticket: GroupAddress
+    address: GroupAddress
     rank: int
 
 

@@ -99,13 +99,15 @@ class Receiver(ChunkServer):
         self._staging: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._turns: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._progress: float | None = None
-        self._channel = Channel.connect(Address.parse(invitation.address), min(self.timeout, 20))
+        self._address = Address.parse(invitation.address)
+
+    def start(self, hello: WorkerHello) -> None:
+        """Dial the trainer."""
+        self._channel = Channel.connect(self._address, min(self.timeout, 20))
         self.link = Link(
             self._channel, self.timeout, lambda why: SyncError(f"the trainer {why}"), self._stalled
         )
         self.interface = self.link.interface
-
-    def start(self, hello: WorkerHello) -> None:
         self._channel.send(encode(hello))
         spawn(self._listen, name="link")
         spawn(self._stage_until_lost, name="staging")

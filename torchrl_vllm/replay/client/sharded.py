@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
-import functools
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 
 from ...errors import ReplayError
-from ...net.threads import background
+from ...net.messages import T
+from ...net.threads import K, at_once
 from ..protocol import CheckRewind, CountRows, Empty, Greeting, MakeOffer, NodeRequest, Offer, Query, Rewind
 from ..rows import packing
 from ..rows.batch import Batch, concatenate
@@ -28,7 +26,6 @@ from .claims import Claim
 from .node_client import NodeClient
 from .roster import Roster
 
-T = TypeVar("T")
 NODE_SHIFT = 40
 """An index is its node's position in the list, shifted left by so many bits, plus its slot there."""
 _WEIGHTS = {("priority_weight",), ("_weight",)}
@@ -79,7 +76,7 @@ class ShardedClient:
             piece = batch if len(rows) == batch.rows else batch.take(rows)
             return _named(number, self.nodes[number].write(piece, priority_of, timeout, unfinished))
 
-        sent, others = _together({number: functools.partial(send, number) for number in pieces}), []
+        sent, others = at_once(send, pieces), []
         for number, future in sent.items():
             if future.exception() is None:
                 rows, slots = pieces.pop(number), future.result()
@@ -138,7 +135,7 @@ class ShardedClient:
                 slots, None if serials is None else serials[rows], values.take(rows)
             )
 
-        _results({part[0]: functools.partial(send, *part) for part in parts})
+        _on_each(lambda part: send(*part), parts)
         return updated
 
     def update_priority(self, index: np.ndarray, serials: np.ndarray | None, priority: torch.Tensor) -> None:
@@ -147,7 +144,7 @@ class ShardedClient:
                 slots, None if serials is None else serials[rows], priority[rows]
             )
 
-        _results({part[0]: functools.partial(send, *part) for part in self._by_node(index)})
+        _on_each(lambda part: send(*part), list(self._by_node(index)))
 
     def generations(self, index: np.ndarray) -> np.ndarray:
         serials = np.full(len(index), -1)
@@ -180,7 +177,7 @@ class ShardedClient:
         self._ask_all(Empty(keep_write_count))
 
     def _ask_all(self, request: NodeRequest[None]) -> None:
-        _results({n: functools.partial(node.ask, request) for n, node in enumerate(self.nodes)})
+        _on_each(lambda node: node.ask(request), self.nodes)
 
     # Reading
 
@@ -209,11 +206,7 @@ class ShardedClient:
 
     def _collect(self, divided: shares.Shares, offers: dict[int, Offer], claim: Claim | None) -> Drawn | None:
         """None, with nothing taken, if a node has gone or another client was quicker."""
-        calls = {
-            n: functools.partial(self.nodes[n].draw, query, 0.0, claim)
-            for n, query in divided.queries.items()
-        }
-        futures = _together(calls)
+        futures = at_once(lambda n: self.nodes[n].draw(divided.queries[n], 0.0, claim), divided.queries)
         parts = {number: future.result() for number, future in futures.items() if future.exception() is None}
         if len(parts) < len(futures):
             if claim is not None:
@@ -259,10 +252,8 @@ class ShardedClient:
             index[index < 0] = self.every_index()[index[index < 0]]
         if not (parts := list(self._by_node(index))):
             return None
-        found = _results(
-            {number: functools.partial(self.nodes[number].read, slots) for number, _, slots in parts}
-        )
-        batch = concatenate([rows[0] for rows in found.values() if rows])
+        found = _on_each(lambda part: self.nodes[part[0]].read(part[2]), parts)
+        batch = concatenate([rows[0] for rows in found if rows])
         return batch.take(np.concatenate([rows for _, rows, _ in parts]).argsort()), index
 
     def close(self) -> None:
@@ -278,12 +269,6 @@ def _named(number: int, slots: np.ndarray) -> np.ndarray:
     return np.where(slots < 0, -1, slots + (number << NODE_SHIFT))
 
 
-def _together(calls: Mapping[int, Callable[[], T]]) -> dict[int, Future[T]]:
-    """All have ended when this returns. Each has a deadline of its own."""
-    futures = {number: background(call) for number, call in calls.items()}
-    concurrent.futures.wait(futures.values())
-    return futures
-
-
-def _results(calls: Mapping[int, Callable[[], T]]) -> dict[int, T]:
-    return {number: future.result() for number, future in _together(calls).items()}
+def _on_each(function: Callable[[K], T], items: list[K]) -> list[T]:
+    """Each call has a deadline of its own."""
+    return [done.result() for done in at_once(lambda i: function(items[i]), range(len(items))).values()]

@@ -54,7 +54,7 @@ class Rendezvous:
 
     def __init__(self, host: str, backend: str, size: int, timeout: float) -> None:
         self._server: dist.TCPStore | None = serve_store(host, timeout)
-        self.ticket = GroupAddress(host, self._server.port, secrets.token_hex(16), backend, size)
+        self.address = GroupAddress(host, self._server.port, secrets.token_hex(16), backend, size)
 
     def close(self) -> None:
         self._server = None
@@ -73,41 +73,31 @@ class BroadcastGroup:
 
     _backend: Any  # torch's stubs leave out the operations.
 
-    def __init__(
-        self, ticket: GroupAddress, rank: int, interface: str, device: torch.device, timeout: float
-    ) -> None:
-        self.key, self.rank, self._size, self._timeout = ticket.key, rank, ticket.size, timeout
-        self.device = device if ticket.backend == "nccl" else torch.device("cpu")
+    def __init__(self, address: GroupAddress, rank: int, device: torch.device, timeout: float) -> None:
+        self.address, self.rank, self._size, self._timeout = address, rank, address.size, timeout
+        self.device = device if address.backend == "nccl" else torch.device("cpu")
         self.aborted = False
-        limit = timedelta(seconds=timeout)
-        with _as_transport_error(f"joining the {ticket.backend} group"):
-            store = dist.PrefixStore(self.key, dist.TCPStore(ticket.host, ticket.port, timeout=limit))
-            if ticket.backend == "nccl":
+
+    def join(self, interface: str, aborted: Future[None]) -> None:
+        """Connect on a thread, which can be left behind: waiting for a dead member cannot be cut short."""
+        joining = background(self._connect, interface)
+        concurrent.futures.wait([joining, aborted], self._timeout, concurrent.futures.FIRST_COMPLETED)
+        if not joining.done():
+            joining.add_done_callback(lambda late: None if late.exception() else self.abort())
+            raise TransportError("the group was not complete in time, or was aborted")
+        joining.result()
+
+    def _connect(self, interface: str) -> None:
+        address, limit = self.address, timedelta(seconds=self._timeout)
+        with _as_transport_error(f"joining the {address.backend} group"):
+            store = dist.PrefixStore(address.key, dist.TCPStore(address.host, address.port, timeout=limit))
+            if address.backend == "nccl":
                 self._connect_nccl(store)
                 return
             options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=interface)]
             options._timeout, options._threads = limit, 1
-            self._backend = dist.ProcessGroupGloo(store, rank, self._size, options)
-
-    @classmethod
-    def join(
-        cls,
-        aborted: Future[None],
-        ticket: GroupAddress,
-        rank: int,
-        interface: str,
-        device: torch.device,
-        timeout: float,
-    ) -> BroadcastGroup:
-        """Connect on a thread, which can be left behind: waiting for a dead member cannot be cut short."""
-        joining = background(cls, ticket, rank, interface, device, timeout)
-        waited: list[Future[object]] = [joining, aborted]  # type: ignore[list-item]
-        concurrent.futures.wait(waited, timeout, concurrent.futures.FIRST_COMPLETED)
-        if joining.done():
-            return joining.result()
-        joining.add_done_callback(lambda late: None if late.exception() else late.result().abort())
-        raise TransportError("the group was not complete in time, or was aborted")
+            self._backend = dist.ProcessGroupGloo(store, self.rank, self._size, options)
 
     def _connect_nccl(self, store: dist.Store) -> None:
         options = dist.ProcessGroupNCCL.Options()
