@@ -21,6 +21,13 @@ _NOISE = 0.1  # Of each tensor's own spread: enough to show in any dtype, and li
 _ROUNDS = 3
 
 
+class _CheckingUpdater(vLLMRemoteWeightUpdater):
+    def session(self) -> Session:
+        """With its one engine."""
+        self._connect()
+        return self._fleet.sessions[0]
+
+
 def run(
     model: str, tp: int, url: str | None, api_key: str | None, transport: str, device: str | None = None
 ) -> int:
@@ -63,7 +70,7 @@ def _perturb(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[None]:
+def _restoring(updater: _CheckingUpdater, session: Session) -> Iterator[None]:
     """The workers keep a host copy of what they hold, which need not be any checkpoint's weights."""
     state, probes = session.state, verify.probes(session)
     before = verify.scores_of(session, probes)
@@ -74,8 +81,7 @@ def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[N
     try:
         yield
     finally:
-        updater._connect()
-        [session] = updater._fleet.sessions
+        session = updater.session()
         _, answers = session.commit([Commit(state, restore=True)] * session.size, "wait")
         errors = [str(answer.error) for answer in answers if answer.error]
         after = None if errors else verify.scores_of(session, probes)
@@ -87,9 +93,8 @@ def _restoring(updater: vLLMRemoteWeightUpdater, session: Session) -> Iterator[N
 def check(engine: Engine, model: Any, transport: str = "auto") -> bool:
     """Change every parameter, sync and compare, several times. Leaves the engine as it was."""
     torch.manual_seed(0)
-    with vLLMRemoteWeightUpdater([engine], model, transport=transport) as updater:
-        updater._connect()
-        [session] = updater._fleet.sessions
+    with _CheckingUpdater([engine], model, transport=transport) as updater:
+        session = updater.session()
         kind = json.loads(session.model.config)["architectures"][0]
         where = "GPU" if session.workers[0].machine.gpu else "CPU"
         print(f"{engine!r}: {kind}, {session.model.dtype}, vLLM {session.vllm_version} on {where}")

@@ -1,10 +1,15 @@
-"""vLLMRemoteWeightUpdater: one sync, from top to bottom."""
+"""vLLMRemoteWeightUpdater: one sync, from top to bottom.
+
+1. **Agree** on names, dtypes and owners: ``sync/agreement.py``.
+2. **Capture** each rank's ranges: ``sync/capture.py``.
+3. **Stage** them on each engine host, 4. **seal** them, and 5. **commit** each engine: ``sync/delivery.py``.
+
+This is the first rank's part. That of the others is in ``trainer/follower.py``.
+"""
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
-import functools
 import logging
 import os
 import threading
@@ -20,28 +25,22 @@ from .collectors.updater_base import CollectorUpdater
 from .engines.attached import as_engine, as_engines
 from .engines.base import Engine
 from .errors import EngineError, NoRoomError, SyncError, WeightsError
-from .net.messages import Json, decode, encode
-from .net.threads import background, run_into
-from .protocol import Slot
+from .net.messages import decode
+from .net.threads import background
 from .protocol.engine import InFlight
-from .protocol.ranks import ReadModel, ScoreTokens, Sharing
 from .sync import agreement, verify
-from .sync.agreement import Contract
+from .sync.capture import Capture
 from .sync.fleet import Fleet
-from .sync.listeners import Listeners
 from .sync.options import Options, Route, resolve
+from .sync.peers import Listeners
 from .sync.publisher import Publisher
-from .sync.rank_call import Partitions, RankCall
-from .sync.rank_links import RankLinks
-from .sync.report import SyncReport, with_names
-from .sync.versions import Snapshots, Version
-from .trainer import outcomes, ranks
-from .trainer.capture import Capture, SourceCache
+from .sync.rank_links import RankCall, RankLinks
+from .sync.report import SyncReport
+from .sync.versions import Contract, Version
 from .trainer.follower import Follower
 from .trainer.owner import Owner
-from .trainer.ranks import Weights
+from .trainer.ranks import ranks_of
 from .trainer.source import flatten
-from .wire.chunks import Partition
 from .wire.device_segment import DeviceSegment
 from .wire.layout import BUCKET_BYTES
 from .wire.segment import Segment
@@ -107,7 +106,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         bind_address: str | None = None,
         port_range: tuple[int, int] | None = None,
     ) -> None:
-        options = self._options = Options(
+        options = Options(
             master_address=master_address,
             master_port=master_port,
             bind_address=bind_address,
@@ -124,13 +123,12 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         owner = Owner(timeout, DeviceSegment if options.routing.near is Route.DEVICE else Segment)
         listeners = Listeners(options, owner)
         self._fleet = Fleet(as_engines([] if engines is None else engines), options, listeners)
-        self._rank_links, self._follower = RankLinks(owner, listeners, options), Follower(timeout)
-        self._publisher = Publisher(self._fleet, options)
+        self._publisher = Publisher(self._fleet)
         self._publisher.skip_past(first_version - 1)
+        self._capture = Capture(self._publisher, options.chunk_bytes)
+        self._ranks = RankLinks(owner, listeners, options)
+        self._follower = Follower(timeout, options.routing.needs_gpu)
         self._contract: Contract | None = None
-        self._destination = ReadModel()
-        self._cache, self._partitions = SourceCache(), Partitions()
-        self._outcomes: list[Future[Json]] = []
         self._lock = threading.RLock()
         self._close = weakref.finalize(self, _close, self._publisher, self._follower, owner, os.getpid())
         _updaters.add(self)
@@ -167,20 +165,11 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             raise WeightsError("There is nothing to push. Give the updater a model=, or pass weights.")
         weights = flatten(self.model if weights is None else weights)
         with self._using():
-            trainer = ranks.ranks_of(weights)
-            if not trainer and self._is_bystander():
-                outcome = outcomes.outcome_for(weights, self._options.timeout)
-                future = background(lambda: decode(outcome.result(), SyncReport))
-            elif ranks.is_follower(trainer):
-                outcome = self._follow(weights, trainer)
+            if outcome := self._follower.follow(weights, self.model, self._has_engines, is_push=True):
                 future = background(lambda: decode(outcome.result(), SyncReport))
             else:
-                outcome = Future()
-                if not trainer:
-                    outcomes.post(outcome, weights, self._options.timeout)
-                with self._leading(weights, trainer, outcome) as call:
-                    future = _after_telling(outcome, self._sync(call, wait, started))
-                self._outcomes = [*(earlier for earlier in self._outcomes if not earlier.done()), outcome]
+                with self._ranks.call(weights, self.model, is_push=True) as call:
+                    future = self._ranks.tell(call, self._push(call, wait, started), wait)
         if not wait:
             future.add_done_callback(self._finish_background_push)
             return future
@@ -188,102 +177,52 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         self._call_post_hooks()
         return report
 
-    def _finish_background_push(self, push: Future[SyncReport]) -> None:
-        if (error := push.exception()) is not None:  # Nobody need ever look at the future.
-            logger.error("A background push failed: %s", error)
-        else:
-            self._call_post_hooks()
-
-    def _sync(self, call: RankCall, wait: bool, started: float) -> Future[SyncReport]:
-        """Agree and capture here. The publisher's thread stages, seals and commits: see ``sync/delivery.py``."""
-        contract, connected = self._agree(call, wait)
+    def _push(self, call: RankCall, wait: bool, started: float) -> Future[SyncReport]:
+        contract = self._agree(call, wait)
         agreed = time.monotonic()
-        version, unfilled = self._prepare(call, contract)
+        version = self._capture.reserve(call, contract)
         version.started, version.phases["agree"] = started, agreed - started
-        delivery = None
+        if not wait:
+            self._capture.fill(call, version, agreed)
+            return self._publisher.deliver(version)
+        delivery = self._publisher.deliver(
+            version, blocking=True
+        )  # Hosts pull each chunk as soon as it is copied.
         try:
-            if wait:  # Hosts then pull each chunk as soon as it is copied. Otherwise the copy goes first.
-                delivery = self._publisher.submit(version, connected, blocking=True)
-            if unfilled:
-                call.copy(contract.part, version.weights)
-            version.note("capture", agreed)
-        except BaseException as error:
-            version.captured.set_exception(error)
-            if delivery is not None:
-                self._publisher.drain()
+            self._capture.fill(call, version, agreed)
+        except BaseException:
+            self._publisher.drain()
             raise
-        version.captured.set_result(None)
-        return delivery or self._publisher.submit(version, connected, blocking=False)
+        return delivery
 
-    def _agree(self, call: RankCall, wait: bool) -> tuple[Contract, bool]:
-        """The contract, and whether the engines were contacted for it. A background push avoids that."""
-        if not wait and self._contract is not None:
-            call.all(self._destination)
-            if self._contract.covers(call.capture):
-                return self._contract, False
-        self._publisher.drain()
-        self._connect()
-        call.all(self._destination)
-        self._contract = agreement.agree(self._fleet, call.capture, self._options, self._contract)
-        return self._contract, True
-
-    def _prepare(self, call: RankCall, contract: Contract) -> tuple[Version, bool]:
-        """A version, and whether its weights are yet to be copied: under an adapter, they may not have changed."""
-        size, current = self._options.chunk_bytes, self._publisher.current
-        partition = call.divide("weights", contract.part, contract.layout, contract.sharing, size)
-        adapter = fingerprint = None
-        if contract.adapter is not None:
-            to_first = call.divide("adapter", "adapter", contract.adapter, Sharing(), size)
-            adapter = self._allocate(call, "adapter", "adapter", to_first)
-            fingerprint = call.copy("adapter", adapter, fingerprint="base")
-            held = current and (current.fingerprint, current.weights.partition, current.weights.ranks)
-            if current and held == (fingerprint, partition, call.ranks):
-                return Version(contract, current.weights, adapter, fingerprint), False
-        return Version(
-            contract, self._allocate(call, "weights", contract.part, partition), adapter, fingerprint
-        ), True
-
-    def _allocate(self, call: RankCall, slot: Slot, part: str, partition: Partition) -> Snapshots:
-        try:
-            return call.allocate(slot, part, partition, self._publisher.in_use())
-        except NoRoomError:
-            self._publisher.drain()  # A delivery that ends frees some memory.
-        return call.allocate(slot, part, partition, self._publisher.in_use())
-
-    @contextlib.contextmanager
-    def _leading(self, weights: Weights, trainer: list[int], outcome: Future[Json]) -> Iterator[RankCall]:
-        """Wait for the other ranks. An exception inside reaches them all."""
-        owner = self._rank_links.owner
-        try:
-            owner.device = ranks.device_of(weights, self._options.routing.needs_gpu)
-            capture = Capture(weights, self.model, trainer, self._cache, owner)
-            yield (
-                call := RankCall(
-                    self._rank_links.meet(trainer, outcome), capture, self._partitions, self._options.timeout
-                )
-            )
-        except BaseException as error:
-            outcome.set_exception(error)
-            raise
-        call.dismiss()
-
-    def _follow(self, weights: Weights, trainer: list[int]) -> Future[Json]:
-        device = ranks.device_of(weights, self._options.routing.needs_gpu)
-        return self._follower.follow(
-            device, functools.partial(Capture, weights, self.model, trainer, self._cache)
-        )
+    def _agree(self, call: RankCall, wait: bool) -> Contract:
+        """A background push does not wait for the engines' word on weights like the last."""
+        if not wait and self._contract is not None and agreement.still_holds(self._contract, call):
+            return self._contract
+        with self._publisher.idle():
+            self._connect()
+            self._contract = agreement.agree(self._fleet, call, self._contract)
+        return self._contract
 
     def _connect(self) -> None:
         fleet = self._fleet
         fleet.engines += [engine for engine in self._discovered() if engine not in fleet.engines]
-        if not fleet.engines and self._options.min_engines:
+        if not fleet.engines and fleet.options.min_engines:
             raise SyncError(
                 "This updater has no engines. Pass some, or pass the updater to a collector whose policy has."
             )
         fleet.connect()
         fleet.require(len(fleet.sessions), "could be reached")
-        if fleet.sessions:
-            self._destination = agreement.destination(fleet)
+
+    @property
+    def _has_engines(self) -> bool:
+        return bool(self._fleet.engines or self.collectors)
+
+    def _finish_background_push(self, push: Future[SyncReport]) -> None:
+        if (error := push.exception()) is not None:  # Nobody need ever look at the future.
+            logger.error("A background push failed: %s", error)
+        else:
+            self._call_post_hooks()
 
     def _publish_to(self, server: Engine, weights: object, above: int) -> SyncReport:
         """Push to a parameter server, under a version above ``above``."""
@@ -291,10 +230,6 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             self._fleet.engines.append(server)
         self._publisher.skip_past(above)
         return self.push_weights(weights)
-
-    def _is_bystander(self) -> bool:
-        """A rank other than 0, with weights that are whole on every rank and no engines to give them to."""
-        return ranks.is_later_rank() and not (self._fleet.engines or self.collectors)
 
     def add_engine(self, engine: Any) -> None:
         """Bring a new, restarted or woken engine to the current version. The others go on generating.
@@ -305,21 +240,14 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         engine = as_engine(engine)
         with self._using():
             self._publisher.drain()
-            known = engine in self._fleet.engines
-            if not known:
-                self._fleet.engines.append(engine)
-            try:
-                if not self._publisher.catch_up(engine):
+            with self._fleet.taking_on(engine):
+                if not self._publisher.catch_up(engine, self._publisher.current):
                     self._republish(engine)
-            except BaseException:
-                if not known:
-                    self._fleet.remove(engine)
-                raise
             if self._publisher.current is None:
                 self._contract = None
 
     def _republish(self, engine: Engine) -> None:
-        if self.model is None or ranks.ranks_of(flatten(self.model)):
+        if self.model is None or ranks_of(flatten(self.model)):
             raise EngineError(
                 f"{engine!r} needs the weights in another dtype or form than the other engines, or is at a "
                 "later version. Make a new updater with all engines, and push."
@@ -356,29 +284,19 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         if not isinstance(module, nn.Module):
             raise TypeError("verify() runs the trainer's model: pass it as model=.")
         with self._using():
-            trainer = ranks.ranks_of(module)
-            if not trainer and self._is_bystander():
-                return {}
-            if ranks.is_follower(trainer):
-                return self._follow(module, trainer).result()
-            outcome: Future[Json] = Future()
-            with self._leading(module, trainer, outcome) as call:
-                self._publisher.drain()
-                self._connect()
-                versions = self._publisher.current, self._unpublished(call)
-                gaps = verify.compare(
-                    self._fleet, module, versions, lambda ids: call.all(ScoreTokens(ids))[0], tolerance
-                )
-            outcome.set_result({repr(engine): gap for engine, gap in gaps.items()})
+            if outcome := self._follower.follow(module, self.model, self._has_engines, is_push=False):
+                return outcome.result()
+            with self._ranks.call(module, self.model, is_push=False) as call:
+                now = self._unpublished(call)
+                gaps = verify.compare(self._fleet, call, module, (self._publisher.current, now), tolerance)
+            call.outcome.set_result({repr(engine): gap for engine, gap in gaps.items()})
             return gaps
 
     def _unpublished(self, call: RankCall) -> Version | None:
         """The model as a push would send it, in the memory that the next push will use. None if that fails."""
         with contextlib.suppress(WeightsError, NoRoomError):
-            contract, _ = self._agree(call, wait=True)
-            version, unfilled = self._prepare(call, contract)
-            if unfilled:
-                call.copy(contract.part, version.weights)
+            version = self._capture.reserve(call, self._agree(call, wait=True))
+            self._capture.fill(call, version, time.monotonic())
             return version
         return None
 
@@ -398,7 +316,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
     def _drain(self) -> None:
         self._publisher.drain()
         self._follower.drain()
-        concurrent.futures.wait(self._outcomes)
+        self._ranks.drain()
 
     def __enter__(self) -> Self:
         return self
@@ -414,20 +332,6 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             if not self._close.alive:
                 raise SyncError("This updater was closed.")
             yield
-
-
-def _after_telling(outcome: Future[Json], delivery: Future[SyncReport]) -> Future[SyncReport]:
-    """The other ranks hear the outcome before this one can act on it, by exiting for instance."""
-    told: Future[SyncReport] = Future()
-    told.set_running_or_notify_cancel()
-
-    def tell(_: object) -> None:
-        run_into(outcome, lambda: encode(with_names(delivery.result())))
-        run_into(told, delivery.result)
-
-    # On a thread of its own: the caller's callbacks may push again.
-    delivery.add_done_callback(lambda done: background(tell, done))
-    return told
 
 
 def _close(publisher: Publisher, follower: Follower, owner: Owner, process: int) -> None:

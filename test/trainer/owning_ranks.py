@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from torchrl_vllm.protocol.ranks import Allocate, Copy, ListRanges, ReadModel, Sharing
 from torchrl_vllm.trainer import shards
-from torchrl_vllm.trainer.capture import Capture, SourceCache
+from torchrl_vllm.trainer.capture import RankCapture, SourceCache
 from torchrl_vllm.trainer.owner import Owner
 from torchrl_vllm.wire.chunks import Partition
 from torchrl_vllm.wire.layout import Layout
@@ -59,7 +59,7 @@ def zero3(model):
 
 
 def compare(model, ties):
-    capture = Capture(model, model, [0, 1, 2, 3], SourceCache(), owner := Owner(60))
+    capture = RankCapture(model, model, [0, 1, 2, 3], SourceCache(), owner := Owner(60))
     ask = lambda request: capture.handle(request, lambda: None)  # noqa: E731
     ask(ReadModel())
     claims, part = ask(ListRanges("merged", Sharing(True, True, ties), "")).ranges, capture.part("merged")

@@ -25,9 +25,7 @@ class UpdaterScheme(WeightSyncScheme):
 
     def __getstate__(self) -> dict[str, Any]:
         updater = self._updater
-        proxy = (
-            UpdaterProxy(updater._callback_address()) if isinstance(updater, CollectorUpdater) else updater
-        )
+        proxy = UpdaterProxy(updater.callback_address()) if isinstance(updater, CollectorUpdater) else updater
         return {**super().__getstate__(), "_updater": proxy}
 
     def _init_on_sender_impl(self, *, model_id: str = "policy", context: Any = None, **_: Any) -> None:
@@ -35,7 +33,7 @@ class UpdaterScheme(WeightSyncScheme):
         if not isinstance(self._updater, CollectorUpdater):
             return self._updater.register_collector(context)
         # Started now, so that forked workers inherit its address.
-        self._updater._callback_address()
+        self._updater.callback_address()
         # These collectors set up receivers only for schemes of their own kind, or only once they iterate.
         if is_a(context, "Collector", "RayCollector", "RPCCollector"):
             self._updater.register_collector(context)
@@ -54,7 +52,7 @@ class UpdaterScheme(WeightSyncScheme):
 
     def send(self, weights: Any = None, worker_ids: Any = None) -> None:
         if isinstance(self._updater, CollectorUpdater) and is_a(self.context, "DistributedCollector"):
-            self._updater._await_reports(self.context.num_workers)
+            self._updater.await_reports(self.context.num_workers)
         self._updater(weights)
 
     def receive(self, timeout: float | None = None) -> None:

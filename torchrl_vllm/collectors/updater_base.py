@@ -99,10 +99,13 @@ class CollectorUpdater(_Updater):
             found.append(self._reported.pop(0))
         return list(dict.fromkeys(found))
 
-    def _callback_address(self) -> str:
+    def callback_address(self) -> str:
         with self._callback_lock:
             if self._callbacks is None:
-                handlers: rpc.Handlers = {ReportEngines: _weakly(self._report), Push: _weakly(self._push)}
+                handlers: rpc.Handlers = {
+                    ReportEngines: _weakly(self._report),
+                    Push: _weakly(self._push_for_proxy),
+                }
                 # No size limit: TorchRL hands a proxy whatever weights the user gave the collector.
                 self._callbacks = rpc.serve(handlers, self._callback_host or node_address(), limit=1 << 62)
                 self._close_callbacks = weakref.finalize(self, self._callbacks.close)
@@ -119,7 +122,7 @@ class CollectorUpdater(_Updater):
             self._reports += 1
             self._reporting.notify_all()
 
-    def _await_reports(self, count: int) -> None:
+    def await_reports(self, count: int) -> None:
         """For a collector that does not wait for its workers to start."""
         with self._reporting:
             if self._discover and not self._reporting.wait_for(
@@ -127,11 +130,11 @@ class CollectorUpdater(_Updater):
             ):
                 raise SyncError(f"Only {self._reports} of the collector's {count} workers have started.")
 
-    def _push(self, request: Push, caller: Caller) -> SyncReport:
+    def _push_for_proxy(self, request: Push, caller: Caller) -> SyncReport:
         return with_names(caller.run(self.push_weights, request.weights))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return UpdaterProxy, (self._callback_address(),)
+        return UpdaterProxy, (self.callback_address(),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CollectorUpdater:
         return self

@@ -58,7 +58,7 @@ def _short_context(model: str) -> int:
         return -1
 
 
-def ranks_of(options: Mapping[str, Any]) -> int:
+def worker_count(options: Mapping[str, Any]) -> int:
     return options["tensor_parallel_size"] * options.get("pipeline_parallel_size", 1)
 
 
@@ -78,7 +78,7 @@ def launch(model: str, env: Mapping[str, str] | None, host: str, options: dict[s
             "neither its devices nor its share of their memory. Run `torchrl-vllm check` before you rely on it.",
             other,
         )
-    defaults, variables = engine_defaults(model, ranks_of(options), options.get("enforce_eager", True))
+    defaults, variables = engine_defaults(model, worker_count(options), options.get("enforce_eager", True))
     variables |= dict.fromkeys(_LAUNCHER_VARIABLES, "False")
     variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
     defaults["seed"] = secrets.randbelow(2**31)  # vLLM's is 0, which makes all engines draw alike.
@@ -139,7 +139,7 @@ class LocalEngine(Engine):
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as starting:
             if torch.cuda.is_available():
                 named = placement.named_in(env)
-                gpus, shared = stack.enter_context(placement.placed(ranks_of(options), named))
+                gpus, shared = stack.enter_context(placement.placed(worker_count(options), named))
                 starting.enter_context(placement.starting_alone(gpus, startup_timeout))
                 env |= placement.showing(",".join(gpus) if named is None else named)
                 options = fitted(model, options, gpus) if shared else options

@@ -4,52 +4,27 @@ from __future__ import annotations
 
 import functools
 import logging
-from dataclasses import dataclass, field
 
 import torch
 
-from ..errors import EngineError, WeightsError
+from ..errors import WeightsError
 from ..protocol.ranks import ReadModel, Sharing
 from ..protocol.workers import Agree
 from ..trainer import names
-from ..trainer.capture import Capture
+from ..trainer.capture import RankCapture
 from ..trainer.source import Source
 from ..wire.layout import Layout, Manifest, Spec, enclose
 from ..wire.plan import LoadPlan
 from .fleet import Fleet
-from .options import Options, Route
+from .options import Route
+from .rank_links import RankCall
 from .session import Agreed, Session
+from .versions import Contract, Version
 
 logger = logging.getLogger("torchrl_vllm")
 
 
-@dataclass(frozen=True)
-class Contract:
-    """What travels.
-
-    Attributes:
-        part: ``merged``, or ``base`` when LoRA goes as an adapter.
-        layout: The weights, each in the narrowest dtype that loses nothing for any engine.
-        sharing: How the ranks divide them.
-    """
-
-    part: str
-    manifest: Manifest
-    layout: Layout
-    adapter: Layout | None
-    sharing: Sharing = field(default_factory=Sharing)
-
-    def covers(self, capture: Capture) -> bool:
-        """Whether it holds for these weights too."""
-        if self.adapter is not None and (
-            capture.source.adapter_problem or capture.part("adapter").manifest.specs != self.adapter.specs
-        ):
-            return False
-        return capture.part(self.part).manifest == self.manifest
-
-
-def destination(fleet: Fleet) -> ReadModel:
-    """What every rank must know of the engines to read its model."""
+def _reading(fleet: Fleet) -> ReadModel:
     first, *others = sessions = fleet.sessions
     quantization = first.model.checkpoint_quantization
     if odd := next((s for s in others if s.model.checkpoint_quantization != quantization), None):
@@ -61,25 +36,38 @@ def destination(fleet: Fleet) -> ReadModel:
     return ReadModel(first.model.config, quantization, list(filter(None, gpus)))
 
 
-def agree(fleet: Fleet, capture: Capture, options: Options, previous: Contract | None) -> Contract:
-    """Choose between adapter and merge, and check the result against every engine."""
-    adapter = None
-    if options.lora == "adapter" and not capture.source.has_lora:
+def _adapter(fleet: Fleet, capture: RankCapture, previous: Contract | None) -> Layout | None:
+    """None if there is no LoRA, or it is merged."""
+    lora = fleet.options.lora
+    if lora == "adapter" and not capture.source.has_lora:
         raise WeightsError('lora="adapter", but the model has no active LoRA adapter. Use lora="auto".')
-    if options.lora != "merge" and capture.source.has_lora:
-        problem = capture.source.adapter_problem
-        if problem is None:
-            adapter = _layout(capture.part("adapter").manifest.specs, previous.adapter if previous else None)
-            problem = adapter_problem(fleet, capture.part("base").manifest, adapter)
-        if problem is not None:
-            if options.lora == "adapter":
-                raise WeightsError(f'LoRA cannot go as an adapter: {problem}. lora="merge" works.')
-            if previous is None or previous.adapter is not None:
-                logger.warning("LoRA is merged into the weights, not sent as an adapter: %s.", problem)
-            adapter = None
+    if lora == "merge" or not capture.source.has_lora:
+        return None
+    if (problem := capture.source.adapter_problem) is None:
+        adapter = _layout(capture.part("adapter").manifest.specs, previous.adapter if previous else None)
+        if (problem := _adapter_problem(fleet, capture.part("base").manifest, adapter)) is None:
+            return adapter
+    if lora == "adapter":
+        raise WeightsError(f'LoRA cannot go as an adapter: {problem}. lora="merge" works.')
+    if previous is None or previous.adapter is not None:
+        logger.warning("LoRA is merged into the weights, not sent as an adapter: %s.", problem)
+    return None
+
+
+def still_holds(contract: Contract, call: RankCall) -> bool:
+    """Whether it is good for the weights of this call too. No engine is asked."""
+    call.all(contract.reading)
+    return contract.covers(call.capture)
+
+
+def agree(fleet: Fleet, call: RankCall, previous: Contract | None) -> Contract:
+    """Have the ranks read their model, choose between adapter and merge, and check that against every engine."""
+    reading = _reading(fleet) if fleet.sessions else previous.reading if previous else ReadModel()
+    call.all(reading)
+    adapter = _adapter(fleet, call.capture, previous)
     part = "merged" if adapter is None else "base"
-    manifest = capture.part(part).manifest
-    check(fleet, fleet.sessions, manifest, adapter)
+    manifest = call.capture.part(part).manifest
+    _insist(fleet, manifest, adapter)
     wanted = [session.agreed.dtypes for session in fleet.sessions if session.agreed]
     specs = [
         spec._replace(dtype=_narrowest(spec, [d.get(spec.name) for d in wanted])) for spec in manifest.specs
@@ -87,8 +75,8 @@ def agree(fleet: Fleet, capture: Capture, options: Options, previous: Contract |
     layout = _layout(tuple(specs), previous.layout if previous else None)
     # Replicas have links to add, but on one host the first rank's snapshot serves without any copy.
     remote = any(not worker.shares_memory for session in fleet.sessions for worker in session.workers)
-    sharing = Sharing(options.routing.near is not Route.DEVICE, remote, sorted(fleet.must_equal))
-    return Contract(part, manifest, layout, adapter, sharing)
+    sharing = Sharing(fleet.options.routing.near is not Route.DEVICE, remote, sorted(fleet.must_equal))
+    return Contract(part, manifest, layout, adapter, sharing, reading)
 
 
 def _layout(specs: tuple[Spec, ...], previous: Layout | None) -> Layout:
@@ -101,7 +89,7 @@ def _narrowest(spec: Spec, wanted: list[torch.dtype | None]) -> torch.dtype:
     return only if only and only.is_floating_point and only.itemsize < spec.dtype.itemsize else spec.dtype
 
 
-def suits(session: Session, contract: Contract) -> bool:
+def _suits(session: Session, contract: Contract) -> bool:
     """Whether a snapshot made under this contract, perhaps for other engines, loses nothing for this one."""
     if contract.adapter is not None and (_cannot_hold(session, contract.adapter) or session.adapter_problem):
         return False
@@ -112,19 +100,26 @@ def suits(session: Session, contract: Contract) -> bool:
     )
 
 
-def admit(fleet: Fleet, sessions: list[Session], contract: Contract) -> None:
-    """Check engines that were not there when the contract was agreed."""
-    check(fleet, sessions, contract.manifest, contract.adapter)
-    for session in sessions:
-        if session in fleet.sessions and not suits(session, contract):
-            fleet.fail(
-                session, EngineError("it needs the weights in another form, which a blocking push gives")
-            )
+def admit(fleet: Fleet, sessions: list[Session], version: Version) -> list[Session]:
+    """For engines that may have come since its contract was agreed. One that refuses the version has failed.
+
+    Returns those that need another: in another form, or with a higher number, since versions only rise.
+    """
+    contract = version.contract
+    for session, refusal in refusals(fleet, sessions, contract.manifest, contract.adapter).items():
+        fleet.fail(session, WeightsError(refusal))
+    accepting = [session for session in sessions if session in fleet.sessions]
+    return [s for s in accepting if 0 < version.number < s.state.version or not _suits(s, contract)]
 
 
-def adapter_problem(fleet: Fleet, manifest: Manifest, adapter: Layout) -> str | None:
+def _insist(fleet: Fleet, manifest: Manifest, adapter: Layout | None) -> None:
+    for refusal in refusals(fleet, fleet.sessions, manifest, adapter).values():
+        raise WeightsError(f"{refusal} No engine was changed.")
+
+
+def _adapter_problem(fleet: Fleet, manifest: Manifest, adapter: Layout) -> str | None:
     if not any(_cannot_hold(session, adapter) for session in fleet.sessions):
-        check(fleet, fleet.sessions, manifest, adapter)
+        _insist(fleet, manifest, adapter)
     for session in fleet.sessions:
         if problem := _cannot_hold(session, adapter) or session.adapter_problem:
             return f"{fleet.name(session.engine)} cannot take it: {problem}"
@@ -141,8 +136,10 @@ def _cannot_hold(session: Session, adapter: Layout) -> str | None:
     return session.engine.info.adapter_problem
 
 
-def check(fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: Layout | None) -> None:
-    """Dry-run the manifest on each engine that has not accepted it yet. Raises WeightsError if one refuses."""
+def refusals(
+    fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: Layout | None
+) -> dict[Session, str]:
+    """Dry-run the manifest on each engine that has not accepted it yet. Returns why some do not."""
 
     def current(session: Session) -> bool:
         return (
@@ -161,12 +158,14 @@ def check(fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: La
             worker.plan = reply.plan
         session.adapter_problem = next((r.adapter_problem for r in replies if r.adapter_problem), None)
 
+    refused = {}
     for session in fleet.each([session for session in sessions if not current(session)], dry_run):
         plans = [worker.plan for worker in session.workers]
         if problem := _problem(session, manifest, plans):
             if session.model.quantization:
                 problem += f" The engine is quantized with {session.model.quantization}."
-            raise WeightsError(f"{fleet.name(session.engine)} {problem} No engine was changed.")
+            refused[session] = f"{fleet.name(session.engine)} {problem}"
+            continue
         dtypes = {name: use.dtype for plan in plans for name, use in plan.uses.items()}
         session.agreed = Agreed(manifest, adapter, dtypes, _ignored_heads(manifest, plans))
         heads = {head for head, _ in session.agreed.must_equal}
@@ -174,6 +173,7 @@ def check(fleet: Fleet, sessions: list[Session], manifest: Manifest, adapter: La
             spec.name for spec in manifest.specs if spec.name not in dtypes and spec.name not in heads
         ]:
             logger.warning("%s does not use %s.", fleet.name(session.engine), _some(skipped))
+    return refused
 
 
 def _ignored_heads(manifest: Manifest, plans: list[LoadPlan]) -> frozenset[tuple[str, str]]:
@@ -231,8 +231,11 @@ def _difference(manifest: Manifest, reference: torch.nn.Module, quantization: st
     unknown = [name for name in given if name not in wanted]
     aliases = {name: alias for alias, name in expected.ties}
     missing = [s.name for s in expected.specs if s.name not in given and aliases.get(s.name) not in given]
-    faults = [f"needs {_some(missing)}, which the trainer lacks"] * bool(missing)
-    faults += [f"has no place for {_some(unknown)}"] * bool(unknown)
+    faults = []
+    if missing:
+        faults.append(f"needs {_some(missing)}, which the trainer lacks")
+    if unknown:
+        faults.append(f"has no place for {_some(unknown)}")
     return f"{', and '.join(faults)}. Start the engine from the model that you train." if faults else None
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 import socket
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from ..engines.base import Engine
 from ..errors import EngineError, SyncError, WeightsError
@@ -18,9 +19,8 @@ from ..protocol.engine import Connect
 from ..protocol.workers import WorkerHello
 from ..wire.segment import Segment, host_id
 from ..wire.transports.collective import Rendezvous
-from .listeners import Listeners
 from .options import Options
-from .peer import Peer
+from .peers import Listeners, Peer
 from .session import Session
 
 TESTED_VLLM = ((0, 32), (0, 36))
@@ -38,7 +38,7 @@ class Fleet:
         self._name = f"updater {secrets.token_hex(3)} of process {os.getpid()} on {socket.gethostname()}"
         self._sessions: dict[Engine, Session] = {}
         listeners.handlers[WorkerHello] = self._serve
-        self._probe = Segment.create(1)
+        self._probe: Segment | None = None  # A worker that can map this shares our memory.
 
     @property
     def sessions(self) -> list[Session]:
@@ -48,6 +48,10 @@ class Fleet:
     def must_equal(self) -> set[tuple[str, str]]:
         """Tensors that the trainer holds apart and some engine ties."""
         return {pair for session in self.sessions if (agreed := session.agreed) for pair in agreed.must_equal}
+
+    def sessions_of(self, engine: Engine) -> list[Session]:
+        """One, or none if it has failed."""
+        return [session for session in self.sessions if session.engine == engine]
 
     def name(self, engine: Engine) -> str:
         return f"engine {self.engines.index(engine)}, {engine!r},"
@@ -59,6 +63,7 @@ class Fleet:
             for engine in (self.engines if engines is None else engines)
             if engine not in self._sessions or self._sessions[engine].error is not None
         ]
+        self._probe = probe = self._probe or Segment.create(1)
         suspects = {engine for engine in lacking if engine in self._sessions}
         for engine in lacking:
             self._sessions[engine] = Session(engine, self.options)
@@ -67,10 +72,13 @@ class Fleet:
         addresses = {
             session.engine: self.listeners.on(host, for_engine=True) for session, host in hosts.items()
         }
-        self.each(
-            list(hosts),
-            lambda session: self._open(session, addresses[session.engine], session.engine in suspects),
-        )
+
+        def open_session(session: Session) -> None:
+            address, timeout = addresses[session.engine], self.options.timeout
+            invitation = Connect(address, session.key, self._name, timeout, probe.address, host_id(), VERSION)
+            self._open(session, invitation, session.engine in suspects)
+
+        self.each(list(hosts), open_session)
 
     def each(self, sessions: list[Session], function: Callable[[Session], T]) -> dict[Session, T]:
         """Run ``function`` for all sessions at once. One that raises has failed, and has no result."""
@@ -113,15 +121,13 @@ class Fleet:
             if session.key == hello.key:
                 session.serve(channel, hello)
 
-    def _open(self, session: Session, address: str, suspect: bool) -> None:
+    def _open(self, session: Session, invitation: Connect, suspect: bool) -> None:
         timeout = self.options.timeout
         # An engine that has failed before must not cost every later sync the whole timeout.
         status = session.engine.status(min(timeout, _PROBE_SECONDS) if suspect else timeout)
         if suspect and status.stuck > timeout / 2:
             raise EngineError(f"it has been stuck for {status.stuck:.0f} s")
-        session.open(
-            Connect(address, session.key, self._name, timeout, self._probe.address, host_id(), VERSION)
-        )
+        session.open(invitation)
         session.state = session.engine.status(timeout).state
         release = tuple(int(part) for part in (session.vllm_version or "").split(".")[:2] if part.isdigit())
         if session.vllm_version and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
@@ -131,6 +137,19 @@ class Fleet:
                 "Run `torchrl-vllm check` on your model before you rely on it.",
                 stacklevel=1,
             )
+
+    @contextlib.contextmanager
+    def taking_on(self, engine: Engine) -> Iterator[None]:
+        """A new engine stays only if the block succeeds."""
+        is_new = engine not in self.engines
+        if is_new:
+            self.engines.append(engine)
+        try:
+            yield
+        except BaseException:
+            if is_new:
+                self.remove(engine)
+            raise
 
     def remove(self, engine: Engine) -> None:
         self.engines.remove(engine)
@@ -143,4 +162,4 @@ class Fleet:
             self.remove(engine)
         self.group = None
         self.listeners.close()
-        vars(self).pop("_probe", None)
+        self._probe = None

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import logging
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from ..engines.base import Engine
-from ..net.threads import background, spawn
+from ..errors import EngineError
+from ..net.threads import spawn
 from . import agreement
 from .delivery import Delivery
 from .fleet import Fleet
-from .options import Options
-from .report import SyncReport, summary
-from .rounding import RoundingWatch
+from .report import RoundingWatch, SyncReport, summary
 from .versions import Version
 
 logger = logging.getLogger("torchrl_vllm")
@@ -25,7 +26,6 @@ logger = logging.getLogger("torchrl_vllm")
 class _Submitted(NamedTuple):
     version: Version
     futures: list[Future[SyncReport]]
-    connected: bool
     blocking: bool
 
 
@@ -36,17 +36,18 @@ class Publisher:
 
     Attributes:
         current: The last version that was sealed; the base for deltas and late joiners.
+        fleet: Change it only while the publisher is :meth:`idle`.
     """
 
-    def __init__(self, fleet: Fleet, options: Options) -> None:
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
         self.current: Version | None = None
-        self._fleet, self._options = fleet, options
         self.last_report: SyncReport | None = None
         self._number, self._rounding = 0, RoundingWatch()
         self._running: _Submitted | None = None
         self._queued: _Submitted | None = None
         self._last: Future[SyncReport] | None = None
-        self._lock = threading.Lock()
+        self._lock, self._using_fleet = threading.Lock(), threading.RLock()
 
     def skip_past(self, version: int) -> None:
         """Number later versions above ``version``."""
@@ -58,16 +59,17 @@ class Publisher:
             versions = [self.current, *(job.version for job in (self._running, self._queued) if job)]
         return [number for version in versions if version for number in version.ids]
 
-    def submit(self, version: Version, connected: bool, blocking: bool) -> Future[SyncReport]:
-        """A version that still waits its turn is dropped, and its callers get the report of this one."""
+    def deliver(self, version: Version, blocking: bool = False) -> Future[SyncReport]:
+        """A version that still waits its turn is dropped, and its callers get the report of this one.
+
+        With ``blocking``, every rank waits for it, and the engines have agreed a moment ago.
+        """
         if self._queued is not None:
-            version.seal(None, self._fleet.must_equal)
+            version.seal(None, self.fleet.must_equal)
         future: Future[SyncReport] = Future()
         future.set_running_or_notify_cancel()
         with self._lock:
-            job = _Submitted(
-                version, [*(self._queued.futures if self._queued else ()), future], connected, blocking
-            )
+            job = _Submitted(version, [*(self._queued.futures if self._queued else ()), future], blocking)
             self._last = future
             if self._running is None:
                 self._running = job
@@ -81,12 +83,20 @@ class Publisher:
         if self._last is not None:
             concurrent.futures.wait([self._last])
 
+    @contextlib.contextmanager
+    def idle(self) -> Iterator[Fleet]:
+        """Every version that was submitted has been delivered, and none begins within the block."""
+        self.drain()
+        with self._using_fleet:
+            yield self.fleet
+
     def _work(self) -> None:
         job = self._running
         while job is not None:
             outcome: SyncReport | BaseException
             try:
-                outcome = self.last_report = self._publish(job)
+                with self._using_fleet:
+                    outcome = self.last_report = self._publish(job.version, job.blocking)
             except BaseException as error:
                 outcome = error
             with self._lock:
@@ -99,29 +109,31 @@ class Publisher:
                 else:
                     future.set_result(outcome)
 
-    def _publish(self, job: _Submitted) -> SyncReport:
-        fleet, version = self._fleet, job.version
-        if not job.connected:
+    def _publish(self, version: Version, blocking: bool) -> SyncReport:
+        fleet, previous = self.fleet, self.current
+        if not blocking:
             fleet.connect()
-            agreement.admit(fleet, fleet.sessions, version.contract)
+            for session in agreement.admit(fleet, fleet.sessions, version):
+                fleet.fail(session, unsuited(session.state.version, version))
         fleet.require(len(fleet.sessions), "could be reached")
-        version.number = 1 + max(self._number, 0, *(session.state.version for session in fleet.sessions))
-        delivery = Delivery(fleet, version, self.current)
-        counting = background(version.changed_share, self.current)
+        version.number = version.number or 1 + max(
+            self._number, 0, *(s.state.version for s in fleet.sessions)
+        )
+        delivery = Delivery(fleet, version, previous)
         try:
-            delivery.run(fleet.sessions, job.blocking)
-            share = None if counting.exception() else counting.result()  # A rank may be lost by now.
+            delivery.run(fleet.sessions, blocking)
         finally:
             # An engine that went silent may have committed: its number must never mean other weights.
             if delivery.ordered:
                 self._number = version.number
+        seconds, share = time.monotonic() - version.started, version.changed_share(previous)
         self.current, self._number = version, version.number
         for error in fleet.failed.values():
             logger.warning("Version %d did not reach %s", version.number, error)
         fleet.require(len(delivery.committed), f"took version {version.number}")
         report = SyncReport(
             version=version.number,
-            seconds=time.monotonic() - version.started,
+            seconds=seconds,
             stall_seconds=delivery.stall_seconds,
             bytes_sent=delivery.bytes_sent,
             failed=dict(fleet.failed),
@@ -134,25 +146,25 @@ class Publisher:
         logger.info("%s", summary(report))
         return report
 
-    def catch_up(self, engine: Engine) -> bool:
-        """Give one engine the current version. False if that needs a new version instead."""
-        fleet, version = self._fleet, self.current
+    def catch_up(self, engine: Engine, version: Version | None) -> bool:
+        """While idle: give one of the fleet's engines a version that is sealed. False if it needs a new one instead."""
+        fleet = self.fleet
         fleet.connect([engine])
-        sessions = [session for session in fleet.sessions if session.engine == engine]
-        if sessions and version is not None:
-            agreement.check(fleet, sessions, version.contract.manifest, version.contract.adapter)
-            if engine not in fleet.failed:
-                # Versions only rise, so an engine that another trainer took further needs a new one.
-                if sessions[0].state.version > version.number or not agreement.suits(
-                    sessions[0], version.contract
-                ):
-                    return False
-                Delivery(fleet, version, version).run(sessions)
+        if version is not None:
+            if agreement.admit(fleet, fleet.sessions_of(engine), version):
+                return False
+            Delivery(fleet, version, version).run(fleet.sessions_of(engine))
         if engine in fleet.failed:
             raise fleet.failed[engine]
         return True
 
     def close(self) -> None:
-        self._fleet.close()
+        self.fleet.close()
         self.drain()
         self.current = self._last = None
+
+
+def unsuited(engines_version: int, version: Version) -> EngineError:
+    if 0 < version.number < engines_version:
+        return EngineError(f"it is at version {engines_version}, past the server's")
+    return EngineError("it needs the weights in another form, which a blocking push gives")

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 from ..errors import NoRoomError, SyncError, WeightsError
 from ..net.channel import Channel
 from ..net.link import Link
-from ..net.messages import Request, T
-from ..net.threads import background, forward
+from ..net.messages import Request, T, encode
+from ..net.threads import background, forward, run_into
 from ..protocol import VERSION, Slot
-from ..protocol.ranks import Arrive, Begin, RankHello
-from ..trainer import meeting
+from ..protocol.ranks import Arrive, Begin, Copy, Dismiss, RankHello
+from ..trainer import meeting, outcomes
+from ..trainer.capture import RankCapture, SourceCache
 from ..trainer.owner import Owner
+from ..trainer.ranks import Weights, device_of, is_first_of_several, ranks_of
 from ..wire.chunk_server import machine
 from ..wire.layout import Layout
-from .listeners import Listeners
 from .options import Options
-from .peer import Peer
+from .peers import Listeners, Peer
+from .report import SyncReport, with_names
 
 _POLL_SECONDS = 0.01
 
 
 class Rank(Peer):
-    """``link`` is None for the first rank itself.
+    """The first rank has its ``owner``, and any other a ``link``.
 
     Attributes:
         layouts: The last that it was told of.
@@ -41,7 +44,9 @@ class Rank(Peer):
         self.layouts: dict[Slot, Layout] = {}
         self.arrival: tuple[int, Future[Any]] | None = None
         self.link: Link | None = None
+        self.owner: Owner | None = None
         if isinstance(reach, Owner):
+            self.owner = reach
             super().__init__(machine(reach.device), functools.partial(background, reach.handle))
         else:
             self.link, hello = reach
@@ -71,18 +76,84 @@ def answers(asked: list[tuple[Rank, Future[T]]], timeout: float | None = None) -
     return [answer.result() for _, answer in asked]
 
 
-def ask_all(ranks: Iterable[Rank], request: Request[T]) -> list[T]:
-    return answers([(rank, rank.ask(request)) for rank in ranks])
+def ask_owners(ranks: list[Rank], request: Request[T]) -> list[T]:
+    """About their snapshots, at any time. The first rank answers on this thread."""
+    first, *others = ranks
+    assert first.owner is not None
+    asked = [(rank, rank.ask(request)) for rank in others]
+    return [cast(T, first.owner.handle(request)), *answers(asked)]
+
+
+class RankCall:
+    """The ranks that wait in one call of the updater. Whatever the first does with the model, it has all do.
+
+    Attributes:
+        ranks: This one first.
+        capture: This rank's own.
+        outcome: What the others return from the call.
+    """
+
+    def __init__(
+        self, ranks: list[Rank], capture: RankCapture, outcome: Future[object], timeout: float
+    ) -> None:
+        self.ranks, self.capture, self.outcome, self._timeout = ranks, capture, outcome, timeout
+
+    def each(self, requests: Sequence[Request[T]]) -> list[T]:
+        """One request for each rank. This one's runs on the caller's thread, beside the others'."""
+        asked = [
+            (rank, rank.ask(request)) for rank, request in zip(self.ranks[1:], requests[1:], strict=True)
+        ]
+        own = self.capture.handle(requests[0], functools.partial(check, asked))
+        # A rank watches over the progress of its own copy.
+        return [own, *answers(asked, None if isinstance(requests[0], Copy) else self._timeout)]
+
+    def all(self, request: Request[T]) -> list[T]:
+        return self.each([request] * len(self.ranks))
 
 
 class RankLinks:
     def __init__(self, owner: Owner, listeners: Listeners, options: Options) -> None:
-        self.owner = owner
-        self._listeners, self._options = listeners, options
+        self._owner, self._listeners, self._options = owner, listeners, options
         self._first = Rank(0, owner)
         self._others: dict[int, Rank] = {}
+        self._cache = SourceCache()
+        self._untold: list[Future[SyncReport]] = []
         self._news = threading.Event()
         listeners.handlers[RankHello] = self._serve
+
+    @contextlib.contextmanager
+    def call(self, weights: Weights, model: object, is_push: bool) -> Iterator[RankCall]:
+        """Wait for the ranks that hold these weights too. They go on after the block, and get any exception in it."""
+        numbers, outcome, timeout = ranks_of(weights), Future[object](), self._options.timeout
+        if is_push and not numbers and is_first_of_several():
+            outcomes.post(outcome, weights, timeout)
+        try:
+            self._owner.device = device_of(weights, self._options.routing.needs_gpu)
+            capture = RankCapture(weights, model, numbers, self._cache, self._owner)
+            ranks = self._meet(numbers, outcome)
+            yield RankCall(ranks, capture, outcome, timeout)
+        except BaseException as error:
+            outcome.set_exception(error)
+            raise
+        for rank in ranks[1:]:
+            rank.ask(Dismiss())
+
+    def tell(self, call: RankCall, delivery: Future[SyncReport], wait: bool) -> Future[SyncReport]:
+        """The delivery's outcome, once the other ranks have heard it: this one may act on it by exiting."""
+        outcome, told = call.outcome, Future[SyncReport]()
+        told.set_running_or_notify_cancel()
+
+        def pass_on(_: object) -> None:
+            run_into(outcome, lambda: encode(with_names(delivery.result())))
+            run_into(told, delivery.result)
+
+        # The caller's callbacks on a background push may push again, and so need a thread of their own.
+        delivery.add_done_callback(pass_on if wait else lambda done: background(pass_on, done))
+        self._untold = [*(earlier for earlier in self._untold if not earlier.done()), told]
+        return told
+
+    def drain(self) -> None:
+        concurrent.futures.wait(self._untold)
 
     def _serve(self, channel: Channel, hello: RankHello) -> None:
         link = Link(channel, self._options.timeout, lambda reason: SyncError(f"it {reason}."))
@@ -102,9 +173,9 @@ class RankLinks:
         self._others[hello.rank] = rank
         link.run(note)
 
-    def meet(self, numbers: list[int], outcome: Future[Any]) -> list[Rank]:
+    def _meet(self, numbers: list[int], outcome: Future[Any]) -> list[Rank]:
         """This rank, and the others of ``numbers`` once they have all made the call. Each gets its outcome."""
-        self._first.machine = machine(self.owner.device)
+        self._first.machine = machine(self._owner.device)
         met: dict[int, Rank] = {}
         began = time.monotonic()
         while absent := [number for number in numbers[1:] if number not in met]:

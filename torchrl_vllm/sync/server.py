@@ -13,7 +13,7 @@ import torch
 
 from ..engines.attached import engine_at
 from ..engines.base import Engine
-from ..errors import EngineError, SyncError, WeightsError
+from ..errors import EngineError, SyncError
 from ..net import rpc
 from ..net.rpc import Caller
 from ..net.threads import background, spawn
@@ -37,10 +37,10 @@ from ..worker.receiver import Receiver
 from . import agreement
 from .delivery import Delivery
 from .fleet import Fleet
-from .listeners import Listeners
 from .options import Options
+from .peers import Listeners
 from .rank_links import Rank
-from .versions import Snapshots, Version
+from .versions import Contract, Snapshots, Version
 
 
 class _Outlet:
@@ -62,7 +62,7 @@ class _Outlet:
                     session, EngineError(f"it is at version {session.state.version}, past the server's")
                 )
         behind = [s for s in fleet.sessions if not s.holds(version.weights.id)]
-        fleet.each(behind, lambda session: agreement.admit(fleet, [session], version.contract))
+        fleet.each(behind, lambda session: agreement.admit(fleet, [session], version))
         Delivery(fleet, version, self.delivered).run(behind)
         self.delivered = version
 
@@ -72,12 +72,8 @@ class _Outlet:
             self.fleet.connect()
             found: list[str | None] = []
             for session in self.fleet.sessions:
-                try:
-                    agreement.check(self.fleet, [session], manifest, None)
-                except WeightsError as error:
-                    found.append(str(error).removesuffix(". No engine was changed."))
-                else:
-                    found += [None] if session.agreed else []
+                refused = agreement.refusals(self.fleet, [session], manifest, None)
+                found += [None] if session.agreed else [refusal.rstrip(".") for refusal in refused.values()]
                 if None in found:
                     break
             return found
@@ -152,7 +148,7 @@ class WeightServer(Endpoint):
         weights = Snapshots(
             "weights", snapshot.id, self._division[0], self._ranks, [snapshot.segment.address]
         )
-        contract = agreement.Contract("merged", self._manifest, layout, None)
+        contract = Contract("merged", self._manifest, layout, None)
         version = Version(contract, weights, number=order.state.version)
         version.captured.set_result(None)
         with self._lock:

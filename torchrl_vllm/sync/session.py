@@ -37,7 +37,7 @@ from ..wire.chunks import Partition
 from ..wire.layout import Layout, Manifest
 from ..wire.plan import LoadPlan
 from .options import Options
-from .peer import Peer
+from .peers import Peer
 from .rank_links import Rank
 
 _END_SYNC_SECONDS = 3.0

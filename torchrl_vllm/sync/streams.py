@@ -18,7 +18,7 @@ from ..wire.layout import Box
 from ..wire.messages import Abort, Join
 from ..wire.transports.collective import Rendezvous
 from .fleet import Fleet
-from .peer import Peer
+from .peers import Peer
 from .session import Session, WorkerLink
 from .staging import boxes_of, chunks_for, sources
 from .versions import Snapshots

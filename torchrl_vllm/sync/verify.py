@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import nn
 
 from ..engines.base import Engine
 from ..errors import EngineError, SyncError
+from ..protocol.ranks import ScoreTokens
 from ..protocol.workers import Compare, FindForeignWeights
 from .fleet import Fleet
+from .rank_links import RankCall
 from .session import Session
 from .versions import Version
 
@@ -22,7 +24,6 @@ _FLOAT32_TOLERANCE = {False: 2e-4, True: 5e-3}  # GPU attention kernels may use 
 _QUANTIZED_TOLERANCE = 0.5
 # Whatever a server's defaults are, these give the model's own distribution.
 _PLAIN = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-TrainerScores = Callable[[list[list[int]]], torch.Tensor]
 
 
 def probes(session: Session) -> list[list[int]]:
@@ -68,8 +69,12 @@ def tolerance_for(session: Session, model: nn.Module) -> float:
     return rounding_gap(dtypes, bool(session.model.quantization), on_gpu)
 
 
-def _gaps(fleet: Fleet, trainer_scores: TrainerScores) -> dict[Session, dict[str, float]]:
+def _gaps(fleet: Fleet, call: RankCall) -> dict[Session, dict[str, float]]:
     """The mean gap on given tokens, and on sampled ones, which take another road through an engine."""
+
+    def trainer_scores(token_ids: list[list[int]]) -> torch.Tensor:
+        return call.all(ScoreTokens(token_ids))[0]
+
     ids = probes(fleet.sessions[0])
     expected = trainer_scores(ids)
 
@@ -125,9 +130,9 @@ def _staleness(fleet: Fleet, published: Version | None, now: Version | None) -> 
 
 def compare(
     fleet: Fleet,
+    call: RankCall,
     model: nn.Module,
     versions: tuple[Version | None, Version | None],
-    trainer_scores: TrainerScores,
     tolerance: float | None,
 ) -> dict[Engine, float]:
     """Each engine's larger mean gap. Raises SyncError if an engine differs from the trainer, or cannot be asked.
@@ -135,7 +140,7 @@ def compare(
     Args:
         versions: The last that was published, and one of the model as it is now; each None if there is none.
     """
-    gaps = _gaps(fleet, trainer_scores)
+    gaps = _gaps(fleet, call)
     stale = _staleness(fleet, *versions)
     faults = [str(error) for error in fleet.failed.values()]
     for session, how in stale.items():

@@ -70,7 +70,7 @@ class SourceCache:
     portions: dict[Slot, tuple[object, Portion]] = field(default_factory=dict)
 
 
-class Capture:
+class RankCapture:
     """One rank's view of the weights during one call. Parts are named ``merged``, ``base`` and ``adapter``.
 
     Args:

@@ -7,9 +7,8 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,7 @@ import torch.distributed as dist
 from ..errors import SyncError
 from ..net.channel import Address, Channel
 from ..net.link import Link
-from ..net.messages import Request, encode
+from ..net.messages import Json, Request, encode
 from ..net.threads import run_into, spawn
 from ..protocol import VERSION
 from ..protocol.ranks import (
@@ -33,34 +32,59 @@ from ..protocol.ranks import (
 )
 from ..wire.chunk_server import machine
 from ..wire.messages import Abort
-from . import meeting
-from .capture import Capture
+from . import meeting, outcomes
+from .capture import RankCapture, SourceCache
 from .owner import Owner
+from .ranks import Weights, device_of, is_later_rank, ranks_of
 
 Work = queue.SimpleQueue[tuple[Request[Any], Future[Any]] | None]
 _POLL_SECONDS = 0.01
 
 
+class _FirstRank(NamedTuple):
+    """The link to it, and the snapshots that this rank keeps for it."""
+
+    address: str
+    link: Link
+    owner: Owner
+
+
 class Follower:
     """Its snapshots last as long as its link."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._connection: tuple[str, Link, Owner] | None = None
+    def __init__(self, timeout: float, needs_gpu: bool) -> None:
+        self._timeout, self._needs_gpu, self._cache = timeout, needs_gpu, SourceCache()
+        self._connection: _FirstRank | None = None
         self._calls = itertools.count()
         self._awaited: tuple[int, Future[Work]] | None = None
         self._work: Work | None = None
         self._outcomes: list[Future[object]] = []
         self._lock = threading.Lock()
 
-    def follow(self, device: torch.device, capture_into: Callable[[Owner], Capture]) -> Future[Any]:
-        """Take part in one call until the first rank needs this thread no more. Returns the call's outcome."""
+    def follow(self, weights: Weights, model: object, has_engines: bool, is_push: bool) -> Future[Any] | None:
+        """This rank's part in a call of the updater, and that call's outcome. None if this rank is to lead it.
+
+        A rank other than 0 that has whole weights and no engines stands by, and only learns how a push has ended.
+        """
+        if numbers := ranks_of(weights):
+            return None if dist.get_rank() == numbers[0] else self._take_part(weights, model, numbers)
+        if has_engines or not is_later_rank():
+            return None
+        if is_push:
+            return outcomes.outcome_for(weights, self._timeout)
+        nothing: Future[Json] = Future()
+        nothing.set_result({})
+        return nothing
+
+    def _take_part(self, weights: Weights, model: object, numbers: list[int]) -> Future[Any]:
+        """Until the first rank needs this thread no more."""
+        device = device_of(weights, self._needs_gpu)
         try:
             outcome, owner, work = self._arrive(device)
             self._outcomes = [*(earlier for earlier in self._outcomes if not earlier.done()), outcome]
             outcome.add_done_callback(lambda _: work.put(None))
             owner.device = device
-            capture = capture_into(owner)
+            capture = RankCapture(weights, model, numbers, self._cache, owner)
 
             def check() -> None:
                 if outcome.done():
@@ -88,15 +112,15 @@ class Follower:
         self._awaited, outcome, knocked = (call, begun), None, False
         try:
             while time.monotonic() - began < self._timeout and not begun.done():
-                linked = self._connection is not None and not self._connection[1].lost.done()
+                linked = self._connection is not None and not self._connection.link.lost.done()
                 if not linked or time.monotonic() - began > meeting.PATIENCE_SECONDS:
                     knocked = True
                     address = meeting.knock()
-                    if address and not (linked and self._connection and self._connection[0] == address):
+                    if address and not (linked and self._connection and self._connection.address == address):
                         linked, outcome = self._connect(address, device), None
                 if linked and self._connection:
-                    outcome = outcome or self._connection[1].ask(Arrive(call))
-                    if outcome.done() and not self._connection[1].lost.done():
+                    outcome = outcome or self._connection.link.ask(Arrive(call))
+                    if outcome.done() and not self._connection.link.lost.done():
                         outcome.result()
                 concurrent.futures.wait([begun], _POLL_SECONDS)
         finally:
@@ -107,7 +131,7 @@ class Follower:
         if not begun.done():
             raise meeting.first_rank_is_absent(self._timeout)
         assert outcome is not None and self._connection is not None
-        return outcome, self._connection[2], begun.result()
+        return outcome, self._connection.owner, begun.result()
 
     def _connect(self, address: str, device: torch.device) -> bool:
         self.close()
@@ -128,7 +152,7 @@ class Follower:
             channel.close()
             owner.close()
 
-        self._connection = address, link, owner
+        self._connection = _FirstRank(address, link, owner)
         self._thread = spawn(run, name="link")
         return True
 
@@ -138,9 +162,8 @@ class Follower:
                 with self._lock:
                     awaited = self._awaited if self._awaited and self._awaited[0] == request.call else None
                     if awaited:
-                        self._work = (
-                            queue.SimpleQueue()
-                        )  # Only now, so that it gets nothing of an earlier call.
+                        # Only now, so that it gets nothing of an earlier call.
+                        self._work = queue.SimpleQueue()
                         awaited[1].set_result(self._work)
                 answer.set_result(awaited is not None)
             case ReadModel() | ListRanges() | Allocate() | Copy() | ScoreTokens() | Dismiss() if (
@@ -158,6 +181,6 @@ class Follower:
 
     def close(self) -> None:
         if self._connection is not None:
-            self._connection[1].close(SyncError("This updater was closed."))
+            self._connection.link.close(SyncError("This updater was closed."))
             self._thread.join(10)
             self._connection = None

@@ -45,12 +45,8 @@ class _Mark(NamedTuple):
         return cls(collectives, checksum(together.cpu()))
 
 
-def post(outcome: Future[Json], weights: ranks.Weights, timeout: float) -> None:
+def post(outcome: Future[object], weights: ranks.Weights, timeout: float) -> None:
     """On rank 0, for a sync that needs no other rank."""
-    if not (
-        dist.is_available() and dist.is_initialized() and not dist.get_rank() and dist.get_world_size() > 1
-    ):
-        return
     mark = json.dumps(_Mark.of(weights))
     with meeting.store() as store:
         number = store.add("posts", 1)
@@ -63,7 +59,7 @@ def post(outcome: Future[Json], weights: ranks.Weights, timeout: float) -> None:
             while not concurrent.futures.wait([outcome], min(1.0, timeout / 8)).done:
                 store.add("heartbeat", 1)
 
-    def write(done: Future[Json]) -> None:
+    def write(done: Future[object]) -> None:
         error = done.exception()
         with contextlib.suppress(RuntimeError):
             value = {"error": errors.to_message(error)} if error else {"result": done.result()}

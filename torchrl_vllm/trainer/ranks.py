@@ -47,8 +47,10 @@ def ranks_of(weights: Weights) -> list[int]:
     )
 
 
-def is_follower(ranks: list[int]) -> bool:
-    return bool(ranks) and dist.get_rank() != ranks[0]
+def is_first_of_several() -> bool:
+    return (
+        dist.is_available() and dist.is_initialized() and dist.get_rank() == 0 and dist.get_world_size() > 1
+    )
 
 
 def is_later_rank() -> bool:

@@ -1,18 +1,19 @@
-"""Where the first rank is found: by workers and ranks for their links, and by hosts that want its chunks."""
+"""The first rank and its peers, the workers and the other ranks: where they find it, and where they serve chunks."""
 
 from __future__ import annotations
 
 import secrets
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from ..net.channel import LOOPBACK, Address, Channel, Listener, is_loopback
-from ..net.messages import Message, decode
+from ..net.messages import Message, Request, T, decode
 from ..protocol.ranks import RankHello
 from ..protocol.workers import WorkerHello
 from ..trainer.owner import Owner
-from ..wire.messages import ChunkRequest, Listen
+from ..wire.messages import ChunkRequest, Listen, Machine
 from .options import Options
 
 
@@ -66,3 +67,22 @@ class Listeners:
             listener.close()
         self._open.clear()
         self.handlers.clear()
+
+
+class Peer:
+    """A rank or a worker, as the first rank sees it."""
+
+    def __init__(self, machine: Machine, ask: Callable[[Request[T]], Future[T]]) -> None:
+        self.machine = machine
+        self._ask = ask
+        self._listening: tuple[Listen, Future[str]] | None = None
+
+    def ask(self, request: Request[T]) -> Future[T]:
+        return self._ask(request)  # type: ignore[arg-type,return-value]
+
+    def listen(self, instruction: Listen) -> Future[str]:
+        """Where it serves chunks. It opens no port until somebody may need one."""
+        known = self._listening
+        if known is None or known[0] != instruction or (known[1].done() and known[1].exception()):
+            known = self._listening = instruction, self.ask(instruction)
+        return known[1]
