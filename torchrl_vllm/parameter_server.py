@@ -37,6 +37,12 @@ class _AsEngine(Engine):
         return self.name
 
 
+class _ServersUpdater(vLLMRemoteWeightUpdater):
+    def publish(self, weights: object, above: int) -> int:
+        self._publisher.skip_past(above)
+        return self.push_weights(weights).version
+
+
 class ParameterServer:
     """Holds the latest weights in a process of its own, so that publishing never waits for an engine.
 
@@ -98,7 +104,7 @@ class ParameterServer:
         self.address, self._timeout = state
         self._client = Client(self.address)
         self._handle = _AsEngine(HostedBackend(*state), "the parameter server", EngineInfo())
-        self._updater: vLLMRemoteWeightUpdater | None = None
+        self._updater: _ServersUpdater | None = None
         self._floor = 0
         self._stack = contextlib.ExitStack()
 
@@ -118,9 +124,9 @@ class ParameterServer:
             WeightsError: They are not finite, or none of the server's engines would take them.
         """
         if self._updater is None:
-            self._updater = vLLMRemoteWeightUpdater([], lora="merge", timeout=self._timeout)
+            self._updater = _ServersUpdater(self._handle, lora="merge", timeout=self._timeout)
         try:
-            return self._updater._publish_to(self._handle, weights, above=self._floor).version
+            return self._updater.publish(weights, above=self._floor)
         finally:
             self._log_notices(finish=False)
 
@@ -131,13 +137,13 @@ class ParameterServer:
 
     def subscribe(self, engine: Any) -> int:
         """Give an engine the latest version now, and every later one as it comes. Returns that version."""
-        return self._bring(as_engine(engine), subscribe=True)
+        return self._deliver_latest(as_engine(engine), subscribe=True)
 
     def pull(self, engine: Any) -> int:
         """Give an engine the latest version, unless it has it already. Returns that version."""
-        return self._bring(as_engine(engine), subscribe=False)
+        return self._deliver_latest(as_engine(engine), subscribe=False)
 
-    def _bring(self, engine: Engine, subscribe: bool) -> int:
+    def _deliver_latest(self, engine: Engine, subscribe: bool) -> int:
         self._floor = max(self._floor, engine.version)  # An engine's versions only rise.
         try:
             return self._client.ask(DeliverLatest(address_of(engine), subscribe), self._timeout)

@@ -224,13 +224,6 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         else:
             self._call_post_hooks()
 
-    def _publish_to(self, server: Engine, weights: object, above: int) -> SyncReport:
-        """Push to a parameter server, under a version above ``above``."""
-        if server not in self._fleet.engines:
-            self._fleet.engines.append(server)
-        self._publisher.skip_past(above)
-        return self.push_weights(weights)
-
     def add_engine(self, engine: Any) -> None:
         """Bring a new, restarted or woken engine to the current version. The others go on generating.
 

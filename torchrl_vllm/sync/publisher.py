@@ -1,4 +1,4 @@
-"""Numbers versions, and delivers them one after another on a thread."""
+"""Numbers versions, and delivers them one after another on a thread: for an updater, and for the parameter server."""
 
 from __future__ import annotations
 
@@ -114,7 +114,10 @@ class Publisher:
         if not blocking:
             fleet.connect()
             for session in agreement.admit(fleet, fleet.sessions, version):
-                fleet.fail(session, unsuited(session.state.version, version))
+                why = "it needs the weights in another form, which a blocking push gives"
+                if 0 < version.number < session.state.version:
+                    why = f"it is at version {session.state.version}, past the server's"
+                fleet.fail(session, EngineError(why))
         fleet.require(len(fleet.sessions), "could be reached")
         version.number = version.number or 1 + max(
             self._number, 0, *(s.state.version for s in fleet.sessions)
@@ -162,9 +165,3 @@ class Publisher:
         self.fleet.close()
         self.drain()
         self.current = self._last = None
-
-
-def unsuited(engines_version: int, version: Version) -> EngineError:
-    if 0 < version.number < engines_version:
-        return EngineError(f"it is at version {engines_version}, past the server's")
-    return EngineError("it needs the weights in another form, which a blocking push gives")

@@ -1,4 +1,4 @@
-"""The parameter server's process: a host that needs everything, and then owns everything."""
+"""The parameter server's process: to the trainer it is an engine, and to the engines a trainer with one rank."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import contextlib
 import secrets
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 
 import torch
 
@@ -16,7 +17,7 @@ from ..engines.base import Engine
 from ..errors import EngineError, SyncError
 from ..net import rpc
 from ..net.rpc import Caller
-from ..net.threads import background, spawn
+from ..net.threads import background
 from ..protocol.parameter_server import (
     CloseVersion,
     DeliverLatest,
@@ -33,54 +34,22 @@ from ..wire.layout import Manifest
 from ..wire.plan import LoadPlan
 from ..wire.snapshot import new_id
 from ..worker.endpoint import Endpoint
-from ..worker.receiver import Receiver
+from ..worker.receiver import Receiver, StagedWeights
 from . import agreement
-from .delivery import Delivery
 from .fleet import Fleet
 from .options import Options
 from .peers import Listeners
+from .publisher import Publisher
 from .rank_links import Rank
+from .report import SyncReport
 from .versions import Contract, Snapshots, Version
 
 
-class _Outlet:
-    """A fleet that is brought to the latest version on request. It holds on to what it last delivered."""
-
-    def __init__(self, owner: Owner, options: Options) -> None:
-        self.fleet, self._options = Fleet([], options, Listeners(options, owner)), options
-        self.lock = threading.Lock()
-        self.delivered: Version | None = None
-        self.delivering: Version | None = None
-
-    def deliver(self) -> None:
-        fleet, version = self.fleet, self.delivering
-        assert version is not None
-        fleet.connect()
-        for session in fleet.sessions:
-            if session.state.version > version.number:
-                fleet.fail(
-                    session, EngineError(f"it is at version {session.state.version}, past the server's")
-                )
-        behind = [s for s in fleet.sessions if not s.holds(version.weights.id)]
-        fleet.each(behind, lambda session: agreement.admit(fleet, [session], version))
-        Delivery(fleet, version, self.delivered).run(behind)
-        self.delivered = version
-
-    def refusals(self, manifest: Manifest) -> list[str | None]:
-        """For each engine that answers, why it cannot take such weights; None if it can."""
-        with self.lock:
-            self.fleet.connect()
-            found: list[str | None] = []
-            for session in self.fleet.sessions:
-                refused = agreement.refusals(self.fleet, [session], manifest, None)
-                found += [None] if session.agreed else [refusal.rstrip(".") for refusal in refused.values()]
-                if None in found:
-                    break
-            return found
-
-
 class WeightServer(Endpoint):
-    """A commit only copies the weights aside, so the trainer never waits for an engine."""
+    """A commit only copies the weights aside and hands them to a publisher, so the trainer never waits for an engine.
+
+    The subscribers share one publisher. Each engine that pulls has its own, and so waits for no other.
+    """
 
     def __init__(self, options: Options) -> None:
         super().__init__(torch.device("cpu"))
@@ -89,171 +58,164 @@ class WeightServer(Endpoint):
         self._ranks = [Rank(0, self._owner)]
         self._division: tuple[Partition, Portion] | None = None
         self._latest: Version | None = None
-        self._subscribers = _Outlet(self._owner, options)
-        self._pullers: dict[Engine, _Outlet] = {}
-        self._readers: dict[str, Version] = {}
-        self._news = threading.Event()
-        self._distributed: Version | None = None
-        self._notices: collections.deque[str] = collections.deque(maxlen=64)
+        self._subscribers = self._new_publisher()
+        self._pullers: dict[Engine, Publisher] = {}
+        self._in_use: dict[str, Version] = {}  # By those who pull or read.
+        self._deliveries: collections.deque[tuple[int, Future[SyncReport]]] = collections.deque()
         self._lock = threading.Lock()
-        self.closed = False
+
+    def _new_publisher(self) -> Publisher:
+        return Publisher(Fleet([], self._options, Listeners(self._options, self._owner)))
+
+    # Toward the trainer
 
     def introduce(self) -> tuple[int, str, ModelInfo]:
         return 0, "", ModelInfo()
 
     def agree(self, request: Agree) -> Agreement:
         """Weights that no engine would take must not replace the latest good ones."""
-        manifest = request.manifest
-        plan = LoadPlan.whole(manifest)
-        if problem := self._problem_with(manifest):
-            plan.problems.append(problem)
+        plan = LoadPlan.whole(request.manifest)
+        if problem := self._problem_with(request.manifest):
+            plan.problems.append(problem.rstrip("."))
         else:
-            self._manifest = manifest
+            self._manifest = request.manifest
         return Agreement(plan)
 
     def _problem_with(self, manifest: Manifest) -> str | None:
         """Only new names or shapes wait for an engine's word. Each engine has deadlines of its own."""
         if self._latest is not None and self._latest.contract.manifest == manifest:
             return None
-        asking = [background(o.refusals, manifest) for o in (self._subscribers, *self._pullers.values())]
-        refusals: list[str | None] = []
+        asking = [
+            background(_refusals, each, manifest) for each in (self._subscribers, *self._pullers.values())
+        ]
+        refusals: list[str] = []
         for answer in concurrent.futures.as_completed(asking):
-            if None in (refusals := refusals + answer.result()):
+            if (more := answer.result()) is None:
                 return None
+            refusals += more
         if refusals:
             return f"has no engine that would take these weights: {refusals[0]}"
         if silent := next(iter(self._subscribers.fleet.failed.values()), None):
-            return f"has no subscriber that answers, and so cannot check these weights: {str(silent).rstrip('.')}"
+            return f"has no subscriber that answers, and so cannot check these weights: {silent}"
         return None
 
     def commit(self, session: Receiver, order: Commit, before: ServingState) -> None:
         assert order.weights is not None
-        shadow = session.staged("weights", order.weights)
-        layout, size = shadow.layout, self._options.chunk_bytes
-        if self._division is None or self._division[0].layout != layout:
-            claims = whole_claim(layout.specs)
-            self._division = Partition.of(layout, [claims], size), Portion(layout, claims, size)
-        with self._lock:
-            outlets = [self._subscribers, *self._pullers.values()]
-            held = [
-                self._latest,
-                *self._readers.values(),
-                *(v for o in outlets for v in (o.delivered, o.delivering)),
-            ]
-            keep = [version.weights.id for version in held if version]
-            snapshot = self._owner.allocate("weights", new_id(), self._division[1], keep)
-        with snapshot.writing():
-            snapshot.segment.data.copy_(shadow.segment.data)
-            shadow.check()
-        weights = Snapshots(
-            "weights", snapshot.id, self._division[0], self._ranks, [snapshot.segment.address]
-        )
-        contract = Contract("merged", self._manifest, layout, None)
-        version = Version(contract, weights, number=order.state.version)
+        staged = session.staged("weights", order.weights)
+        contract = Contract("merged", self._manifest, staged.layout, None)
+        version = Version(contract, self._copy_of(staged), number=order.state.version)
         version.captured.set_result(None)
+        self._deliveries.append((version.number, self._subscribers.deliver(version)))
         with self._lock:
             self._latest = version
         self.state = order.state
-        self._news.set()
 
-    def _bring(self, outlet: _Outlet) -> int:
+    def _copy_of(self, staged: StagedWeights) -> Snapshots:
+        layout, size = staged.layout, self._options.chunk_bytes
+        if self._division is None or self._division[0].layout != layout:
+            everything = whole_claim(layout.specs)
+            self._division = Partition.of(layout, [everything], size), Portion(layout, everything, size)
+        partition, portion = self._division
         with self._lock:
-            outlet.delivering = version = self._latest
-        if version is None:
-            outlet.fleet.connect()
-            return 0
-        try:
-            outlet.deliver()
-        finally:
-            outlet.delivering = None
-            if outlet is not self._subscribers:
-                outlet.delivered = None  # Pullers would pin one old version each.
-        return version.number
+            held = [version.weights.id for version in (self._latest, *self._in_use.values()) if version]
+            snapshot = self._owner.allocate("weights", new_id(), portion, held + self._subscribers.in_use())
+        with snapshot.writing():
+            snapshot.segment.data.copy_(staged.segment.data)
+            staged.check()
+        return Snapshots("weights", snapshot.id, partition, self._ranks, [snapshot.segment.address])
 
-    def distribute(self) -> None:
-        while not self.closed:
-            if self._news.wait(0.2):
-                self._news.clear()
-                self._distribute()
-
-    def _distribute(self) -> None:
-        outlet = self._subscribers
-        with outlet.lock:
-            if (version := self._latest) is None or version is self._distributed:
-                return
-            try:
-                number = self._bring(outlet)
-                self._notices += [f"Version {number} did not reach {e}" for e in outlet.fleet.failed.values()]
-            except Exception as error:
-                self._notices.append(f"Version {version.number} did not reach the subscribers: {error}")
-            self._distributed = version
-
-    def notices(self, request: TakeNotices, caller: Caller) -> list[str]:
+    def take_notices(self, request: TakeNotices, caller: Caller) -> list[str]:
         if request.finish:
-            caller.run(self._distribute)
-        return [self._notices.popleft() for _ in range(len(self._notices))]
-
-    def bring(self, request: DeliverLatest, caller: Caller) -> int:
-        handle = engine_at(request.engine)
-
-        def work() -> int:
-            outlet = self._subscribers
-            if not request.subscribe and handle not in outlet.fleet.engines:
-                with self._lock:
-                    outlet = self._pullers.get(handle) or _Outlet(self._owner, self._options)
-                    self._pullers[handle] = outlet
-            elif puller := self._pullers.pop(handle, None):
-                with puller.lock:
-                    puller.fleet.close()
-            with outlet.lock:
-                if not (known := handle in outlet.fleet.engines):
-                    outlet.fleet.engines.append(handle)
-                try:
-                    number = self._bring(outlet)
-                    if handle in outlet.fleet.failed:
-                        raise outlet.fleet.failed[handle]
-                except Exception:
-                    if not known:
-                        outlet.fleet.remove(handle)
-                    raise
-                return number
-
-        return caller.run(work)
-
-    def open(self, request: OpenVersion, _: Caller) -> OpenedVersion:
+            caller.run(self._subscribers.drain)
+        notices = []
         with self._lock:
-            if self._latest is None:
-                raise SyncError("The parameter server has no weights yet. Publish some first.")
-            key = secrets.token_hex(8)
-            self._readers[key] = self._latest
-            return OpenedVersion(key, self._latest.contract.manifest)
+            while self._deliveries and self._deliveries[0][1].done():
+                number, delivery = self._deliveries.popleft()
+                if error := delivery.exception():
+                    notices.append(f"Version {number} did not reach the subscribers: {error}")
+                elif (report := delivery.result()).version == number:  # Otherwise it was skipped.
+                    notices += [f"Version {number} did not reach {error}" for error in report.failed.values()]
+        return notices
 
-    def read(self, request: ReadTensor, _: Caller) -> torch.Tensor:
-        version = self._readers[request.reader]
+    # Toward the engines
+
+    def deliver_latest(self, engine: Engine, subscribe: bool) -> int:
+        if subscribe or engine in self._subscribers.fleet.engines:
+            if puller := self._pullers.pop(engine, None):
+                with puller.idle():
+                    puller.close()
+            with self._subscribers.idle():
+                return _bring_up_to(self._subscribers.current, engine, self._subscribers)
+        with self._lock:
+            publisher = self._pullers[engine] = self._pullers.get(engine) or self._new_publisher()
+        with publisher.idle():
+            key, version = self._hold_latest()
+            try:
+                return _bring_up_to(version, engine, publisher)
+            finally:
+                self.close_version(key)
+
+    def _hold_latest(self) -> tuple[str, Version | None]:
+        with self._lock:
+            key, version = secrets.token_hex(8), self._latest
+            if version is not None:
+                self._in_use[key] = version
+        return key, version
+
+    def open_version(self) -> OpenedVersion:
+        key, version = self._hold_latest()
+        if version is None:
+            raise SyncError("The parameter server has no weights yet. Publish some first.")
+        return OpenedVersion(key, version.contract.manifest)
+
+    def read_tensor(self, reader: str, name: str) -> torch.Tensor:
+        version = self._in_use[reader]
         data = self._owner.snapshot(version.weights.id).segment.data
-        return version.contract.layout.tensor(data, version.contract.manifest.by_name()[request.name].name)
+        return version.contract.layout.tensor(data, version.contract.manifest.by_name()[name].name)
 
-    def done(self, request: CloseVersion, _: Caller) -> None:
-        self._readers.pop(request.reader, None)
+    def close_version(self, reader: str) -> None:
+        with self._lock:
+            self._in_use.pop(reader, None)
+
+
+def _refusals(publisher: Publisher, manifest: Manifest) -> list[str] | None:
+    """Why its engines that answer cannot take such weights. None as soon as one can."""
+    refusals: list[str] = []
+    with publisher.idle() as fleet:
+        fleet.connect()
+        for session in fleet.sessions:
+            refusals += agreement.refusals(fleet, [session], manifest, None).values()
+            if session.agreed:
+                return None
+    return refusals
+
+
+def _bring_up_to(version: Version | None, engine: Engine, publisher: Publisher) -> int:
+    """Unless it serves that version already. Returns its number."""
+    fleet, number = publisher.fleet, version.number if version else 0
+    has_it = version and any(
+        s.error is None and s.holds(version.weights.id) for s in fleet.sessions_of(engine)
+    )
+    if not has_it or engine.status(fleet.options.timeout).state != ServingState(number):
+        with fleet.taking_on(engine):
+            if not publisher.catch_up(engine, version):
+                raise EngineError(f"{engine!r} is at version {engine.version}, past the server's {number}.")
+    return number
 
 
 @contextlib.contextmanager
 def run_server(host: str, options: Options) -> Iterator[str]:
     """The body of a parameter server's process."""
     server = WeightServer(options)
-
     handlers: rpc.Handlers = {
         **server.handlers(),
-        DeliverLatest: server.bring,
-        TakeNotices: server.notices,
-        OpenVersion: server.open,
-        ReadTensor: server.read,
-        CloseVersion: server.done,
+        TakeNotices: server.take_notices,
+        DeliverLatest: lambda request, caller: caller.run(
+            server.deliver_latest, engine_at(request.engine), request.subscribe
+        ),
+        OpenVersion: lambda *_: server.open_version(),
+        ReadTensor: lambda request, _: server.read_tensor(request.reader, request.name),
+        CloseVersion: lambda request, _: server.close_version(request.reader),
     }
-    listener = rpc.serve(handlers, host, limit=1 << 62)
-    spawn(server.distribute, name="distributor")
-    try:
+    with contextlib.closing(rpc.serve(handlers, host, limit=1 << 62)) as listener:
         yield str(listener.address)
-    finally:
-        server.closed = True
-        listener.close()
