@@ -24,9 +24,21 @@ import scripted
 from torchrl_vllm import EnginePool, LocalEngine
 from torchrl_vllm.rollouts.chat.encoding import Encoder
 from torchrl_vllm.rollouts.chat.template import Template, Templates
+from torchrl_vllm.rollouts.dispatcher import Dispatcher
+from torchrl_vllm.rollouts.episodes import Episodes
 
 TURNS = (40, 400)
-SHARED = (type, FunctionType, asyncio.AbstractEventLoop, EnginePool, Templates, Template, Encoder)
+SHARED = (
+    type,
+    FunctionType,
+    asyncio.AbstractEventLoop,
+    EnginePool,
+    Dispatcher,
+    Episodes,
+    Templates,
+    Template,
+    Encoder,
+)
 PATHS = {
     "completions": "/v1/chat/completions",
     "responses": "/v1/responses",
@@ -99,7 +111,7 @@ def bytes_within(*roots):
 def kibibytes(pool, route, template, turns=TURNS):
     def held(count):
         with asyncio.run(play(pool, route, template, count))[0].episode as episode:
-            return bytes_within(episode, pool._server._clients.get(episode)) / 1024
+            return bytes_within(episode, pool._server._clients.get(episode.dialogue)) / 1024
 
     return list(map(held, turns))
 

@@ -39,9 +39,9 @@ def outcome(kind):
     error = error_of(actors_gradient(actor, ROWS), expected)
     if not error < TOLERANCE:
         return "WRONG", error
-    layout = "shared prefixes" if actor._abilities.takes_forests else "padded rows"
+    layout = "shared prefixes" if actor.abilities.takes_forests else "padded rows"
     return (
-        f"right, with {layout} and {'a chunked head' if actor._abilities.finish else 'whole logits'}",
+        f"right, with {layout} and {'a chunked head' if actor.abilities.finish else 'whole logits'}",
         error,
     )
 

@@ -87,7 +87,7 @@ CASES = [
 for case, layout in itertools.product(CASES, ("ddp", "fsdp2", "zero3")):
     expected, model = plain_gradient(build(*case), rows), build(*case)
     actor = TokenActor(distributed(model, layout))
-    assert actor._abilities.finish and actor._abilities.takes_forests == (case[0] != recurrent)
+    assert actor.abilities.finish and actor.abilities.takes_forests == (case[0] != recurrent)
     for shares in ((rows[:8], rows[8:]), (rows, [])):
         error = error_of(gradient(model, actor, shares[rank]), expected)
         assert error < 1e-4, (case, layout, error)

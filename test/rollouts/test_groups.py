@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchrl_vllm import ConfigError, EpisodeCollector, EpisodeError, Group, Outcome, ReplayBufferNode
-from torchrl_vllm.rollouts.groups import advantages
+from torchrl_vllm.rollouts.groups import advantages, compare
 
 HELLO = [{"role": "user", "content": "hi"}]
 SHORT = {"max_tokens": 2}
@@ -52,7 +52,7 @@ def test_advantages_are_grpos(rewards):
 
 def compared(rewards, rule=None):
     group = Group(0, None, [Outcome(reward=reward) for reward in rewards])
-    group._compare(rule)
+    compare(group, rule)
     return [outcome.advantage for outcome in group.episodes]
 
 
@@ -104,9 +104,9 @@ def test_a_failure_is_left_out_or_gets_its_reward(pool, error):
 
 
 def test_a_plain_prompt_is_one_request_and_gives_an_episodes_rows(pool, updater, model, monkeypatch):
-    requests, submit = [], pool._submit
+    requests, submit = [], pool.dispatcher.submit
     monkeypatch.setattr(
-        pool, "_submit", lambda *given, **more: requests.append(given) or submit(*given, **more)
+        pool.dispatcher, "submit", lambda *given, **more: requests.append(given) or submit(*given, **more)
     )
 
     def lengths(group):

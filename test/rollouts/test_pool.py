@@ -122,7 +122,7 @@ def test_an_episode_stays_with_its_prefix(engines, model):
             messages.append({"role": "user", "content": text * 70})
             messages.append(await episode.chat(messages, max_tokens=1))
             text = ""
-        return episode._affinity.member.engine
+        return episode.dialogue._affinity.member.engine
 
     async def both(pool):
         return await asyncio.gather(talk(pool.episode(), "ab"), talk(pool.episode(), "cd"))

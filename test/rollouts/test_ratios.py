@@ -172,7 +172,7 @@ def test_engines_with_one_seed_do_not_repeat_each_other(start_engines, tied, htt
         assert pair[0].engine != pair[1].engine and pair[0].token_ids != pair[1].token_ids
         assert len({tuple(c.token_ids) for c in pool.generate(["a"] * 3, n=2, **sampling)}) == 6
     with EnginePool(http_engine) as pool:  # Its twin may serve another process.
-        assert http_engine.info.seed == 0 and pool._draws_alike()
+        assert http_engine.info.seed == 0 and pool.dispatcher._draws_alike()
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf, -9999.0])

@@ -32,7 +32,7 @@ class EnvAgent:
             td, reward = await asyncio.wrap_future(busy), 0.0
             for _ in range(self._max_turns):
                 messages = messages_of(td[0]["history"].prompt)
-                [reply] = await episode._turn(Ask(messages))
+                [reply] = await episode.dialogue.turn(Ask(messages))
                 # With its reasoning, which an environment's own parsers and rewards look for in the text.
                 busy = background(self._step, env, td, reply.decoded.completion.text)
                 td, gained, done = await asyncio.wrap_future(busy)

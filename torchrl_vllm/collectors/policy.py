@@ -150,13 +150,13 @@ class vLLMPolicy(vLLMWrapper):
         # As when scoring. The engine would add special tokens, whatever was asked.
         if prompt_token_ids is None:
             prompt_token_ids = self.tokenizer(prompts, **self.tokenizer_kwargs)["input_ids"]
-        checked, pool = self._pool._checked(sampling), self._pool
-        samples = pool._generate(
+        checked, pool = self._pool.dispatcher.checked(sampling), self._pool
+        samples = pool.dispatcher.generate(
             check_prompts(prompt_token_ids), checked, resume="token_versions" in self._stamps
         )
         if self.generate and sampling["logprobs"] is not None:
             temperature = reported_temperature(self.engines, checked.get("temperature", 1.0))
-            rescoring = [pool._rescored(group, checked, temperature) for group in samples]
+            rescoring = [pool.dispatcher.rescored(group, checked, temperature) for group in samples]
             samples = [future.result() for future in rescoring]  # Each request has the pool's deadline.
         if sampling["prompt_logprobs"] is None:  # They were not asked for, so their absence is no news.
             vllm_wrapper._PROMPT_LOGPROBS_MISSING_WARNED = True
@@ -231,14 +231,14 @@ class vLLMPolicy(vLLMWrapper):
 
     def _score_endings(self, rows: list[TensorDictBase], turns: list[Closed]) -> None:
         """The log-probabilities of what the template has put after each reply."""
-        key, limit = (self.log_probs_key, "full"), self._pool._info.max_model_len
+        key, limit = (self.log_probs_key, "full"), self._pool.dispatcher.info.max_model_len
         wanted = [
             (row, turn)
             for row, turn in zip(rows, turns, strict=True)
             if turn.kept < len(turn.full) < limit and row.get(key, None) is not None
         ]
-        sampling = self._pool._checked({"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False})
-        scored = self._pool._generate([turn.full for _, turn in wanted], sampling, resume=False)
+        sampling = self._pool.dispatcher.checked({"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False})
+        scored = self._pool.dispatcher.generate([turn.full for _, turn in wanted], sampling, resume=False)
         for (row, turn), [found] in zip(wanted, scored, strict=True):
             row[key][max(1, turn.kept) :] = torch.tensor(found.prompt_logprobs)[max(0, turn.kept - 1) :]
 

@@ -157,7 +157,7 @@ class _PoolGeneration:
             sampled = [future.result()[0] for future in futures]  # The pool has deadlines of its own.
         if not self._corrects:
             return sampled
-        return pool._rescored(sampled, sampling, self._trainer.args.temperature or 1.0).result()
+        return pool.dispatcher.rescored(sampled, sampling, self._trainer.args.temperature or 1.0).result()
 
 
 def _sampling(args: trl.GRPOConfig, stop_ids: list[int]) -> Json:

@@ -74,7 +74,7 @@ class TokenActor(nn.Module):
         if not temperature >= 0:
             raise ValueError(f"temperature must be at least 0, not {temperature}.")
         self.model, self._temperature = model, temperature
-        self._abilities = probe(model, self.device)
+        self.abilities = probe(model, self.device)
 
     @property
     def device(self) -> torch.device:
@@ -110,7 +110,7 @@ class TokenActor(nn.Module):
         self, rows: list[Indices], places: list[Indices], temperatures: Tensor
     ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         """A function from labels, one for each of the rows' ``places``, to their log-probabilities and entropy."""
-        finish = self._abilities.finish
+        finish = self.abilities.finish
         with self._laid_out(rows) as (inputs, paths):
             wanted = np.concatenate([path[own] for path, own in zip(paths, places, strict=True)])
             positions = torch.tensor(wanted, device=self.device)
@@ -124,7 +124,7 @@ class TokenActor(nn.Module):
     def _laid_out(self, rows: list[Indices]) -> Iterator[tuple[dict[str, Tensor], list[Indices]]]:
         """The model's inputs, and where each row's tokens are in them."""
         config = taps.unwrapped(self.model).config.get_text_config()
-        if self._abilities.takes_forests and attention.is_installed(config):  # The user may have set another.
+        if self.abilities.takes_forests and attention.is_installed(config):  # The user may have set another.
             forest = Forest.of(rows)
             with attention.over(forest, self.device) as inputs:
                 yield inputs, forest.paths

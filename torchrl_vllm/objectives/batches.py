@@ -75,7 +75,7 @@ def _idle_batch(rows: Sequence[TensorDictBase]) -> TensorDictBase:
 
 def _plan(rows: list[Indices], actor: TokenActor, max_tokens: int, max_rows: int) -> list[list[int]]:
     """The numbers of each micro-batch's rows."""
-    abilities = actor._abilities
+    abilities = actor.abilities
     alone = [[index] for index, row in enumerate(rows) if len(row) > abilities.alone_above]
     others = [index for index, row in enumerate(rows) if len(row) <= abilities.alone_above]
     cut = forests if abilities.takes_forests else rectangles

@@ -46,7 +46,7 @@ def _no_such_key(key: str) -> ConfigError:
     """Only the last parts of names are compared: all keys of a section look alike."""
     known, (section, _, name) = [known for known, _ in keys()], key.rpartition(".")
     section = next(iter(difflib.get_close_matches(section, _SECTIONS, 1, 0.7)), "")
-    prefix = f"{section}." * bool(section)
+    prefix = f"{section}." if section else ""
     near = difflib.get_close_matches(
         name, [k.removeprefix(prefix) for k in known if k.startswith(prefix)], 1, 0.7
     )

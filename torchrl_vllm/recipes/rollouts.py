@@ -199,7 +199,7 @@ class Rollouts:
     def _said(self, outcome: Outcome) -> str:
         """Each of an agent's conversations, from its first reply on."""
         return "\n".join(
-            self._tokenizer.decode(chain[-1].tokens[chain[0].start :]) for chain in chains(outcome._turns)
+            self._tokenizer.decode(chain[-1].tokens[chain[0].start :]) for chain in chains(outcome.turns)
         )
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 
 from ..errors import EpisodeError
-from .episode import Episode
+from .dialogue import Dialogue
 
 _SWEEP_SECONDS = 1.0
 
@@ -17,7 +17,7 @@ class Episodes:
 
     def __init__(self, limit: int, expiry: float) -> None:
         self._limit, self._expiry = limit, expiry
-        self._open: dict[str, Episode] = {}
+        self._open: dict[str, Dialogue] = {}
         self._swept = 0.0
         self._lock = threading.Lock()
 
@@ -25,32 +25,32 @@ class Episodes:
         self._sweep()
         return len(self._open)
 
-    def add(self, episode: Episode) -> Episode:
+    def add(self, dialogue: Dialogue) -> Dialogue:
         self._sweep()
         with self._lock:
             if len(self._open) >= self._limit:
                 raise EpisodeError(
                     f"{self._limit} episodes are open. Finish or close some, or raise max_episodes."
                 )
-            self._open[episode.api_key] = episode
-        return episode
+            self._open[dialogue.key] = dialogue
+        return dialogue
 
-    def find(self, key: str) -> Episode | None:
+    def find(self, key: str) -> Dialogue | None:
         self._sweep()
         return self._open.get(key)
 
-    def remove(self, episode: Episode) -> None:
-        self._open.pop(episode.api_key, None)
+    def remove(self, dialogue: Dialogue) -> None:
+        self._open.pop(dialogue.key, None)
 
     def _sweep(self) -> None:
         if (now := time.monotonic()) - self._swept < min(_SWEEP_SECONDS, self._expiry / 10):
             return
         self._swept = now
-        for episode in list(self._open.values()):
-            if now - episode._used > self._expiry and not episode._requests:
+        for dialogue in list(self._open.values()):
+            if dialogue.idle_seconds > self._expiry:
                 with contextlib.suppress(EpisodeError):
-                    episode._end(f"expired after {self._expiry:g} s without a turn (episode_expiry)")
+                    dialogue.end(f"expired after {self._expiry:g} s without a turn (episode_expiry)")
 
     def close(self) -> None:
-        for episode in list(self._open.values()):
-            episode.close()
+        for dialogue in list(self._open.values()):
+            dialogue.close()

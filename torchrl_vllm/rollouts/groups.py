@@ -44,31 +44,23 @@ class Outcome:
     reward: float | None = None
     scores: Scores = field(default_factory=dict)
     advantage: float = 0.0
-    _turns: list[Turn] = field(default_factory=list, repr=False)
+    turns: list[Turn] = field(default_factory=list, repr=False)
 
     @property
     def token_ids(self) -> list[int]:
-        return [token for turn in self._turns for token in turn.completion.token_ids]
+        return [token for turn in self.turns for token in turn.completion.token_ids]
 
     @property
     def rows(self) -> int:
-        return len(chains(self._turns))
+        return len(chains(self.turns))
 
     @property
     def finish_reason(self) -> str | None:
-        return self._turns[-1].completion.finish_reason if self._turns else None
-
-    def _score(self, result: object) -> None:
-        self.scores = as_scores(result)
-        self.reward = self.scores.pop("score")
-
-    def _fail(self, error: BaseException, reward: float | None) -> None:
-        """An engine's failure says nothing about the policy, so it never gets the reward for one."""
-        self.error, self.reward = error, None if isinstance(error, EngineError) else reward
+        return self.turns[-1].completion.finish_reason if self.turns else None
 
     @property
-    def _trains(self) -> bool:
-        return bool(self._turns) and (self.error is None or self.reward is not None)
+    def trains(self) -> bool:
+        return bool(self.turns) and (self.error is None or self.reward is not None)
 
 
 @dataclass(eq=False)
@@ -87,31 +79,10 @@ class Group:
     episodes: list[Outcome] = field(default_factory=list)
     failures: list[Outcome] = field(default_factory=list)
 
-    def _score(self, results: object) -> None:
-        each = (
-            list(results)
-            if isinstance(results, Iterable) and not isinstance(results, str | Mapping)
-            else None
-        )
-        if each is None or len(each) != len(self.episodes):
-            raise ValueError(f"The reward gave {results!r:.200} for {len(self.episodes)} episodes.")
-        for outcome, result in zip(self.episodes, each, strict=True):
-            outcome._score(result)
-
-    def _compare(self, rule: Callable[[list[float]], object] | None = None) -> None:
-        """An episode without a reward has no advantage, and moves no other's."""
-        scored = [outcome for outcome in self.episodes + self.failures if outcome.reward is not None]
-        rewards = [outcome.reward for outcome in scored if outcome.reward is not None]
-        if len(rewards) < 2:
-            return
-        found = advantages(rewards) if rule is None else _checked(rule(rewards), len(scored))
-        for outcome, advantage in zip(scored, found, strict=True):
-            outcome.advantage = advantage
-
     @property
     def weight_version(self) -> int | None:
         """The oldest version that generated a token of its rows. None if it has no rows."""
-        turns = [turn for o in self.episodes + self.failures if o._trains for turn in o._turns]
+        turns = [turn for o in self.episodes + self.failures if o.trains for turn in o.turns]
         return min((turn.version for turn in turns), default=None)
 
     def rows(self) -> TensorDictBase | None:
@@ -126,13 +97,42 @@ class Group:
         rows = [
             row.update({"episode": torch.tensor(index), "advantage": torch.tensor([[outcome.advantage]])})
             for index, outcome in enumerate(outcomes)
-            if outcome._trains
-            for row in make_rows(outcome._turns, mean if outcome.reward is None else outcome.reward)
+            if outcome.trains
+            for row in make_rows(outcome.turns, mean if outcome.reward is None else outcome.reward)
         ]
         shared = {"group": secrets.randbits(62), "group_size": len(rows), "prompt_index": self.number}
         for row in rows:
             row.update({key: torch.tensor(value) for key, value in shared.items()})
         return lazy_stack(rows) if rows else None
+
+
+def score(outcome: Outcome, result: object) -> None:
+    outcome.scores = as_scores(result)
+    outcome.reward = outcome.scores.pop("score")
+
+
+def fail(outcome: Outcome, error: BaseException, reward: float | None) -> None:
+    """An engine's failure says nothing about the policy, so it never gets the reward for one."""
+    outcome.error, outcome.reward = error, None if isinstance(error, EngineError) else reward
+
+
+def score_group(group: Group, results: object) -> None:
+    each = list(results) if isinstance(results, Iterable) and not isinstance(results, str | Mapping) else None
+    if each is None or len(each) != len(group.episodes):
+        raise ValueError(f"The reward gave {results!r:.200} for {len(group.episodes)} episodes.")
+    for outcome, result in zip(group.episodes, each, strict=True):
+        score(outcome, result)
+
+
+def compare(group: Group, rule: Callable[[list[float]], object] | None = None) -> None:
+    """An episode without a reward has no advantage, and moves no other's."""
+    scored = [outcome for outcome in group.episodes + group.failures if outcome.reward is not None]
+    rewards = [outcome.reward for outcome in scored if outcome.reward is not None]
+    if len(rewards) < 2:
+        return
+    found = advantages(rewards) if rule is None else _checked(rule(rewards), len(scored))
+    for outcome, advantage in zip(scored, found, strict=True):
+        outcome.advantage = advantage
 
 
 def advantages(rewards: Sequence[float]) -> list[float]:

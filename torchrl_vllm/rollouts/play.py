@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from ..errors import EpisodeError
 from ..net.messages import Json
 from ..net.threads import background
+from . import groups
 from .chat.messages import first_question, tidy_messages
 from .chat.replies import Setting
 from .chat.template import Wanted
@@ -61,23 +62,23 @@ async def play_agent(
                 raise ValueError(
                     'The agent returned None. Return its reward, or {"score": None} if it has none.'
                 )
-            outcome._score(result)
+            groups.score(outcome, result)
         except FAILURES as error:
             if _is_cancelling():
                 raise
             failure = error
         with contextlib.suppress(EpisodeError):  # The agent has ended it, or it has expired.
-            outcome._turns = episode._end("has finished")
-    outcome.messages = episode._record.transcript
-    outcome.completion = outcome._turns[-1].completion.text if outcome._turns else ""
+            outcome.turns = episode.dialogue.end("has finished")
+    outcome.messages = episode.dialogue.record.transcript
+    outcome.completion = outcome.turns[-1].completion.text if outcome.turns else ""
     # An agent that swallows its engine's failure returns a reward that the policy has not earned.
-    failure = episode._engine_failure or failure
-    if failure is None and not outcome._turns:
+    failure = episode.dialogue.engine_failure or failure
+    if failure is None and not outcome.turns:
         failure = EpisodeError(
-            f"This episode {episode._ended} without a turn, so there is nothing to train on."
+            f"This episode {episode.dialogue.ended} without a turn, so there is nothing to train on."
         )
     if failure is not None:
-        outcome._fail(failure, failure_reward)
+        groups.fail(outcome, failure, failure_reward)
     return outcome
 
 
@@ -92,13 +93,17 @@ async def play_prompt(
         if _is_cancelling():
             raise
         return [Outcome(error=error) for _ in range(count)]
-    return [Outcome(_text(pool, turn, options), _turns=[turn]) for turn in turns]
+    return [Outcome(_text(pool, turn, options), turns=[turn]) for turn in turns]
 
 
 def _text(pool: EnginePool, turn: Turn, options: Json) -> str:
     """The engine decodes only where it has to look for stop strings."""
     completion, template_options = turn.completion, options.get("chat_template_kwargs") or {}
-    template = pool._templates.of(template_options) if pool._templates.has_one(template_options) else None
+    template = (
+        pool.dispatcher.templates.of(template_options)
+        if pool.dispatcher.templates.has_one(template_options)
+        else None
+    )
     if template is not None and hides_reasoning(template):
         opened = template.reader.ends_in_reasoning(template.encoder.decode(turn.added[-_OPENING_TOKENS:]))
         return Decoder(template, Setting(opened), turn.added, options).whole(completion).completion.text
@@ -118,11 +123,15 @@ async def _complete(pool: EnginePool, prompt: object, count: int, options: Json)
         tokens, query = list(prompt), pool.tokenizer.decode(prompt)
     else:
         messages = tidy_messages(prompt)
-        tokens = pool._templates.of(template_options).whole(messages, Wanted(), may_lose_system=True).tokens
+        tokens = (
+            pool.dispatcher.templates.of(template_options)
+            .whole(messages, Wanted(), may_lose_system=True)
+            .tokens
+        )
         query = first_question(messages)
-    rules = pool._episode_sampling(options, training=True)
+    rules = pool.dispatcher.episode_sampling(options, training=True)
     sampling = {**rules.of_turn({}), "n": count, "detokenize": bool(options.get("stop"))}
-    sampled = await asyncio.wrap_future(pool._submit([tokens], sampling))
-    rescored = await asyncio.wrap_future(pool._rescored(sampled, sampling, rules.temperature))
+    sampled = await asyncio.wrap_future(pool.dispatcher.submit([tokens], sampling))
+    rescored = await asyncio.wrap_future(pool.dispatcher.rescored(sampled, sampling, rules.temperature))
     trained = [rules.trained(sampling, *pair) for pair in zip(sampled, rescored, strict=True)]
     return [Turn.after(None, tokens, completion, rules.temperature, query) for completion in trained]

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from ..errors import EpisodeError
 from ..net.messages import Json
 from ..net.threads import background
+from . import groups
 from .groups import Group, Outcome
 from .pace import MOST_RERUNS, Pace
 from .play import call_users, play_agent, play_prompt
@@ -93,7 +94,7 @@ class Runner:
         rules, pace = self._rules, self._pace
         while True:
             if pace is not None:
-                pace.see(self._pool._newest_version)
+                pace.see(self._pool.dispatcher.newest_version)
             crowded = self._ended * rules.group_size >= rules.concurrency
             if not crowded and (pace is None or pace.has_room(self._under_way, self.wanted)):
                 return
@@ -141,7 +142,7 @@ class Runner:
             self._last_error = error
         self.counts["episodes" if error is None else "failed"] += count
         self.counts["rows"] += count * outcome.rows if error is None else 0
-        self._failures = 0 if outcome._trains else self._failures + count
+        self._failures = 0 if outcome.trains else self._failures + count
         if self._failures >= max(_FEWEST_FAILURES, 2 * self._rules.concurrency, count + 1):
             raise self._broken() from error
 
@@ -166,7 +167,7 @@ class Runner:
             self._judged.set()
             if used:
                 if self._pace is not None and group.weight_version is not None:
-                    self._pace.use(self._pool._newest_version)
+                    self._pace.use(self._pool.dispatcher.newest_version)
                 return
 
     async def _score(self, group: Group) -> None:
@@ -184,15 +185,15 @@ class Runner:
                     "The reward of prompt %d outlasted episode_timeout, and is None.", group.number
                 )
                 results = [None] * len(group.episodes)
-            group._score(results)
-        group._compare(rules.advantage)
+            groups.score_group(group, results)
+        groups.compare(group, rules.advantage)
 
     def judge(self, group: Group) -> bool:
         """From the thread that took it: whether to use this group now. If not, it runs again."""
         (attempt, verdict), pace, version = self._verdicts.pop(group), self._pace, group.weight_version
         use = True
         if pace is not None and version is not None:
-            late = self._pool._newest_version - version > pace.max_staleness
+            late = self._pool.dispatcher.newest_version - version > pace.max_staleness
             use = not late or attempt == MOST_RERUNS
             self.counts["stale"] += late
             if use and late:

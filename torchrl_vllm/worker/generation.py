@@ -86,7 +86,8 @@ class Generation:
         """The unfinished samples of each client."""
         loads: collections.Counter[Link | None] = collections.Counter()
         for queued in list(self.waiting):
-            loads[queued.link] += queued.size * (not queued.future.done())
+            if not queued.future.done():
+                loads[queued.link] += queued.size
         for queued in list(self._admitted):
             loads[queued.link] += len(queued.running)
         return loads

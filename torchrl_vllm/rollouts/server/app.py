@@ -25,7 +25,7 @@ from ...net.threads import spawn
 from ...protocol.engine import EngineInfo
 from ..chat.encoding import ContextLengthError
 from ..conversations import Reply
-from ..episode import Episode
+from ..dialogue import Dialogue
 from ..episodes import Episodes
 from . import anthropic, bodies, completions, responses, tokens
 from .attempts import Attempt, Attempts
@@ -74,7 +74,7 @@ class AgentServer:
         self, episodes: Episodes, info: EngineInfo, host: str, port: int, max_request_bytes: int
     ) -> None:
         self._episodes, self._info, self._limit = episodes, info, max_request_bytes
-        self._clients: weakref.WeakKeyDictionary[Episode, _AgentState] = weakref.WeakKeyDictionary()
+        self._clients: weakref.WeakKeyDictionary[Dialogue, _AgentState] = weakref.WeakKeyDictionary()
         self._socket = bind(host, port)  # It takes connections from here on.
         self.host, self.port = host, self._socket.getsockname()[1]
         public = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
@@ -118,7 +118,7 @@ class AgentServer:
         )
         return _json(protocol.error(failure), failure.status)
 
-    def _episode(self, request: Request) -> Episode:
+    def _episode(self, request: Request) -> Dialogue:
         """An ``anthropic`` client may send both kinds of key, one of them from its environment."""
         bearer = request.headers.get("authorization", "").partition(" ")[2].strip()
         if (
@@ -131,9 +131,9 @@ class AgentServer:
         request.scope[KEYED] = True
         return episode
 
-    def _client(self, episode: Episode) -> _AgentState:
+    def _client(self, episode: Dialogue) -> _AgentState:
         if (client := self._clients.get(episode)) is None:
-            encoder = episode._planner.encoder
+            encoder = episode.planner.encoder
             client = self._clients[episode] = _AgentState(
                 EpisodeContext(self._info.model, lambda token: encoder.decode([token]))
             )
@@ -163,14 +163,14 @@ class AgentServer:
     async def _count_tokens(self, request: Request) -> Response:
         episode = self._episode(request)
         protocol, _ = await self._translate(anthropic.AnthropicMessages, request, self._client(episode))
-        plan = await episode._plan(protocol.ask, _COUNTED_CONTEXTS * self._info.max_model_len)
+        plan = await episode.plan(protocol.ask, _COUNTED_CONTEXTS * self._info.max_model_len)
         return _json({"input_tokens": len(plan.prompt)})
 
     async def _answer(self, kind: type[Protocol], request: Request) -> Response:
         client = self._client(episode := self._episode(request))
         protocol, digest = await self._translate(kind, request, client)
         attempt, lost = await client.attempts.begin(request.url.path, request.headers, digest)
-        episode._retract(lost)
+        episode.retract(lost)
         protocol.name, news = attempt.name, asyncio.Queue[str | None]()
         turn = asyncio.create_task(_play(episode, protocol, attempt, news.put_nowait))
         leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect can come.
@@ -188,13 +188,13 @@ class AgentServer:
         return StreamingResponse(_stream(turn, protocol, first, news), media_type="text/event-stream")
 
 
-async def _play(episode: Episode, protocol: Protocol, attempt: Attempt, send: Callable[[str], None]) -> None:
+async def _play(episode: Dialogue, protocol: Protocol, attempt: Attempt, send: Callable[[str], None]) -> None:
     def on_growth(reply: Reply) -> None:
         attempt.replies = [reply]
         send("".join(map(protocol.encode, protocol.events([reply], is_last=False))))
 
     if not attempt.is_whole:
-        attempt.replies = await episode._turn(protocol.ask, on_growth if protocol.streams else None)
+        attempt.replies = await episode.turn(protocol.ask, on_growth if protocol.streams else None)
         attempt.is_whole = True
     if protocol.streams:
         send("".join(map(protocol.encode, protocol.events(attempt.replies, is_last=True))))
