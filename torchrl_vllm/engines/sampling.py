@@ -3,114 +3,100 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-import numbers
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+import types
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from ..net import frames
 from ..net.messages import Json
 from ..protocol.generation import Prompt
 
 _INT32, _INT64 = 2**31 - 1, 2**63 - 1
 # The sampler computes in float32, where a factor beyond these makes a logit infinite.
 _TINY, _HUGE = 1e-20, 1e20
+_BAD_VALUES = (
+    "greater_than_equal",
+    "less_than_equal",
+    "string_unicode",
+)  # Pydantic's other errors are of types.
 
 
 class _Rule(NamedTuple):
-    """``convert`` gives the value in plain types, or raises TypeError or ValueError."""
+    """``kind`` is a type for pydantic, and ``wanted`` the same in words."""
 
     wanted: str
-    convert: Callable[[object], object]
-
-
-def _within(value: float, low: float, high: float) -> float:
-    if not low <= value <= high:
-        raise ValueError
-    return value
+    kind: Any
 
 
 def _whole(low: int, high: int = _INT32, or_float: bool = False) -> _Rule:
-    def convert(value: object) -> object:
-        if or_float and isinstance(value, float) and value.is_integer():
-            value = int(value)
-        return _within(operator.index(value), low, high)  # type: ignore[arg-type]
+    def index(value: Any) -> int:
+        return (
+            int(value)
+            if or_float and isinstance(value, float) and value.is_integer()
+            else operator.index(value)
+        )
 
-    return _Rule(f"a whole number from {low} to {high}", convert)
-
-
-def _number(low: float, high: float) -> _Rule:
-    def convert(value: object) -> object:
-        if not isinstance(value, numbers.Real):
-            raise TypeError
-        return _within(float(value), low, high)
-
-    return _Rule(f"a number from {low:g} to {high:g}", convert)
-
-
-def _flag(value: object) -> bool:
-    if not isinstance(value, int | None) or value not in (None, 0, 1):
-        raise TypeError
-    return bool(value)
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError
-    value.encode()  # A lone surrogate is a ValueError.
-    return value
-
-
-def _mapping(value: object) -> dict[object, object]:
-    if not isinstance(value, Mapping):
-        raise TypeError
-    return dict(value)
-
-
-def _optional(rule: _Rule) -> _Rule:
-    return _Rule(rule.wanted, lambda value: None if value is None else rule.convert(value))
-
-
-def _list_of(rule: _Rule) -> _Rule:
-    def convert(value: object) -> object:
-        if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
-            raise TypeError
-        return [rule.convert(item) for item in value]
-
-    return _Rule(f"a list, each item {rule.wanted}", convert)
-
-
-def _either(rule: _Rule, other: _Rule) -> _Rule:
-    """``rule`` is for text, and ``other`` for all else."""
     return _Rule(
-        f"{rule.wanted} or {other.wanted}",
-        lambda value: (rule if isinstance(value, str) else other).convert(value),
+        f"a whole number from {low} to {high}", Annotated[int, Field(ge=low, le=high), BeforeValidator(index)]
     )
 
 
+def _number(low: float, high: float) -> _Rule:
+    return _Rule(f"a number from {low:g} to {high:g}", Annotated[float, Field(strict=True, ge=low, le=high)])
+
+
+def _optional(rule: _Rule) -> _Rule:
+    return _Rule(rule.wanted, rule.kind | None)
+
+
+def _list_of(rule: _Rule) -> _Rule:
+    return _Rule(f"a list, each item {rule.wanted}", types.GenericAlias(list, rule.kind))
+
+
+def _either(rule: _Rule, other: _Rule) -> _Rule:
+    return _Rule(f"{rule.wanted} or {other.wanted}", rule.kind | other.kind)
+
+
 def _record(**rules: _Rule) -> _Rule:
-    def convert(value: object) -> object:
+    """Also as the dataclass that vLLM has for it."""
+
+    def public(value: object) -> object:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = dataclasses.asdict(value)
-        given = {key: item for key, item in _mapping(value).items() if not str(key).startswith("_")}
-        if not given.keys() <= rules.keys():
-            raise TypeError
-        return {key: rules[str(key)].convert(item) for key, item in given.items()}
-
-    return _Rule(f"a dict of {', '.join(f'{key} ({rule.wanted})' for key, rule in rules.items())}", convert)
-
-
-def _biases(value: object) -> object:
-    return {
-        _TOKEN.convert(int(token) if isinstance(token, str) else token): _BIAS.convert(
-            -_HUGE if bias == -math.inf else bias
+        return (
+            {k: v for k, v in value.items() if not str(k).startswith("_")}
+            if isinstance(value, Mapping)
+            else value
         )
-        for token, bias in _mapping(value).items()
-    }
+
+    fields = TypedDict("fields", {key: rule.kind for key, rule in rules.items()}, total=False)  # type: ignore[misc]
+    wanted = ", ".join(f"{key} ({rule.wanted})" for key, rule in rules.items())
+    return _Rule(
+        f"a dict of {wanted}", Annotated[with_config(extra="forbid")(fields), BeforeValidator(public)]
+    )
 
 
-_FLAG, _TEXT, _DICT = _Rule("True or False", _flag), _Rule("text", _text), _Rule("a dict", _mapping)
-_TOKEN, _BIAS = _whole(0), _number(-_HUGE, _HUGE)
+def _sendable(value: Json) -> Json:
+    frames.encode(value)
+    return value
+
+
+_FLAG = _Rule("True or False", Annotated[Literal[True, False, 0, 1, None], AfterValidator(bool)])
+_TEXT = _Rule(
+    "text", Annotated[str, Field(strict=True, min_length=0)]
+)  # A bound makes it refuse lone surrogates.
+_DICT = _Rule("a dict", Annotated[dict, AfterValidator(_sendable)])
+_TOKEN = _whole(0)
+_TOKEN_AS_KEY = Annotated[int, Field(ge=0, le=_INT32)]  # In JSON it is text.
+_BIAS = Annotated[
+    float, Field(strict=True, ge=-_HUGE, le=_HUGE), BeforeValidator(lambda b: -_HUGE if b == -math.inf else b)
+]
 _TOKENS = _optional(_list_of(_TOKEN))
 _RULES = {
     "n": _whole(1, 16_384),  # As in vLLM, which sees each sample alone and so cannot check it.
@@ -131,10 +117,12 @@ _RULES = {
     "prompt_logprob_token_ids": _optional(_list_of(_list_of(_whole(-1)))),
     "prompt_logprob_start": _optional(_whole(0)),
     "logprob_token_ids": _TOKENS,
-    "output_kind": _Rule("anything", lambda _: 2),  # Only the final output is ever returned.
+    "output_kind": _Rule(
+        "anything", Annotated[object, AfterValidator(lambda _: 2)]
+    ),  # Only the final output is ever returned.
     "stream_interval": _optional(_whole(1)),
     "output_text_buffer_length": _whole(0),
-    "logit_bias": _optional(_Rule("a dict from token ids to finite numbers", _biases)),
+    "logit_bias": _optional(_Rule("a dict from token ids to finite numbers", dict[_TOKEN_AS_KEY, _BIAS])),
     "allowed_token_ids": _TOKENS,
     "extra_args": _optional(_DICT),
     "bad_words": _optional(_list_of(_TEXT)),
@@ -161,6 +149,11 @@ _RULES = {
 }
 
 
+@functools.cache
+def _adapter(name: str) -> TypeAdapter[object]:
+    return TypeAdapter(_RULES[name].kind)
+
+
 def check_sampling(sampling: Mapping[str, object], fields: Collection[str] | None) -> dict[str, object]:
     """The same options in plain types. ``fields`` are the engine's: a server would ignore others silently."""
     checked = {}
@@ -168,9 +161,12 @@ def check_sampling(sampling: Mapping[str, object], fields: Collection[str] | Non
         if name.startswith("_") or name not in (_RULES if fields is None else fields):
             raise TypeError(f"vllm.SamplingParams has no field {name!r}.")
         try:
-            checked[name] = _RULES[name].convert(value) if name in _RULES else value
-        except (TypeError, ValueError, OverflowError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
+            checked[name] = _adapter(name).validate_python(value) if name in _RULES else value
+        except (TypeError, ValidationError) as error:
+            out_of_range = isinstance(error, ValidationError) and any(
+                e["type"] in _BAD_VALUES for e in error.errors()
+            )
+            kind = ValueError if out_of_range else TypeError
             raise kind(f"{name} must be {_RULES[name].wanted}, not {value!r:.200}.") from None
     return checked
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
-import math
 import re
 import textwrap
-import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any
 
+import pydantic
 import yaml
 
 from ..errors import ConfigError, require
@@ -21,11 +20,13 @@ from .keys import DEMO_LR, Config
 
 _FREE = "engine.options."
 _TEMPLATE = "rollout.chat_template_kwargs."
-_SIGNED = {"reward_weights", "rollout.failure_reward", "evaluation.pass_reward"}
+_STRICTLY = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
+_BOUNDS = {"greater_than": "above 0", "greater_than_equal": "at least 0"}
+_KINDS = {dict: "a mapping", int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
 def _fields(kind: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
-    hints = typing.get_type_hints(kind)
+    hints = typing.get_type_hints(kind, include_extras=True)
     for field in dataclasses.fields(kind):
         if dataclasses.is_dataclass(hints[field.name]):
             yield from _fields(hints[field.name], f"{prefix}{field.name}.")
@@ -38,7 +39,6 @@ def keys() -> Iterator[tuple[str, Any]]:
     return ((key, hint) for key, hint, _ in _fields())
 
 
-_MAY_BE_ZERO = {key for key, _, notes in _fields() if notes["zero"]}
 _SECTIONS = {key.rpartition(".")[0] for key, _ in keys()} | {_FREE[:-1], _TEMPLATE[:-1]}
 
 
@@ -66,52 +66,66 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield key, value
 
 
-def _convert(key: str, value: Any, hint: Any) -> Any:
+def _parts_of(hint: object) -> list[object]:
+    """The classes in a type, and its choices."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        if value is None and type(None) in arguments:
-            return None
-        if list[str] in arguments:  # One reward, or several. A file's name may have a comma.
-            several = isinstance(value, list) or re.search(r":\w+\s*,", str(value))
-            return _convert(key, value, list[str] if several else str) or None
-        if bool in arguments:
-            value = _parse_flag(key, value) if isinstance(value, str) else value
-            if value != "auto" and not isinstance(value, bool):
-                raise ConfigError(f"{key} must be auto, true or false, not {value!r}.")
-            return value
-        number = float in arguments and re.fullmatch(r"[-+\d.e]+", str(value))
-        return _convert(key, value, float if number else arguments[0])
-    if key == "rollout.stop" and origin is list:  # Commas and spaces are part of such a string.
-        return [_convert(key, item, str) for item in (value if isinstance(value, list) else [value]) if item]
-    if origin is list:
-        items = value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]
-        return [
-            _convert(key, item.strip() if isinstance(item, str) else item, arguments[0])
-            for item in items
-            if item not in ("", None)
-        ]
-    if origin is Literal:
-        if key == "optimizer.loss" and ":" in str(value):
-            raise ConfigError(f"optimizer.loss names one of ours. For your own, set loss to {value}.")
-        if value not in arguments:
-            raise ConfigError(f"{key} cannot be {value!r}. {nearest(value, arguments)}")
-        return value
-    if isinstance(value, str) and hint is not str:
+    if origin is Annotated:
+        return _parts_of(arguments[0])
+    if origin in (None, dict):
+        return [origin or hint]
+    inner = [part for argument in arguments for part in _parts_of(argument)]
+    return [list, *inner] if origin is list else inner
+
+
+def _choices_in(parts: list[object]) -> list[str]:
+    return [part for part in parts if isinstance(part, str)]
+
+
+def _as_meant(key: str, value: object, parts: list[object]) -> object:
+    """One value as people type it: a number as text or with a point, or a name that is all digits."""
+    if str in parts:
+        return str(value) if type(value) is int else value
+    if isinstance(value, str) and {int, float, bool} & {*parts}:
         value = _parse_flag(key, value)
-    if hint is str and type(value) in (str, int):
-        return str(value)
-    if hint is bool and type(value) is bool:
-        return value
-    if hint in (int, float) and type(value) in (int, float) and math.isfinite(value) and hint(value) == value:
-        if (value < 0 and key not in _SIGNED) or (value == 0 and key not in _MAY_BE_ZERO):
-            raise ConfigError(
-                f"{key} must be {'at least' if key in _MAY_BE_ZERO else 'above'} 0, not {value}."
-            )
-        return hint(value)
-    wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(
-        hint, "a mapping"
-    )
-    raise ConfigError(f"{key} must be {wanted}, not {value!r}.")
+    return int(value) if int in parts and isinstance(value, float) and value.is_integer() else value
+
+
+def _as_list(key: str, value: object) -> list[object]:
+    items = value if isinstance(value, list) else [value]
+    if key == "rollout.stop":  # Commas and spaces are part of such a string.
+        return [item for item in items if item]
+    items = value.split(",") if isinstance(value, str) else items
+    return [item.strip() if isinstance(item, str) else item for item in items if item not in ("", None)]
+
+
+def _convert(key: str, value: object, hint: Any) -> object:
+    parts = _parts_of(hint)
+    # One reward, or several. A file's name may have a comma.
+    is_one = key == "reward" and not isinstance(value, list) and not re.search(r":\w+\s*,", str(value))
+    if list in parts and not is_one:
+        value = [_as_meant(key, item, parts) for item in _as_list(key, value)]
+    else:
+        value = _as_meant(key, value, parts)
+    try:
+        checked = pydantic.TypeAdapter(hint, config=_STRICTLY).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise ConfigError(_refusal(key, parts, error)) from None
+    return (checked or None) if key == "reward" else checked
+
+
+def _refusal(key: str, parts: list[object], error: pydantic.ValidationError) -> str:
+    """In our words. A union has an error for each member: that about a bound or a list's item says most."""
+    problem = max(error.errors(), key=lambda each: (each["type"] in _BOUNDS, len(each["loc"])))
+    value, choices = problem["input"], _choices_in(parts)
+    if problem["type"] in _BOUNDS:
+        return f"{key} must be {_BOUNDS[problem['type']]}, not {value}."
+    if choices and bool in parts:
+        return f"{key} must be auto, true or false, not {value!r}."
+    if key == "optimizer.loss" and ":" in str(value):
+        return f"optimizer.loss names one of ours. For your own, set loss to {value}."
+    if choices:
+        return f"{key} cannot be {value!r}. {nearest(value, choices)}"
+    return f"{key} must be {next(words for kind, words in _KINDS.items() if kind in parts)}, not {value!r}."
 
 
 def _engine_option(key: str, value: Any) -> Any:
@@ -233,9 +247,9 @@ def describe() -> str:
     lines = []
     for key, hint, notes in _fields():
         default = functools.reduce(getattr, key.split("."), Config())
-        literals = [h for h in (hint, *typing.get_args(hint)) if typing.get_origin(h) is Literal]
-        truths = ("true", "false") if bool in typing.get_args(hint) else ()
-        choices = f" ({', '.join(typing.get_args(literals[0]) + truths)})" if literals else ""
+        parts = _parts_of(hint)
+        names = _choices_in(parts) + (["true", "false"] if bool in parts else [])
+        choices = f" ({', '.join(names)})" if _choices_in(parts) else ""
         lines.append(f"  --{key:<32}{'' if default in (None, [], {}) else default}".rstrip())
         lines += textwrap.wrap(
             notes["help"] + choices, 100, initial_indent=" " * 6, subsequent_indent=" " * 6

@@ -8,92 +8,100 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
 T = TypeVar("T")
 # At the usual rate, the demo's dozen steps add up to less than bfloat16 can show. At 3e-5, float32 overshoots.
 DEMO_LR = 2e-5
 
 
-def _key(default: T, meaning: str, may_be_zero: bool = False) -> T:
-    return field(default_factory=lambda: copy.copy(default), metadata={"help": meaning, "zero": may_be_zero})
+def _key(default: T, meaning: str) -> T:
+    return field(default_factory=lambda: copy.copy(default), metadata={"help": meaning})
 
 
 @dataclass
 class RolloutKeys:
-    prompts_per_step: int = _key(4, "prompts in one step")
-    samples_per_prompt: int = _key(6, "completions, or episodes, that are compared with each other")
-    max_new_tokens: int = _key(12, "the most tokens of a completion, or of an agent's turn")
-    temperature: float = _key(1.0, "for sampling")
+    prompts_per_step: PositiveInt = _key(4, "prompts in one step")
+    samples_per_prompt: PositiveInt = _key(6, "completions, or episodes, that are compared with each other")
+    max_new_tokens: PositiveInt = _key(12, "the most tokens of a completion, or of an agent's turn")
+    temperature: PositiveFloat = _key(1.0, "for sampling")
     stop: list[str] = _key([], "strings that end a completion")
     chat_template_kwargs: dict[str, Any] = _key({}, "for the chat template, such as {enable_thinking: false}")
     tool_parser: str | None = _key(
         None,
         "one of vLLM's parsers for an agent's tool calls; by default they are read in the template's own form",
     )
-    max_prompt_tokens: int | None = _key(
+    max_prompt_tokens: PositiveInt | None = _key(
         None, "the longest prompt; by default, whatever leaves room to answer"
     )
     long_prompts: Literal["refuse", "skip"] = _key("refuse", "what to do about longer ones")
-    episode_timeout: float = _key(600.0, "seconds after which an agent's episode has failed")
+    episode_timeout: PositiveFloat = _key(600.0, "seconds after which an agent's episode has failed")
     failure_reward: float | None = _key(
-        None, "the reward of an agent's episode that fails; by default it is left out", True
+        None, "the reward of an agent's episode that fails; by default it is left out"
     )
     dynamic_sampling: Literal["auto"] | bool = _key(
         "auto", "replace a group that has no advantage by the next prompt's; auto is true for dapo"
     )
-    max_replacements: int = _key(8, "for each prompt of a step, on average; then it takes groups as they are")
-    collectors: int = _key(1, "async mode: processes that generate and score")
-    max_staleness: int = _key(2, "async mode: how many steps generation may run ahead of training", True)
+    max_replacements: PositiveInt = _key(
+        8, "for each prompt of a step, on average; then it takes groups as they are"
+    )
+    collectors: PositiveInt = _key(1, "async mode: processes that generate and score")
+    max_staleness: NonNegativeInt = _key(2, "async mode: how many steps generation may run ahead of training")
 
 
 @dataclass
 class ScoringKeys:
-    concurrency: int | None = _key(
+    concurrency: PositiveInt | None = _key(
         None, "calls of a reward at once; by default 16, but 1 for a plain function that takes completion"
     )
-    timeout: float = _key(600.0, "seconds after which a call is stopped, and its rollout has no advantage")
+    timeout: PositiveFloat = _key(
+        600.0, "seconds after which a call is stopped, and its rollout has no advantage"
+    )
 
 
 @dataclass
 class EvaluationKeys:
-    samples_per_prompt: int = _key(1, "for each held-out prompt; several give pass@k")
-    temperature: float | None = _key(
-        None, "by default 0 for one sample, and rollout.temperature for several", True
+    samples_per_prompt: PositiveInt = _key(1, "for each held-out prompt; several give pass@k")
+    temperature: NonNegativeFloat | None = _key(
+        None, "by default 0 for one sample, and rollout.temperature for several"
     )
-    pass_reward: float = _key(1.0, "the least reward with which a sample passes", True)
+    pass_reward: float = _key(1.0, "the least reward with which a sample passes")
 
 
 @dataclass
 class OptimizerKeys:
-    lr: float = _key(1e-5, f"AdamW's learning rate; {DEMO_LR:g} for the built-in task", True)
-    warmup_steps: int = _key(0, "steps over which the learning rate rises to lr", True)
+    lr: NonNegativeFloat = _key(1e-5, f"AdamW's learning rate; {DEMO_LR:g} for the built-in task")
+    warmup_steps: NonNegativeInt = _key(0, "steps over which the learning rate rises to lr")
     schedule: Literal["constant", "linear", "cosine"] = _key(
         "constant", "how it then falls until the last step"
     )
-    weight_decay: float = _key(0.0, "AdamW's", True)
-    max_grad_norm: float = _key(1.0, "gradients are clipped to this norm")
+    weight_decay: NonNegativeFloat = _key(0.0, "AdamW's")
+    max_grad_norm: PositiveFloat = _key(1.0, "gradients are clipped to this norm")
     loss: Literal["grpo", "dapo", "cispo"] = _key(
         "grpo", "each as in its paper; grpo weighs episodes alike, and the others tokens"
     )
-    clip_epsilon: float = _key(
+    clip_epsilon: PositiveFloat = _key(
         0.2, "how far the ratio to the engines' probability may fall below 1; cispo has no such bound"
     )
-    clip_epsilon_high: float | None = _key(
+    clip_epsilon_high: PositiveFloat | None = _key(
         None, "the same upwards; by default clip_epsilon, and 0.28 for dapo"
     )
-    kl_coeff: float = _key(0.0, "the weight of the KL divergence from the starting model (TRL's beta)", True)
+    kl_coeff: NonNegativeFloat = _key(
+        0.0, "the weight of the KL divergence from the starting model (TRL's beta)"
+    )
     mask_truncated: bool = _key(False, "do not train on completions that reached max_new_tokens")
-    ratio_cap: float | None = _key(
+    ratio_cap: PositiveFloat | None = _key(
         None, "a token counts as if its ratio to the engines' probability were at most this, such as 2"
     )
-    ratio_mask: float | None = _key(
+    ratio_mask: PositiveFloat | None = _key(
         None, "a token whose ratio is above this, or below its inverse, is left out"
     )
-    minibatches: int = _key(1, "a step's groups are split among this many optimizer steps")
-    epochs: int = _key(1, "how often a step goes through its minibatches")
-    micro_batch_tokens: int | None = _key(
+    minibatches: PositiveInt = _key(1, "a step's groups are split among this many optimizer steps")
+    epochs: PositiveInt = _key(1, "how often a step goes through its minibatches")
+    micro_batch_tokens: PositiveInt | None = _key(
         None, "distinct tokens in one forward pass of a rank; by default 8192, or as rows and memory need"
     )
-    micro_batch_size: int | None = _key(None, "the most rows in such a pass")
+    micro_batch_size: PositiveInt | None = _key(None, "the most rows in such a pass")
 
 
 @dataclass
@@ -107,20 +115,20 @@ class TrainerKeys:
     gradient_checkpointing: Literal["auto"] | bool = _key(
         "auto", "recompute activations to save memory; auto does if the run would not fit otherwise"
     )
-    memory_gb: float | None = _key(None, "what a rank may use; by default, found from its device")
+    memory_gb: PositiveFloat | None = _key(None, "what a rank may use; by default, found from its device")
 
 
 @dataclass
 class LoraKeys:
-    rank: int = _key(0, "0 trains all weights; LoRA wants a learning rate about ten times higher", True)
-    alpha: float = _key(32.0, "the update is scaled by alpha / rank")
+    rank: NonNegativeInt = _key(0, "0 trains all weights; LoRA wants a learning rate about ten times higher")
+    alpha: PositiveFloat = _key(32.0, "the update is scaled by alpha / rank")
     target_modules: list[str] = _key(["all-linear"], "the layers that get an adapter")
 
 
 @dataclass
 class EngineKeys:
-    count: int = _key(1, "vLLM engines to start")
-    tensor_parallel_size: int = _key(1, "workers of each")
+    count: PositiveInt = _key(1, "vLLM engines to start")
+    tensor_parallel_size: PositiveInt = _key(1, "workers of each")
     urls: list[str] = _key([], "running vLLM servers to use instead")
     options: dict[str, Any] = _key({}, "for vLLM, as --engine.options.NAME VALUE")
 
@@ -130,12 +138,12 @@ class SyncKeys:
     enabled: bool = _key(True, "false leaves the engines on the starting weights")
     transport: Literal["auto", "shm", "tcp", "gloo", "nccl", "ipc"] = _key("auto", "how weights travel")
     lora: Literal["auto", "merge", "adapter"] = _key("auto", "how LoRA reaches the engines")
-    in_flight: Literal["auto", "wait", "abort", "keep"] | float = _key(
-        "auto",
-        "what a sync does with running requests, or seconds to wait; auto keeps them in async mode",
-        True,
+    in_flight: Literal["auto", "wait", "abort", "keep"] | NonNegativeFloat = _key(
+        "auto", "what a sync does with running requests, or seconds to wait; auto keeps them in async mode"
     )
-    timeout: float = _key(300.0, "seconds without progress after which an engine or a rank is given up")
+    timeout: PositiveFloat = _key(
+        300.0, "seconds without progress after which an engine or a rank is given up"
+    )
 
 
 @dataclass
@@ -152,7 +160,7 @@ class Config:
     reward: str | list[str] | None = _key(
         None, "file.py:function, or several; by default, whether the last number is the column answer"
     )
-    reward_weights: list[float] = _key([], "one for each reward; by default 1", True)
+    reward_weights: list[float] = _key([], "one for each reward; by default 1")
     agent: str | None = _key(None, "file.py:function that runs an episode and returns its reward")
     advantage: str | None = _key(
         None, "file.py:function from a group's rewards to their advantages; by default they are standardized"
@@ -160,15 +168,15 @@ class Config:
     loss: str | None = _key(
         None, "file.py:function that gives each token's term, in place of optimizer.loss's"
     )
-    held_out: float = _key(0.2, "the share of prompts, at most 256, kept for evaluation", True)
-    steps: int = _key(12, "batches of rollouts in all, each followed by a sync")
-    seed: int = _key(0, "for the order of prompts, LoRA and the engines", True)
+    held_out: NonNegativeFloat = _key(0.2, "the share of prompts, at most 256, kept for evaluation")
+    steps: PositiveInt = _key(12, "batches of rollouts in all, each followed by a sync")
+    seed: NonNegativeInt = _key(0, "for the order of prompts, LoRA and the engines")
     output_dir: str = _key("runs/grpo", "for all results; a run found there is resumed")
     mode: Literal["sync", "async"] = _key("sync", "async generates while the trainer steps")
-    eval_every: int = _key(0, "steps between evaluations; 0 evaluates only before and after", True)
-    checkpoint_every: int = _key(6, "steps between checkpoints")
-    keep_checkpoints: int = _key(1, "how many of the last checkpoints stay")
-    show_completions: int = _key(2, "how many to print at the first step and at each checkpoint", True)
+    eval_every: NonNegativeInt = _key(0, "steps between evaluations; 0 evaluates only before and after")
+    checkpoint_every: PositiveInt = _key(6, "steps between checkpoints")
+    keep_checkpoints: PositiveInt = _key(1, "how many of the last checkpoints stay")
+    show_completions: NonNegativeInt = _key(2, "how many to print at the first step and at each checkpoint")
     loggers: list[Literal["csv", "tensorboard", "wandb"]] = _key([], "where metrics go besides metrics.jsonl")
     ray_address: str | None = _key(
         None, "a Ray cluster for engines and collectors; local starts a private one"
