@@ -136,7 +136,7 @@ def test_a_run_whose_engine_shares_its_gpu_by_turns(simulated, untied, tmp_path,
     monkeypatch.setattr(supervisor, "LocalEngine", on_the_cpu)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr("simulated_gpu.runtime.MEMORY", 4 * 10**9)
-    monkeypatch.setattr("torchrl_vllm.recipes.memory.Needs.peak", lambda *_: 2e9)
+    monkeypatch.setattr("torchrl_vllm.recipes.memory.MemoryNeeds.peak", lambda *_: 2e9)
     keys = {
         "steps": 3,
         "sync.transport": "ipc",
