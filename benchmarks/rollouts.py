@@ -196,8 +196,8 @@ def prefix(path, engines):
 
     async def agent(episode, number):
         await planned_agent(episode, number, speed=10)
-        for earlier, turn in itertools.pairwise(episode._turns):
-            counts["reusable"] += (len(earlier.tokens) - 1) // 128 * 128
+        for earlier, turn in itertools.pairwise(reply.turn for reply in episode.dialogue.record._replies):
+            counts["reusable"] += (earlier.length - 1) // 128 * 128
             counts["cached"] += turn.completion.cached_tokens
         return 0.0
 

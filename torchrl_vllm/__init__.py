@@ -9,53 +9,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .collectors.episodes import EpisodeCollector
-    from .collectors.policy import vLLMPolicy
-    from .engines.base import Engine
-    from .engines.completion import Completion
-    from .engines.http import HTTPEngine
-    from .engines.local import LocalEngine
-    from .engines.ray import RayEngine
-    from .errors import ConfigError, EngineError, EpisodeError, ReplayError, SyncError, WeightsError
-    from .objectives.actor import TokenActor
-    from .objectives.batches import micro_batches
-    from .parameter_server import ParameterServer
-    from .replay.client import RemoteReplayBuffer
-    from .replay.node import ReplayBufferNode
-    from .rollouts.episode import Episode
-    from .rollouts.groups import Group, Outcome
-    from .rollouts.pool import EnginePool
-    from .sync.report import SyncReport
-    from .updater import vLLMRemoteWeightUpdater
+    from .collectors.episodes import EpisodeCollector as EpisodeCollector
+    from .collectors.policy import vLLMPolicy as vLLMPolicy
+    from .engines.base import Engine as Engine
+    from .engines.completion import Completion as Completion
+    from .engines.http import HTTPEngine as HTTPEngine
+    from .engines.local import LocalEngine as LocalEngine
+    from .engines.ray import RayEngine as RayEngine
+    from .errors import ConfigError as ConfigError
+    from .errors import EngineError as EngineError
+    from .errors import EpisodeError as EpisodeError
+    from .errors import ReplayError as ReplayError
+    from .errors import SyncError as SyncError
+    from .errors import WeightsError as WeightsError
+    from .objectives.actor import TokenActor as TokenActor
+    from .objectives.batches import micro_batches as micro_batches
+    from .parameter_server import ParameterServer as ParameterServer
+    from .replay.client import RemoteReplayBuffer as RemoteReplayBuffer
+    from .replay.node import ReplayBufferNode as ReplayBufferNode
+    from .rollouts.episode import Episode as Episode
+    from .rollouts.groups import Group as Group
+    from .rollouts.groups import Outcome as Outcome
+    from .rollouts.pool import EnginePool as EnginePool
+    from .sync.report import SyncReport as SyncReport
+    from .updater import vLLMRemoteWeightUpdater as vLLMRemoteWeightUpdater
 
 __version__ = "0.2.0"
 
-__all__ = [
-    "Completion",
-    "ConfigError",
-    "Engine",
-    "EngineError",
-    "EnginePool",
-    "Episode",
-    "EpisodeCollector",
-    "EpisodeError",
-    "Group",
-    "HTTPEngine",
-    "LocalEngine",
-    "Outcome",
-    "ParameterServer",
-    "RayEngine",
-    "RemoteReplayBuffer",
-    "ReplayBufferNode",
-    "ReplayError",
-    "SyncError",
-    "SyncReport",
-    "TokenActor",
-    "WeightsError",
-    "micro_batches",
-    "vLLMPolicy",
-    "vLLMRemoteWeightUpdater",
-]
 
 _MODULES = {
     "Completion": "engines.completion",
@@ -83,6 +63,7 @@ _MODULES = {
     "vLLMPolicy": "collectors.policy",
     "vLLMRemoteWeightUpdater": "updater",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

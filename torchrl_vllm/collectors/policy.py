@@ -130,7 +130,7 @@ class vLLMPolicy(vLLMWrapper):
         self.engines: list[Engine] = self._pool.engines
         template = {"chat_template": self.chat_template, "chat_template_name": self.chat_template_name}
         self._turns = Turns(tokenizer, template, retokenize)
-        self._stamps = ["weight_version", *["token_versions"] * return_token_versions]
+        self._stamps = ["weight_version", "token_versions"] if return_token_versions else ["weight_version"]
         self._stamps += ["top_token_ids", "top_log_probs"] if self._top and self.generate else []
         self._stamps += ["finish_reason"] if self.generate else []
         self.out_keys = [*self.out_keys, *self._stamps]
@@ -172,7 +172,7 @@ class vLLMPolicy(vLLMWrapper):
             if self.generate:
                 row.set("finish_reason", sample.finish_reason)
             if "token_versions" in self._stamps:
-                filler = [-1] * (width - len(sample.token_versions)) * self._padded
+                filler = [-1] * (width - len(sample.token_versions)) if self._padded else []
                 row.set("token_versions", torch.tensor(sample.token_versions + filler, dtype=torch.long))
             if "top_token_ids" in self._stamps:
                 row.update(_likeliest(sample, self._top, width if self._padded else len(sample.token_ids)))

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ..errors import EngineDiedError
-from ..net.messages import Json
+from ..net.messages import Json, Request, T
 from ..net.rpc import SilenceError
-from ..protocol.engine import CommitTurn, EngineCounters, EngineInfo, EngineStatus, WorkerCall, WorkerState
+from ..protocol.engine import CommitTurn, EngineStatus
 from ..protocol.generation import Generate
 from ..protocol.state import ServingState
 from ..protocol.workers import ServerAccess
@@ -56,28 +56,14 @@ class Backend(Protocol):
     host: str
     timeout: float
 
-    def describe(self) -> EngineInfo: ...
-
-    def status(self, timeout: float) -> EngineStatus: ...
-
-    def counters(self) -> EngineCounters: ...
-
-    def generate(self, request: Generate) -> list[Json]: ...
-
-    def stream(self) -> RequestStream: ...
-
-    def call_workers(self, message: WorkerCall, timeout: float) -> list[WorkerState]:
-        """Run an operation on every worker's main thread."""
+    def ask(self, request: Request[T], timeout: float) -> T:
+        """``Generate``, or a request of ``protocol/engine.py`` other than ``CommitTurn`` and ``Subscribe``."""
 
     def commit(
         self, request: CommitTurn, workers: WorkerLinks, timeout: float
     ) -> tuple[ServingState, float]: ...
 
-    def end_sync(self, timeout: float) -> None: ...
-
-    def sleep(self, level: int) -> None: ...
-
-    def wake_up(self) -> None: ...
+    def stream(self) -> RequestStream: ...
 
     def interrupt(self) -> None:
         """Fail this process's calls in flight. Later calls work."""

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
 import torch
 
 from ..errors import EngineError
-from ..protocol.engine import EngineInfo, EngineStatus
+from ..net.messages import Request, T
+from ..protocol.engine import Describe, EngineInfo, EngineStatus, ReadCounters, Sleep, Status, WakeUp
 from ..protocol.generation import Generate
 from .backend import Backend, means_death
 from .completion import Completion, samples_for
@@ -57,8 +57,7 @@ class Engine:
         self.backend, self.name, self.closed = backend, name, False
         self._release = release
         self._post_mortem: Callable[[], str] = lambda: ""
-        with self._reaching():
-            self.info = info or backend.describe()
+        self.info = info or self._ask(Describe())
         self.tensor_parallel_size = self.info.tensor_parallel_size
         self.pipeline_parallel_size = self.info.pipeline_parallel_size
         self.data_parallel_size = self.info.data_parallel_size
@@ -91,12 +90,11 @@ class Engine:
             self.backend.interrupt()
             self._release()
 
-    @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _ask(self, request: Request[T], timeout: float | None = None) -> T:
         if self.closed:
             raise EngineError(f"{self.name} was closed.")
         try:
-            yield
+            return self.backend.ask(request, timeout or self.backend.timeout)
         except (OSError, EngineError) as error:
             raise EngineError(f"{self.name}: {self.explain(error)}") from None
 
@@ -106,13 +104,12 @@ class Engine:
         return f"{str(error).rstrip('.')}. {more}" if more else str(error)
 
     def status(self, timeout: float) -> EngineStatus:
-        with self._reaching():
-            return self.backend.status(timeout)
+        return self._ask(Status(), timeout)
 
     @property
     def version(self) -> int:
         """The weight version of the last sync that it committed; 0 before the first."""
-        return self.status(self.backend.timeout).state.version
+        return self._ask(Status()).state.version
 
     def stats(self) -> EngineStats:
         """What the engine is doing, for all of its clients together.
@@ -121,8 +118,7 @@ class Engine:
         lies five seconds back or more, or else since its first. ``cache_usage`` is the share of the KV cache
         that requests hold, and ``cache_hit_rate`` the share of all prompt tokens so far that came from it.
         """
-        with self._reaching():
-            counters = self.backend.counters()
+        counters = self._ask(ReadCounters())
         now, generated = time.monotonic(), counters.generated_tokens
         self._counted.append((now, generated))
         counted = list(self._counted)
@@ -146,17 +142,12 @@ class Engine:
             prompts: Texts, or lists of token ids.
             **sampling: Fields of ``vllm.SamplingParams``, such as ``max_tokens``, ``temperature`` and ``n``.
         """
-        items, sampling = (
-            check_prompts(prompts),
-            with_logprobs(check_sampling(sampling, self.info.sampling)),
-        )
+        items, sampling = check_prompts(prompts), check_sampling(sampling, self.info.sampling)
         if not items:
             return []
-        request = Generate(items, sampling)
-        with self._reaching():
-            pieces = self.backend.generate(request)
+        request = Generate(items, with_logprobs(sampling))
         samples = samples_for(request)
-        for piece in pieces:
+        for piece in self._ask(request):
             samples[piece["index"]].add(piece)
         return [sample.completion() for sample in samples]
 
@@ -173,12 +164,10 @@ class Engine:
 
         The next sync wakes the engine, and it serves nothing before that.
         """
-        with self._reaching():
-            self.backend.sleep(level)
+        self._ask(Sleep(level))
 
     def wake_up(self) -> None:
         """Take back GPU memory. The engine still serves nothing until a sync gives it weights."""
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()  # It may need what this process has only cached.
-        with self._reaching():
-            self.backend.wake_up()
+        self._ask(WakeUp())

@@ -7,23 +7,12 @@ from collections.abc import Callable
 
 from ..net import aio
 from ..net.link import Link
-from ..net.messages import Json, decode
+from ..net.messages import Json, Request, T, decode
 from ..net.rpc import Client
 from ..protocol.engine import (
-    CallWorkers,
     CommitTurn,
-    Describe,
-    EndSync,
-    EngineCounters,
-    EngineInfo,
     EngineStatus,
-    ReadCounters,
-    Sleep,
-    Status,
     Subscribe,
-    WakeUp,
-    WorkerCall,
-    WorkerState,
 )
 from ..protocol.generation import Generate
 from ..protocol.state import ServingState
@@ -36,38 +25,17 @@ class HostedBackend:
         self._client = Client(address)
         self.host = self._client.address.host
 
-    def status(self, timeout: float) -> EngineStatus:
-        return self._client.ask(Status(), timeout)
-
-    def call_workers(self, message: WorkerCall, timeout: float) -> list[WorkerState]:
-        return self._client.ask(CallWorkers(message), timeout)
-
-    def commit(self, request: CommitTurn, workers: WorkerLinks, timeout: float) -> tuple[ServingState, float]:
+    def ask(self, request: Request[T], timeout: float) -> T:
         return self._client.ask(request, timeout)
 
-    def end_sync(self, timeout: float) -> None:
-        self._client.ask(EndSync(), timeout)
-
-    def interrupt(self) -> None:
-        self._client.close()
-
-    def describe(self) -> EngineInfo:
-        return self._client.ask(Describe(), self.timeout)
-
-    def generate(self, request: Generate) -> list[Json]:
-        return self._client.ask(request, self.timeout)
+    def commit(self, request: CommitTurn, workers: WorkerLinks, timeout: float) -> tuple[ServingState, float]:
+        return self.ask(request, timeout)
 
     def stream(self) -> HostedStream:
         return HostedStream(self._client, self.timeout)
 
-    def counters(self) -> EngineCounters:
-        return self._client.ask(ReadCounters(), self.timeout)
-
-    def sleep(self, level: int) -> None:
-        self._client.ask(Sleep(level), self.timeout)
-
-    def wake_up(self) -> None:
-        self._client.ask(WakeUp(), self.timeout)
+    def interrupt(self) -> None:
+        self._client.close()
 
 
 class HostedStream:

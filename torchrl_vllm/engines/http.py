@@ -14,16 +14,21 @@ from urllib.parse import urlsplit
 
 from ..errors import EngineError
 from ..net.http import HTTPClient, HTTPStatusError
-from ..net.messages import Json
+from ..net.messages import Json, Request, T
+from ..net.rpc import Caller, Handlers, handler_for
 from ..protocol.engine import (
+    CallWorkers,
     CommitTurn,
     Describe,
+    EndSync,
     EngineCounters,
     EngineInfo,
     EngineStatus,
+    ReadCounters,
+    Sleep,
+    Status,
     TakeTurn,
-    WorkerCall,
-    WorkerState,
+    WakeUp,
 )
 from ..protocol.generation import Generate
 from ..protocol.state import Condition, ServingState
@@ -54,7 +59,21 @@ class HTTPBackend:
     def __reduce__(self) -> tuple[object, ...]:
         return HTTPBackend, (self.address, self.api_key, self.timeout)
 
-    def describe(self) -> EngineInfo:
+    def ask(self, request: Request[T], timeout: float) -> T:
+        controls = ServerControls(self._client, timeout)
+        handlers: Handlers = {
+            Describe: lambda *_: self._describe(controls),
+            Status: lambda *_: EngineStatus(controls.state(), sum(self._generating)),
+            ReadCounters: lambda *_: self._counters(controls),
+            Generate: lambda request, _: self._client.run(self._generate(request)),
+            CallWorkers: lambda request, _: controls.call_workers(request.message, timeout),
+            EndSync: lambda *_: controls.end_sync(),
+            Sleep: lambda request, _: controls.sleep(request.level),
+            WakeUp: lambda *_: controls.wake_weights(),
+        }
+        return handler_for(request, handlers)(request, Caller())
+
+    def _describe(self, controls: ServerControls) -> EngineInfo:
         try:
             served = self._client.get("/v1/models", self.timeout)["data"][0]
         except HTTPStatusError as error:
@@ -73,7 +92,7 @@ class HTTPBackend:
         with self._needing(
             "torchrl-vllm installed beside it (and in VLLM_PLUGINS, if set)", restart, 500, 501
         ):
-            worker = self.call_workers(Describe(), self.timeout)[0]
+            worker = controls.call_workers(Describe(), self.timeout)[0]
         if worker.unfit:
             raise EngineError(worker.unfit)
         adapters = "/v1/load_lora_adapter" in self._client.get("/openapi.json", self.timeout)["paths"]
@@ -98,7 +117,7 @@ class HTTPBackend:
             logprobs_mode=model["logprobs_mode"],
             returns_experts=bool(config.get("aux_output_config", {}).get("enable_return_routed_experts")),
             max_model_len=served["max_model_len"],
-            generated_tokens=self.counters().generated_tokens,
+            generated_tokens=self._counters(controls).generated_tokens,
             sampling=worker.sampling,
             adapter_problem=adapter_problem,
         )
@@ -127,31 +146,25 @@ class HTTPBackend:
                 f"it was started without {what}. Restart it, keeping your other flags, with:\n  {command}"
             ) from None
 
-    def status(self, timeout: float) -> EngineStatus:
-        return EngineStatus(ServerControls(self._client, timeout).state(), sum(self._generating))
-
     def stream(self) -> HTTPStream:
         return HTTPStream(self._client, self.timeout)
-
-    def generate(self, request: Generate) -> list[Json]:
-        self._generating.append(len(request.prompts))
-        try:
-            return self._client.run(self._generate(request))
-        finally:
-            self._generating.remove(len(request.prompts))
 
     async def _generate(self, request: Generate) -> list[Json]:
         stream = self.stream()
         pieces: list[Json] = []
         running = asyncio.create_task(stream.run(lambda _: None))  # It ends only with an error.
         generating = asyncio.create_task(stream.generate(request, pieces.extend))
-        await asyncio.wait([running, generating], return_when="FIRST_COMPLETED")
+        self._generating.append(len(request.prompts))
+        try:
+            await asyncio.wait([running, generating], return_when="FIRST_COMPLETED")
+        finally:
+            self._generating.remove(len(request.prompts))
         failures = [task.exception() for task in (generating, running) if task.done()]
         if failures[0] is not None:
             raise failures[0]
         return pieces
 
-    def counters(self) -> EngineCounters:
+    def _counters(self, controls: ServerControls) -> EngineCounters:
         from prometheus_client.parser import text_string_to_metric_families
 
         found = collections.defaultdict(list)
@@ -162,11 +175,8 @@ class HTTPBackend:
         return EngineCounters(
             **{name: int(sum(found[metric])) for name, metric in _METRICS.items()},
             cache_usage=statistics.fmean(usage) if usage else None,
-            version=ServerControls(self._client, self.timeout).state().version,
+            version=controls.state().version,
         )
-
-    def call_workers(self, message: WorkerCall, timeout: float) -> list[WorkerState]:
-        return ServerControls(self._client, timeout).call_workers(message, timeout)
 
     def commit(self, request: CommitTurn, workers: WorkerLinks, timeout: float) -> tuple[ServingState, float]:
         controls = ServerControls(self._client, timeout)
@@ -187,15 +197,6 @@ class HTTPBackend:
         stall = time.monotonic() - began
         workers.watch_pause(None)
         return after, stall
-
-    def end_sync(self, timeout: float) -> None:
-        ServerControls(self._client, timeout).end_sync()
-
-    def sleep(self, level: int) -> None:
-        ServerControls(self._client, self.timeout).sleep(level)
-
-    def wake_up(self) -> None:
-        ServerControls(self._client, self.timeout).wake_weights()
 
     def interrupt(self) -> None:
         self._client.interrupt()

@@ -177,7 +177,7 @@ class HTTPStream:
                 raise about_prompt(error, number, len(request.prompts)) from None
 
         tasks = [asyncio.create_task(sample(index)) for index in range(len(request.prompts) * len(each))]
-        hurried = request.every is not None and request.every < _QUICK_POLL_SECONDS
+        hurried = int(request.every is not None and request.every < _QUICK_POLL_SECONDS)
         self._hurried += hurried
         try:
             await asyncio.gather(*tasks)

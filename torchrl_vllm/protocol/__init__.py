@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal
 
 VERSION = 5
@@ -19,3 +20,8 @@ TensorSums = list[tuple[str, int, int, str]]
 def upgrade_advice(trainer: int, engine: int) -> str:
     older = "trainer" if trainer < engine else "engine"
     return f"the trainer speaks protocol {trainer} and the engine {engine}. Upgrade torchrl-vllm where the {older} runs"
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """The first two numbers of a version of vLLM or torch."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

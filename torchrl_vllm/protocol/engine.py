@@ -126,7 +126,7 @@ class CallWorkers(Request[list[WorkerState]]):
 class CommitTurn(Request[tuple[ServingState, float]]):
     """Pause, give the workers their turn, and resume. The answer is the new state and the seconds paused.
 
-    With ``shared``, other engines are being given the same version, until a ``EndSync``.
+    With ``shared``, other engines are being given the same version, until an ``EndSync``.
     """
 
     key: str

@@ -39,7 +39,10 @@ class _Tree:
         parts = [self.identity]
         start, stop = start + self._width, stop + self._width
         while start < stop:
-            parts += [self._nodes[start]] * (start & 1) + [self._nodes[stop - 1]] * (stop & 1)
+            if start % 2:
+                parts.append(self._nodes[start])
+            if stop % 2:
+                parts.append(self._nodes[stop - 1])
             start, stop = (start + 1) >> 1, stop >> 1
         return float(type(self).combine.reduce(parts))
 

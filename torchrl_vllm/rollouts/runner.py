@@ -195,7 +195,7 @@ class Runner:
         if pace is not None and version is not None:
             late = self._pool.dispatcher.newest_version - version > pace.max_staleness
             use = not late or attempt == MOST_RERUNS
-            self.counts["stale"] += late
+            self.counts["stale"] += int(late)
             if use and late:
                 logger.warning(
                     "The group of prompt %d was older than max_staleness %d times. Handing it over as it is.",

@@ -72,7 +72,7 @@ def accelerate_environment(path: str) -> tuple[dict[str, str], int]:
         arguments, defaults, from_file = launch._validate_launch_command(arguments)
         arguments.num_machines, arguments.machine_rank = 1, 0  # Where ranks run is for Ray to say.
         if kind == "DEEPSPEED":
-            fields = [*defaults.deepspeed_config, *["mixed_precision"] * from_file]
+            fields = [*defaults.deepspeed_config, *(["mixed_precision"] if from_file else [])]
             arguments.deepspeed_fields_from_accelerate_config = ",".join(fields)
             env = prepare.prepare_deepspeed_cmd_env(arguments)[1]
         else:

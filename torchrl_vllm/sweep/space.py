@@ -135,7 +135,8 @@ def _parameter(where: str, key: str, entry: Any) -> Parameter:
     if strategy in ("choice", "grid"):
         return Parameter(key, strategy, json.loads(json.dumps(values, default=str)))  # Dates stay text.
     names = ["mean", "deviation"] if strategy.endswith("randn") else ["low", "high"]
-    names += ["step"] * strategy.startswith("q")
+    if strategy.startswith("q"):
+        names.append("step")
     if "log" in strategy and len(values) == len(names) + 1:  # A base, which changes no probability.
         if type(base := values[-1]) not in (int, float) or base <= 0 or base == 1:
             raise ConfigError(

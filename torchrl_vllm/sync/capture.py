@@ -15,7 +15,7 @@ from .rank_links import RankCall
 from .versions import Contract, Snapshots, Version
 
 
-class _Division(NamedTuple):
+class _KnownPartition(NamedTuple):
     """A partition, and the ranges of each rank that it was made from."""
 
     partition: Partition
@@ -27,7 +27,7 @@ class Capture:
 
     def __init__(self, publisher: Publisher, chunk_bytes: int) -> None:
         self._publisher, self._chunk_bytes = publisher, chunk_bytes
-        self._divisions: dict[Slot, _Division] = {}
+        self._divisions: dict[Slot, _KnownPartition] = {}
 
     def reserve(self, call: RankCall, contract: Contract) -> Version:
         """A version for :meth:`fill`. An adapter is copied at once, and the weights under it may not have changed."""
@@ -78,7 +78,7 @@ class Capture:
             )
         except ValueError as error:
             raise SyncError(f"The trainer's ranks are sharded differently: {error}.") from None
-        self._divisions[slot] = _Division(partition, owned)
+        self._divisions[slot] = _KnownPartition(partition, owned)
         return partition
 
     def _allocate(self, call: RankCall, slot: Slot, part: str, partition: Partition) -> Snapshots:

@@ -30,7 +30,7 @@ _numbers = itertools.count(1)
 
 
 @dataclass
-class _Attempt:
+class _DeliveryAttempt:
     """``behind`` has the route of each engine that lacks the weights. The others need at most an adapter."""
 
     sessions: list[Session]
@@ -83,13 +83,13 @@ class Delivery:
         try:
             while pending := [s for s in self._fleet.sessions if s in routes and s not in self.committed]:
                 behind = {s: routes[s] for s in pending if not s.holds(self._version.weights.id)}
-                self._judge(self._attempt(_Attempt(pending, behind)), routes, history)
+                self._judge(self._attempt(_DeliveryAttempt(pending, behind)), routes, history)
         finally:
             if self._shared:  # Pools stop using the engines that were left behind.
                 at_once(Session.end_sync, [session for session in self.committed if session.error is None])
         self._seal()  # Without any engine too: it becomes the version that late joiners get.
 
-    def _attempt(self, attempt: _Attempt) -> dict[Session, BaseException]:
+    def _attempt(self, attempt: _DeliveryAttempt) -> dict[Session, BaseException]:
         try:
             self._stage(attempt)
             self._seal()
@@ -100,7 +100,7 @@ class Delivery:
                     self._sent.append(received.from_owners)
                     self.bytes_relayed += received.from_relays
 
-    def _stage(self, attempt: _Attempt) -> None:
+    def _stage(self, attempt: _DeliveryAttempt) -> None:
         """Step three. Hosts go on fetching after this has returned, and ranks may still be copying."""
         version, staged = self._version, attempt.on(Route.MAP, Route.DEVICE, Route.PULL)
         attempt.stagings.append(Staging(self._fleet, attempt.number, version.weights, self._base, staged))
@@ -116,7 +116,7 @@ class Delivery:
         if not self._sealed:
             self.changed, self._sealed = self._version.seal(self._base, self._fleet.must_equal), True
 
-    def _commit(self, attempt: _Attempt) -> dict[Session, BaseException]:
+    def _commit(self, attempt: _DeliveryAttempt) -> dict[Session, BaseException]:
         """Step five. Each engine commits as soon as it is ready, whatever the others do."""
         weights = self._version.weights
         if streamed := attempt.on(Route.STREAM):
@@ -140,7 +140,7 @@ class Delivery:
         base = self._base.id if self._base else None
         return {session: self.changed if session.holds(base) else None for session in sessions}
 
-    def _commit_when_ready(self, attempt: _Attempt, session: Session) -> None:
+    def _commit_when_ready(self, attempt: _DeliveryAttempt, session: Session) -> None:
         collective = attempt.collective if attempt.behind.get(session) is Route.BROADCAST else None
         release_others = collective.abort if collective else lambda: None
         try:

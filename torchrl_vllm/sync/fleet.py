@@ -14,7 +14,7 @@ from ..errors import EngineError, SyncError, WeightsError
 from ..net.channel import Channel, local_address_toward
 from ..net.messages import T
 from ..net.threads import at_once, background
-from ..protocol import VERSION
+from ..protocol import VERSION, release_of
 from ..protocol.engine import Connect
 from ..protocol.workers import WorkerHello
 from ..wire.segment import Segment, host_id
@@ -129,8 +129,7 @@ class Fleet:
             raise EngineError(f"it has been stuck for {status.stuck:.0f} s")
         session.open(invitation)
         session.state = session.engine.status(timeout).state
-        release = tuple(int(part) for part in (session.vllm_version or "").split(".")[:2] if part.isdigit())
-        if session.vllm_version and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
+        if session.vllm_version and not TESTED_VLLM[0] <= release_of(session.vllm_version) <= TESTED_VLLM[1]:
             supported = " to ".join(f"{major}.{minor}" for major, minor in TESTED_VLLM)
             warnings.warn(
                 f"{session.engine!r} runs vLLM {session.vllm_version}, outside the supported {supported}. "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 
 from ..errors import EngineError
+from ..protocol import release_of
 from .fleet import Fleet
 from .options import Route, Routing
 from .rank_links import Rank
@@ -55,7 +56,7 @@ def _check_reach(workers: list[WorkerLink], ranks: list[Rank], routing: Routing)
 
 def _has_same_torch(session: Session, first_rank: Rank) -> bool:
     versions = first_rank.machine.torch, session.workers[0].machine.torch
-    ours, theirs = (tuple(map(int, version.split(".")[:2])) for version in versions)
+    ours, theirs = map(release_of, versions)
     if ours != theirs:
         logger.warning(
             "The trainer has torch %s and %r has %s, so its weights are pulled and not broadcast. Upgrade torch "

@@ -21,7 +21,7 @@ from ..net.link import DIED, Link
 from ..net.messages import Request, T
 from ..net.threads import background
 from ..protocol import VERSION, Slot, upgrade_advice
-from ..protocol.engine import CommitTurn, Connect, InFlight, TakeTurn, WorkerState
+from ..protocol.engine import CallWorkers, CommitTurn, Connect, EndSync, InFlight, TakeTurn, WorkerState
 from ..protocol.state import ServingState
 from ..protocol.workers import (
     Commit,
@@ -156,7 +156,7 @@ class Session:
         self.wait([self._complete], self.timeout)
 
     def _call_workers(self, call: Connect | TakeTurn) -> list[WorkerState]:
-        return self.wait([background(self.backend.call_workers, call, self.timeout)])[0]
+        return self.wait([background(self.backend.ask, CallWorkers(call), self.timeout)])[0]
 
     def wait(self, futures: Iterable[Future[T]], timeout: float | None = None) -> list[T]:
         """Their results, or the first error among them or of the session. The links bound the wait."""
@@ -201,7 +201,7 @@ class Session:
         return stall, self.wait(self._commits, self.timeout)
 
     def end_sync(self) -> None:
-        self.backend.end_sync(min(self.timeout, _END_SYNC_SECONDS))
+        self.backend.ask(EndSync(), min(self.timeout, _END_SYNC_SECONDS))
 
     def watch_pause(self, server: ServerAccess | None) -> None:
         self.wait([self.workers[0].ask(WatchPause(server))])

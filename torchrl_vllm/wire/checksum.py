@@ -21,10 +21,8 @@ def checksum(tensor: torch.Tensor, portable: bool = False) -> str:
     return "xxh3:" + xxhash.xxh3_128_hexdigest(memory_of(tensor))
 
 
-def checksum_of_parts(parts: list[memoryview], like: str = "xxh3:") -> str:
-    """As of their concatenation, and by the algorithm of the checksum ``like``."""
-    if not like.startswith("xxh3:"):
-        return checksum(torch.frombuffer(bytearray().join(parts), dtype=torch.uint8), portable=True)
+def checksum_of_parts(parts: list[memoryview]) -> str:
+    """As of their concatenation."""
     total = xxhash.xxh3_128()
     for part in parts:
         total.update(part)

@@ -50,7 +50,9 @@ class Segment:
         self.fd, self.address = fd, address
         weakref.finalize(self, os.close, fd)
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        self._map = mmap.mmap(fd, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE * populate, prot=protection)
+        self._map = mmap.mmap(
+            fd, 0, flags=mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0), prot=protection
+        )
         self._map.madvise(mmap.MADV_DONTFORK)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")

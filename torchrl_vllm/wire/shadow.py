@@ -83,7 +83,7 @@ class Shadow:
         if patch is not None:
             self._versions[chunk] = DIRTY
             delta.apply(self.segment.data, self.partition.spans(chunk), patch, header.width, header.changes)
-        if checksum_of_parts(views, like=header.checksum) != header.checksum:
+        if checksum_of_parts(views) != header.checksum:
             raise ResendError("a chunk does not match its owner's checksum")
         with self._changed:
             self._versions[chunk] = self.id

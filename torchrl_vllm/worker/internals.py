@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 import pkgutil
-import re
 from collections.abc import Iterator
 
+from ..protocol import release_of
 from . import compat
 
 _RELOAD = "vllm.model_executor.model_loader.reload"
@@ -68,7 +68,7 @@ def _lacking_in_modules(wanted: dict[str, list[str]]) -> Iterator[str]:
 
 def _missing(worker: compat.Worker) -> list[str]:
     tables, of_worker = [ALWAYS], ["sleep", "wake_up", "model_runner.get_model"]
-    if [int(number) for number in re.findall(r"\d+", compat.version())[:2]] >= [0, 35]:
+    if release_of(compat.version()) >= (0, 35):
         tables.append(FROM_0_35)
         of_worker.append("model_runner.on_target_weights_replaced")
     if worker.vllm_config.lora_config is not None:

@@ -196,7 +196,7 @@ class ShardedClient:
             limited = any(offer.limited for offer in offers.values())
             if divided is None and everyone and not (query.patient or limited):
                 raise NoRowsError
-            if time.monotonic() > deadline + (divided is not None) * self.timeout:
+            if time.monotonic() > (deadline if divided is None else deadline + self.timeout):
                 why = f"Could not sample within {seconds:g} s: too few rows qualify"
                 if everyone:
                     raise TimeoutError(f"{why}.")

@@ -23,10 +23,8 @@ def divide(query: Query, offers: dict[int, Offer], splits: bool, rng: np.random.
     if all(offer.groups is not None for offer in offers.values()):
         return _without_replacement(query, offers, rng)
     assert query.rows is not None
-    if not splits:
-        offers = {
-            node: offer for node, offer in offers.items() if offer.waiting >= query.rows * query.patient
-        }
+    if query.patient and not splits:
+        offers = {node: offer for node, offer in offers.items() if offer.waiting >= query.rows}
     if not offers or (query.patient and sum(offer.waiting for offer in offers.values()) < query.rows):
         return None
     masses = np.array(

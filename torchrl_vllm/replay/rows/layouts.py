@@ -92,8 +92,8 @@ def _whole(batch: Batch, layout: Layout) -> TensorDictBase:
         if path:
             entries[path[:-1]][path[-1]] = td
     for (kind, *rest), note in notes.items():
-        own = (kind,) in batch.columns or (kind,) in batch.groups
-        td.set(("_" * own + kind, *rest), note.view(-1, *[1] * len(group.dims)).expand(td.shape))
+        name = f"_{kind}" if (kind,) in batch.columns or (kind,) in batch.groups else kind
+        td.set((name, *rest), note.view(-1, *[1] * len(group.dims)).expand(td.shape))
     return td
 
 

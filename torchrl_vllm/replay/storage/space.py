@@ -70,7 +70,8 @@ class FreeSpace:
         while missing and self._free:
             run = self._free.pop()
             taken.append(run[:missing])
-            self._free += [run[missing:]] * (len(run) > missing)
+            if len(run) > missing:
+                self._free.append(run[missing:])
             missing -= len(taken[-1])
         if missing:
             try:
