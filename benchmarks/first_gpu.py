@@ -30,6 +30,7 @@ WHEELS = [
     "xxhash",
     "pytest-timeout",
 ]
+WITH_THEIR_DEPENDENCIES = ["aiohttp", "msgspec", "pydantic"]
 TESTS = {
     "test/wire/test_wire.py": "streams, checksums and NCCL",
     "test/gpu/test_copies.py": "pinning, snapshots, a worker's slices and IPC",
@@ -51,12 +52,10 @@ SECONDS = 900
 
 def gather(folder, more):
     platforms = [f"--platform=manylinux{tag}_{platform.machine()}" for tag in ("_2_28", "_2_17", "2014")]
-    options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python-version=3.12", *platforms]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "download", *options, "-d", folder, *WHEELS, *more],
-        check=True,
-        timeout=SECONDS,
-    )
+    options = ["--quiet", "--only-binary=:all:", "--python-version=3.12", *platforms]
+    for wanted in (["--no-deps", *WHEELS, *more], WITH_THEIR_DEPENDENCIES):
+        command = [sys.executable, "-m", "pip", "download", *options, "-d", folder, *wanted]
+        subprocess.run(command, check=True, timeout=SECONDS)
     print(
         f"{folder} has {sum(wheel.stat().st_size for wheel in folder.glob('*.whl')) / 1e6:.1f} MB of wheels."
     )

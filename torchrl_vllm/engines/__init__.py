@@ -1,4 +1,7 @@
-"""Handles to vLLM engines: in a child process, a Ray actor, an HTTP server, or the user's own ``LLM``.
+"""Handles to vLLM engines.
 
-May import ``worker`` (to host an engine), ``wire``, ``net`` and ``errors``.
+A ``local`` or ``ray`` engine is started where ``placement`` says, within a ``budget``; a user's own ``LLM`` is
+``attached``. Each is a ``base.Engine``, which checks a request's ``sampling`` and asks its ``backend``: ``hosted``
+for those three, and ``http`` with ``http_stream`` for a ``vllm serve``. The pieces that come back make a
+``completion``.
 """

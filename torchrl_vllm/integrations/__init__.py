@@ -1,4 +1,4 @@
-"""Other trainers on our engines. ``integrations.trl`` has TRL's."""
+"""Other trainers on our engines: a ``callback`` that syncs any ``transformers.Trainer``, and ``trl`` for TRL's GRPO."""
 
 from .callback import SyncCallback
 

@@ -1,4 +1,7 @@
-"""Authenticated sockets without pickle, threads, child processes and a private Ray.
+"""Requests over authenticated sockets, without pickle; threads and processes. It knows nothing of weights or rows.
 
-Knows nothing of weights, engines or replay. May import only ``errors``.
+Typed ``messages`` become ``frames``, which cross a ``channel`` into recycled ``memory``. A ``link`` pairs requests
+with their answers, for an ``rpc`` server and its clients, or through ``aio`` on an event ``loop``. ``http`` speaks
+to vLLM's server. ``threads``, ``process`` and ``ray`` start things. Torch's ranks meet in a ``store``, and share
+values by ``collectives``.
 """

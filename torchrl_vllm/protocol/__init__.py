@@ -1,4 +1,9 @@
-"""The messages."""
+"""Every request of a sync and of generation, with the type of its answer. ``docs/protocol.md`` has their order.
+
+The first rank speaks to the other ``ranks``, to an ``engine`` through its handle, and to that engine's ``workers``
+on their links. A commit changes the engine's ``state``, which each ``generation`` reports. The ``parameter_server``
+has a few requests of its own.
+"""
 
 from __future__ import annotations
 

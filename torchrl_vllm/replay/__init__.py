@@ -1,4 +1,5 @@
-"""A replay buffer as a service: clients talk to nodes, and a node keeps its rows in mapped files.
+"""A replay buffer as a service. It knows nothing of vLLM.
 
-Knows nothing of vLLM. May import ``net``, ``disk`` and ``errors``.
+A ``client`` takes a batch apart into ``rows``, and speaks the ``protocol`` to a ``node``, which keeps them in its
+``storage``. ``trees`` stands in for TorchRL's C++ segment trees.
 """

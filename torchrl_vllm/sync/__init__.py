@@ -1,4 +1,10 @@
-"""The trainer's side of a sync: the fleet of engines, the agreement, and delivery with its retries.
+"""The first rank's side of a sync: all that is decided.
 
-May import ``weights``, ``engines``, ``wire``, ``net`` and ``errors``.
+The ``options`` are resolved once. The ``fleet`` has a ``session`` with each engine, and ``rank_links`` reach the
+other ranks; both kinds are ``peers``. ``agreement`` settles what travels, ``capture`` has the ranks copy it into one
+of the ``versions``, and the ``publisher`` hands that to ``delivery``. ``routes`` chooses each engine's way:
+``staging``, with the ``planner`` for relays, or ``streams``. ``retries`` judges a failure, and the caller gets a
+``report``.
+
+``verify`` proves the result. ``server`` is the parameter server's process, which uses the same publisher.
 """

@@ -1,6 +1,15 @@
-"""Runs inside vLLM's processes, and is the only code that touches vLLM's internals.
+"""All that runs inside vLLM's processes. Only ``compat`` uses its workers' ``internals``, which are looked for at the
+start.
 
-``compat`` holds every such name. May import ``wire``, ``net`` and ``errors``.
+In each worker, the ``plugin`` passes a call to the ``endpoint``, which is a ``worker_sync``. A ``dry_run`` of vLLM's
+loaders agrees on the weights. While the engine generates, the ``receiver`` has ``fetch`` fill a shadow, and prepares
+the ``upload``; without a shadow it gets a ``stream``. The ``loader`` takes each ``boxed`` tensor through a
+``reload``, in step with the other workers by a ``ballot``, and leaves an ``imprint``. ``adapters`` has LoRA, and
+``extension`` is Trinity's way to the same loader.
+
+For the engine as a whole, ``commit`` has the order of pause, load and resume. It works the ``llm_controls`` in our
+``service``, which also runs ``generation`` and tells its ``subscribers``; or the ``server_controls`` of a ``vllm
+serve``, from the trainer or in a ``rescue``.
 """
 
 from __future__ import annotations
