@@ -10,7 +10,7 @@ import time
 import torch
 
 from torchrl_vllm.wire import checksum
-from torchrl_vllm.wire.chunks import Portion, whole_claim
+from torchrl_vllm.wire.chunks import Portion, holding_all
 from torchrl_vllm.wire.layout import Layout, Spec
 from torchrl_vllm.wire.messages import ChunkRequest
 from torchrl_vllm.wire.segment import Segment
@@ -42,7 +42,7 @@ if __name__ == "__main__":
     whole = torch.randn(128 << 20, device=DEVICE).bfloat16()
     tensors = {str(index): part for index, part in enumerate(whole.chunk(64))}
     layout = Layout(Spec.of(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
-    portion = Portion(layout, whole_claim(layout.specs), 1 << 20)
+    portion = Portion(layout, holding_all(layout.specs), 1 << 20)
     old, new, spare = (Snapshot(1, portion, Segment.create(layout.nbytes)) for _ in range(3))
     old = fill(old, tensors)
     whole[torch.randint(len(whole), (len(whole) // 100,))] += 1

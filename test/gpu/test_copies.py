@@ -7,7 +7,7 @@ from helpers import run_python
 from torchrl_vllm.net.frames import memory_of
 from torchrl_vllm.wire import memory
 from torchrl_vllm.wire.checksum import checksum
-from torchrl_vllm.wire.chunks import Portion, whole_claim
+from torchrl_vllm.wire.chunks import Portion, holding_all
 from torchrl_vllm.wire.device_segment import DeviceSegment
 from torchrl_vllm.wire.layout import Layout, Spec
 from torchrl_vllm.wire.pinning import whole_pages
@@ -29,7 +29,7 @@ def snapshot_of(tensors, kind=Segment, number=1):
     """In bfloat16. Each tensor is written as soon as a kernel has made it, and is dropped at once."""
     layout = Layout(Spec.of(name, torch.bfloat16, tensor.shape) for name, tensor in tensors.items())
     snapshot = Snapshot(
-        number, Portion(layout, whole_claim(layout.specs), 1 << 20), kind.create(layout.nbytes)
+        number, Portion(layout, holding_all(layout.specs), 1 << 20), kind.create(layout.nbytes)
     )
     with snapshot.writing():
         for name, tensor in tensors.items():

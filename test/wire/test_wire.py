@@ -53,15 +53,17 @@ class Trainer:
             edges = [0, *sorted(rng.choices(range(spec.numel + 1), k=2)), spec.numel]
             for own, (first, stop) in zip(rng.sample(rows, 3), itertools.pairwise(edges), strict=True):
                 own += [(index, first, stop - first)] * (stop > first)
-        self.claims = [torch.tensor(own).view(-1, 3) for own in rows]
-        self.partition = Partition.of(self.layout, self.claims, CHUNK)
+        self.holdings = [torch.tensor(own).view(-1, 3) for own in rows]
+        self.partition = Partition.of(self.layout, self.holdings, CHUNK)
         self.owners = [stack.enter_context(contextlib.closing(Owner(5))) for _ in rows]
         self.addresses = [owner.listen(LISTEN) for owner in self.owners]
 
     def capture(self, number, tensors, device="cpu"):
-        for owner, claims, first in zip(self.owners, self.claims, self.partition.first_chunk, strict=False):
+        for owner, holdings, first in zip(
+            self.owners, self.holdings, self.partition.first_chunk, strict=False
+        ):
             snapshot = owner.allocate(
-                "weights", number, Portion(self.layout, claims, CHUNK, first), [number - 1]
+                "weights", number, Portion(self.layout, holdings, CHUNK, first), [number - 1]
             )
             with snapshot.writing():
                 for name, held in snapshot.portion.held.items():
@@ -204,11 +206,11 @@ def test_a_corrupt_chunk_and_a_wrong_base_cost_only_that_chunk(stack):
     assert host.fetch(2).from_owners < 2 * CHUNK and host.has(new)
 
 
-@pytest.mark.parametrize("claims", [[[0, 0, 5]], [[0, 0, 6], [0, 5, 5]]], ids=["a gap", "an overlap"])
-def test_every_byte_needs_exactly_one_owner(claims):
+@pytest.mark.parametrize("holdings", [[[0, 0, 5]], [[0, 0, 6], [0, 5, 5]]], ids=["a gap", "an overlap"])
+def test_every_byte_needs_exactly_one_owner(holdings):
     with pytest.raises(ValueError, match="some of w has no owner, or two"):
         Partition.of(
-            Layout([Spec.of("w", torch.float32, [10])]), [torch.tensor([row]) for row in claims], CHUNK
+            Layout([Spec.of("w", torch.float32, [10])]), [torch.tensor([row]) for row in holdings], CHUNK
         )
 
 

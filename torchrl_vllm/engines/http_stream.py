@@ -214,7 +214,7 @@ class HTTPStream:
             attempt = _ServerRequest(index, await self._serving(), prompt, deliver)
             attempt.alternatives = alternatives
             try:
-                reply, choice = await self._send(attempt, body, request.session)
+                reply, choice = await self._send(attempt, body, request.episode)
             except HTTPStatusError as error:
                 await self._forgive(error, deadline)
                 continue

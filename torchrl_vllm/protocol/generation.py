@@ -34,10 +34,10 @@ class Generate(Request[list[Json]]):
     """``n`` samples of each prompt, numbered through. Notes and the answer are lists of their pieces.
 
     A piece has its sample's ``index`` and the next of each list in a ``Completion``; the last has the other
-    fields too. ``every`` is the seconds between notes, or None for none. ``session`` names an episode.
+    fields too. ``every`` is the seconds between notes, or None for none. ``episode`` is its name, if there is one.
     """
 
     prompts: list[Prompt]
     sampling: Json
     every: float | None = None
-    session: str | None = None
+    episode: str | None = None

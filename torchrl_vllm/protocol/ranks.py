@@ -67,7 +67,7 @@ class ListRanges(Request[OwnedRanges]):
 
 
 class Allocate(Request[str]):
-    """Make room for a snapshot of what was claimed, in place of any not in ``keep``. The answer is its address.
+    """Make room for a snapshot of what was listed, in place of any not in ``keep``. The answer is its address.
 
     ``layout`` is None if it has not changed.
     """

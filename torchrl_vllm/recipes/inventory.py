@@ -46,7 +46,7 @@ class Inventory:
         numbered = (f"{stem}_{number}{suffix}" for number in itertools.count(2))
         return next(free for free in itertools.chain([name], numbered) if not self.is_foreign(free))
 
-    def claim(self, name: str) -> Path:
+    def register(self, name: str) -> Path:
         """Record a file or folder, under a free name, before it is made."""
         name = self.free_name(name)
         if name not in self._made:
@@ -56,7 +56,7 @@ class Inventory:
 
     def new_folder(self, name: str) -> Path:
         """An empty folder, in place of any of ours by that name."""
-        while (path := self.claim(name)).exists():
+        while (path := self.register(name)).exists():
             self.remove(path.name)
         self.adopt(path.name)
         self.save()

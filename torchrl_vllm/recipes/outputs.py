@@ -252,11 +252,11 @@ class Outputs:
             self._pointer = {key: value for key, value in self.resumed.items() if key != "batches"}
             self._point(position=position, exported=False)
         settings = yaml.safe_dump(dataclasses.asdict(self._config), sort_keys=False)
-        disk.replace_text(self._inventory.claim("config.yaml"), settings)
+        disk.replace_text(self._inventory.register("config.yaml"), settings)
         self.lines = self.earlier_lines()
         disk.replace_text(self.folder / "metrics.jsonl", "".join(f"{json.dumps(x)}\n" for x in self.lines))
-        self._completions = self._inventory.claim("completions.jsonl")
-        self._evaluations = self._inventory.claim("evaluations.jsonl")
+        self._completions = self._inventory.register("completions.jsonl")
+        self._evaluations = self._inventory.register("evaluations.jsonl")
         for path in (self._completions, self._evaluations):
             _cut_after(path, self.resumed["step"])
         for name in self._config.loggers:
@@ -270,7 +270,7 @@ class Outputs:
             key: value for key, value in dataclasses.asdict(self._config).items() if key not in _INCIDENTAL
         }
         stamp = hashlib.sha256(repr((settings, self._task["digests"], boot_id())).encode()).hexdigest()[:12]
-        folder = self._inventory.claim(f"rollouts-{stamp}")
+        folder = self._inventory.register(f"rollouts-{stamp}")
         self._inventory.remove_all("rollouts-", but=[folder.name])
         return folder
 

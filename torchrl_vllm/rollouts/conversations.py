@@ -33,7 +33,7 @@ class Reply:
         frame: The tools and the template, which a turn must share in order to go on from it.
         begun: The text of its message that was there before it.
         decoder: Only while it is unfinished: still streaming, or broken off.
-        is_settled: Whether the agent has gone on from it, so that it can no longer grow or be cut.
+        is_continued: Whether the agent has gone on from it, so that it can no longer grow or be cut.
         prompt: All of it, only while this is the newest reply: the next turn is apt to need that.
     """
 
@@ -43,7 +43,7 @@ class Reply:
     frame: tuple[list[Json] | None, Template] | None = None
     begun: str = ""
     decoder: Decoder | TokenDecoder | None = None
-    is_settled: bool = False
+    is_continued: bool = False
     prompt: list[int] | None = None
     name: bytes = field(default_factory=lambda: secrets.token_bytes(16))
 
@@ -85,7 +85,7 @@ class Reply:
 
     def cut_to(self, message: Json) -> bool:
         """An agent that leaves a stream may have read less than was sent. Returns whether it is such a start."""
-        if not isinstance(self.decoder, Decoder) or self.is_settled or "tool_calls" in message:
+        if not isinstance(self.decoder, Decoder) or self.is_continued or "tool_calls" in message:
             return False
         own = (self.begun + self.decoded.reading.text).lstrip()
         for text in self.texts_in(message["content"]):
@@ -203,7 +203,7 @@ class Conversations:
             reading = reply.decoded.reading
             same_ids = [call.id for call in calls_of(message)] == [call.id for call in reading.calls]
             thought = message.get("reasoning_content", "").strip() or message["content"]
-            return same_ids, bool(reading.reasoning) and reading.reasoning in thought, reply.is_settled
+            return same_ids, bool(reading.reasoning) and reading.reasoning in thought, reply.is_continued
 
         echoed = [reply for reply in reversed(replies) if reply.is_echoed_by(message)]
         if found := max(echoed, key=likeness, default=None):
@@ -211,7 +211,7 @@ class Conversations:
         else:
             found = next((reply for reply in reversed(replies) if reply.cut_to(message)), None)
         if found is not None:
-            found.is_settled = True
+            found.is_continued = True
         return found
 
     def add(self, conversation: Conversation, reply: Reply) -> None:

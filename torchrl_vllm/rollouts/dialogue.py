@@ -92,7 +92,7 @@ class Dialogue:
             nonlocal growing
             with contextlib.suppress(EpisodeError, EngineError), self._lock:
                 self._check_open()
-                is_wanted = not is_over and not (growing and growing.is_settled)
+                is_wanted = not is_over and not (growing and growing.is_continued)
                 if on_growth and is_wanted and (decoded := decoder.so_far(check_finite(so_far))):
                     growing = self.record.add(plan, decoded, decoded.completion, growing)
                     growing.decoder = decoder
@@ -118,7 +118,7 @@ class Dialogue:
         with self._lock:
             self._check_open()
             self.engine_failure = None
-            if growing is not None and growing.is_settled:
+            if growing is not None and growing.is_continued:
                 return [growing]
             return [
                 self.record.add(plan, each, self._rules.trained(sampling, each.completion, own), growing)

@@ -130,7 +130,7 @@ class Job:
             if done and sampling.get("seed") not in (None, -1):  # Or it would draw the same numbers again.
                 rest["seed"] = derived_seed(sampling["seed"], done)
             prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt + sample.token_ids
-            await self._attempt(Generate([prompt], rest, self.request.every, self.request.session), [sample])
+            await self._attempt(Generate([prompt], rest, self.request.every, self.request.episode), [sample])
         if tokenizer is not None:
             _write_text(sample, sampling, tokenizer)
 

@@ -47,7 +47,7 @@ class Record:
                 prompt[turn.start : turn.length] == turn.completion.token_ids
                 and prompt[: turn.length] == reply.tokens
             ):
-                reply.is_settled = True
+                reply.is_continued = True
                 return reply
         return None
 
@@ -84,7 +84,7 @@ class Record:
 
     def remove(self, reply: Reply) -> None:
         """Unless the agent has gone on from it."""
-        if reply in self._replies and not reply.is_settled:
+        if reply in self._replies and not reply.is_continued:
             del self._replies[reply]
             self._conversations.remove(reply)
             self._extended = {other.turn.parent for other in self._replies if other.turn.parent}

@@ -29,7 +29,7 @@ from ..protocol.parameter_server import (
 from ..protocol.state import ServingState
 from ..protocol.workers import Agree, Agreement, Commit, ModelInfo
 from ..trainer.owner import Owner
-from ..wire.chunks import Partition, Portion, whole_claim
+from ..wire.chunks import Partition, Portion, holding_all
 from ..wire.layout import Manifest
 from ..wire.plan import LoadPlan
 from ..wire.snapshot import new_id
@@ -99,9 +99,9 @@ class WeightServer(Endpoint):
             return f"has no subscriber that answers, and so cannot check these weights: {silent}"
         return None
 
-    def commit(self, session: Receiver, order: Commit, before: ServingState) -> None:
+    def commit(self, receiver: Receiver, order: Commit, before: ServingState) -> None:
         assert order.weights is not None
-        staged = session.staged("weights", order.weights)
+        staged = receiver.staged("weights", order.weights)
         contract = Contract("merged", self._manifest, staged.layout, None)
         version = Version(contract, self._copy_of(staged), number=order.state.version)
         version.captured.set_result(None)
@@ -113,7 +113,7 @@ class WeightServer(Endpoint):
     def _copy_of(self, staged: StagedWeights) -> Snapshots:
         layout, size = staged.layout, self._options.chunk_bytes
         if self._division is None or self._division[0].layout != layout:
-            everything = whole_claim(layout.specs)
+            everything = holding_all(layout.specs)
             self._division = Partition.of(layout, [everything], size), Portion(layout, everything, size)
         partition, portion = self._division
         with self._lock:

@@ -1,4 +1,4 @@
-"""Step two, on every rank: it reads the model, claims its share, and copies that into its snapshot."""
+"""Step two, on every rank: it reads the model, finds its share, and copies that into its snapshot."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ class RankCapture:
             case ReadModel():
                 return self._read(request)
             case ListRanges():
-                return self._claim(request)
+                return self._list_ranges(request)
             case Allocate():
                 return self._allocate(request)
             case Copy():
@@ -135,13 +135,13 @@ class RankCapture:
         if not self._parts:
             self.source.check_values()
 
-    def _claim(self, request: ListRanges) -> OwnedRanges:
+    def _list_ranges(self, request: ListRanges) -> OwnedRanges:
         part, key = self.part(request.part), (self._ranks, request.sharing)
         if request.part not in self._divisions or self._divisions[request.part][0] != key:
             self._divisions[request.part] = key, Division(part, self._ranks, self._rank, request.sharing)
         division = self._divisions[request.part][1]
         return OwnedRanges(
-            part.digest, division.digest, None if division.digest == request.known else division.claims
+            part.digest, division.digest, None if division.digest == request.known else division.holdings
         )
 
     def _allocate(self, request: Allocate) -> str:
@@ -152,7 +152,7 @@ class RankCapture:
         if slot not in cache.portions or cache.portions[slot][0] != key:
             cache.portions[slot] = (
                 key,
-                Portion(key[0], division.claims, request.chunk_bytes, request.first_chunk),
+                Portion(key[0], division.holdings, request.chunk_bytes, request.first_chunk),
             )
         return self._owner.allocate(slot, request.id, cache.portions[slot][1], request.keep).segment.address
 

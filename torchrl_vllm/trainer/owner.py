@@ -50,11 +50,11 @@ class Owner(ChunkServer):
         _, base = self._snapshots.get(number or 0, (None, None))
         return base if base is not None and base.portion == snapshot.portion else None
 
-    def outgoing(self, want: ChunkRequest) -> Iterator[Outgoing | None] | None:
+    def outgoing(self, request: ChunkRequest) -> Iterator[Outgoing | None] | None:
         fault_points.passing("serve")
-        if (found := self._snapshots.get(want.id)) is None:
+        if (found := self._snapshots.get(request.id)) is None:
             return None
-        return found[1].outgoing(want, self._base_for(found[1], want.base))
+        return found[1].outgoing(request, self._base_for(found[1], request.base))
 
     def handle(self, request: Message) -> object:
         """The requests that need neither the trainer's thread nor its process group."""

@@ -33,7 +33,7 @@ class Division:
 
     Attributes:
         steps: For each item, the stretch that this rank owns, or whether it owns what is gathered.
-        claims: Rows of tensor number, first element and count.
+        holdings: Rows of tensor number, first element and count.
     """
 
     def __init__(self, part: Part, ranks: list[int], rank: int, sharing: Sharing) -> None:
@@ -49,7 +49,7 @@ class Division:
             for item, share in self.steps
             for name, first, count, _ in owned(item, share)
         ]
-        self.claims = torch.tensor(rows, dtype=torch.int64).view(-1, 3)
+        self.holdings = torch.tensor(rows, dtype=torch.int64).view(-1, 3)
         self.digest = hashlib.sha256(f"{part.digest}{rows}".encode()).hexdigest()
 
     def _cut(self, item: Item) -> shards.Cut | None:

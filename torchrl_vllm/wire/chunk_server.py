@@ -48,11 +48,11 @@ class ChunkServer(abc.ABC):
         self._lock = threading.Lock()
 
     @abc.abstractmethod
-    def outgoing(self, want: ChunkRequest) -> Iterator[Outgoing | None] | None:
+    def outgoing(self, request: ChunkRequest) -> Iterator[Outgoing | None] | None:
         """What it can send of that; None if it does not know the snapshot."""
 
-    def serve(self, channel: Channel, want: ChunkRequest) -> None:
-        tcp.serve(channel, want, self.outgoing, self.timeout)
+    def serve(self, channel: Channel, request: ChunkRequest) -> None:
+        tcp.serve(channel, request, self.outgoing, self.timeout)
 
     def _own_address(self, beside_first_rank: str) -> str:
         """Loopback is never offered to others: a node that reaches the first rank by it is on that rank's host."""

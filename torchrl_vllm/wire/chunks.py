@@ -33,16 +33,16 @@ class Held(NamedTuple):
         return self.elements * self.spec.dtype.itemsize
 
 
-def whole_claim(specs: Sequence[Spec]) -> torch.Tensor:
+def holding_all(specs: Sequence[Spec]) -> torch.Tensor:
     rows = [(index, 0, spec.numel) for index, spec in enumerate(specs) if spec.numel]
     return torch.tensor(rows, dtype=torch.int64).view(-1, 3)
 
 
-def byte_ranges(layout: Layout, claims: torch.Tensor) -> torch.Tensor:
+def byte_ranges(layout: Layout, holdings: torch.Tensor) -> torch.Tensor:
     """Rows of start and stop. Whoever has a tensor's end has the gap after it, so that all ranges tile the layout."""
-    start, stop, itemsize = layout.table[claims[:, 0]].unbind(1)
-    begin = start + claims[:, 1] * itemsize
-    end = begin + claims[:, 2] * itemsize
+    start, stop, itemsize = layout.table[holdings[:, 0]].unbind(1)
+    begin = start + holdings[:, 1] * itemsize
+    end = begin + holdings[:, 2] * itemsize
     return torch.stack([begin, torch.where(end == stop, end + -end % ALIGN, end)], 1)
 
 
@@ -58,14 +58,16 @@ def _sample_of(total: int) -> torch.Tensor:
 class Portion:
     """One owner's ranges, as its snapshot holds them. An owner of everything has the layout itself."""
 
-    def __init__(self, layout: Layout, claims: torch.Tensor, chunk_bytes: int, first_chunk: int = 0) -> None:
+    def __init__(
+        self, layout: Layout, holdings: torch.Tensor, chunk_bytes: int, first_chunk: int = 0
+    ) -> None:
         self.layout, self.chunk_bytes, self.first_chunk = layout, chunk_bytes, first_chunk
-        sizes = byte_ranges(layout, claims).diff().view(-1)
+        sizes = byte_ranges(layout, holdings).diff().view(-1)
         self.nbytes = int(sizes.sum())
         self._offsets: list[int] = (sizes.cumsum(0) - sizes).tolist()
         self._ordered = [
             Held(layout.specs[index], first, count, offset)
-            for (index, first, count), offset in zip(claims.tolist(), self._offsets, strict=True)
+            for (index, first, count), offset in zip(holdings.tolist(), self._offsets, strict=True)
         ]
         self.held = {held.spec.name: held for held in self._ordered}
 
@@ -133,10 +135,10 @@ class Partition:
         self._span_bounds: list[int] = self._first_span.tolist()
 
     @classmethod
-    def of(cls, layout: Layout, claims: Sequence[torch.Tensor], chunk_bytes: int) -> Partition:
-        """From each owner's claims. Raises ValueError unless every byte has exactly one owner."""
-        owners = torch.arange(len(claims)).repeat_interleave(torch.tensor([len(rows) for rows in claims]))
-        start, stop = byte_ranges(layout, torch.cat(list(claims))).unbind(1)
+    def of(cls, layout: Layout, holdings: Sequence[torch.Tensor], chunk_bytes: int) -> Partition:
+        """From each owner's holdings. Raises ValueError unless every byte has exactly one owner."""
+        owners = torch.arange(len(holdings)).repeat_interleave(torch.tensor([len(rows) for rows in holdings]))
+        start, stop = byte_ranges(layout, torch.cat(list(holdings))).unbind(1)
         order = start.argsort()
         edges = torch.cat([start[order], torch.tensor([layout.nbytes])])
         if len(wrong := (edges != torch.cat([torch.tensor([0]), stop[order]])).nonzero()):

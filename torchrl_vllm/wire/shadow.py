@@ -91,21 +91,21 @@ class Shadow:
             self._order.append(chunk)
             self._changed.notify_all()
 
-    def outgoing(self, want: ChunkRequest) -> Iterator[Outgoing | None]:
+    def outgoing(self, request: ChunkRequest) -> Iterator[Outgoing | None]:
         """The chunks in the order of their arrival; and None now and then while more are to come."""
-        wanted, seen = set(want.chunks), 0
+        wanted, seen = set(request.chunks), 0
         while wanted:
             with self._changed:
-                waiting = want.wait and self._filling
+                waiting = request.wait and self._filling
                 if seen == len(self._order) and waiting:
                     self._changed.wait(BEAT_SECONDS)
-                if self.id != want.id:
+                if self.id != request.id:
                     raise SyncError("a newer version has replaced this one")
                 fresh, seen = self._order[seen:], len(self._order)
                 ready = [self._arrived[chunk] for chunk in fresh if chunk in wanted]
             for header, patch in ready:
                 wanted.remove(header.chunk)
-                yield self._pass_on(header, patch if want.base == self._base else None)
+                yield self._pass_on(header, patch if request.base == self._base else None)
             if not waiting:
                 return
             if not ready and time.monotonic() - self._heard < _STUCK_SECONDS:

@@ -174,13 +174,13 @@ class Snapshot:
     def chunk(self, chunk: int) -> torch.Tensor:
         return self.segment.data[slice(*self.portion.bounds(chunk))]
 
-    def outgoing(self, want: ChunkRequest, base: Snapshot | None) -> Iterator[Outgoing | None]:
+    def outgoing(self, request: ChunkRequest, base: Snapshot | None) -> Iterator[Outgoing | None]:
         """The chunks in order, as deltas where that is cheaper; and None now and then while one is not ready."""
-        for chunk in want.chunks:
+        for chunk in request.chunks:
             start, stop = self.portion.bounds(chunk)
             while not self._has(stop):
                 yield None
-            if want.boxes is not None and (trimmed := self._trimmed(chunk, want.boxes)) is not None:
+            if request.boxes is not None and (trimmed := self._trimmed(chunk, request.boxes)) is not None:
                 header = ChunkHeader(chunk, len(trimmed), checksum=checksum(trimmed))
                 self.check()
                 yield Outgoing(header, self.segment, [], trimmed)

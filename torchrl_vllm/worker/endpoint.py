@@ -43,7 +43,7 @@ class Endpoint(abc.ABC):
     def __init__(self, device: torch.device) -> None:
         self.state: ServingState | None = None
         self._device = device
-        self._session: Receiver | None = None
+        self._receiver: Receiver | None = None
 
     @abc.abstractmethod
     def introduce(self) -> tuple[int, str, ModelInfo]:
@@ -53,7 +53,7 @@ class Endpoint(abc.ABC):
     def agree(self, request: Agree) -> Agreement: ...
 
     @abc.abstractmethod
-    def commit(self, session: Receiver, order: Commit, before: ServingState) -> None: ...
+    def commit(self, receiver: Receiver, order: Commit, before: ServingState) -> None: ...
 
     def handle(self, request: Message) -> object:  # noqa: B027 - optional
         """Any further request, on the thread that the receiver chooses for it."""
@@ -66,7 +66,7 @@ class Endpoint(abc.ABC):
 
     def call(self, message: WorkerCall) -> WorkerState:
         """Never raises for a failed operation: vLLM would leave the other workers' replies unread."""
-        error, session = None, self._session
+        error, receiver = None, self._receiver
         try:
             if isinstance(message, Connect):
                 self._connect(message)
@@ -74,11 +74,11 @@ class Endpoint(abc.ABC):
                 self.handle(message)
             elif (
                 isinstance(message, TakeTurn)
-                and session
-                and session.key == message.key
-                and not session.link.lost.done()
+                and receiver
+                and receiver.key == message.key
+                and not receiver.link.lost.done()
             ):
-                session.take_turn(functools.partial(self._on_turn, session, message))
+                receiver.take_turn(functools.partial(self._on_turn, receiver, message))
         except Exception as caught:
             error = caught
         return msgspec.structs.replace(self.report(), error=error)
@@ -96,22 +96,22 @@ class Endpoint(abc.ABC):
             EndSync: lambda *_: None,
         }
 
-    def _on_turn(self, session: Receiver, turn: TakeTurn, request: Message) -> object:
+    def _on_turn(self, receiver: Receiver, turn: TakeTurn, request: Message) -> object:
         if isinstance(request, Agree):
             return self.agree(request)
         if not isinstance(request, Commit):
             return self.handle(request)
-        error, session.pulled = None, 0
+        error, receiver.pulled = None, 0
         try:
-            self.commit(session, request, turn.before)
+            self.commit(receiver, request, turn.before)
         except Exception as caught:
             error = caught
-        return Committed(self.state, error, session.pulled)
+        return Committed(self.state, error, receiver.pulled)
 
     def _connect(self, invitation: Connect) -> None:
         if invitation.protocol != VERSION:
             raise EngineError(upgrade_advice(invitation.protocol, VERSION))
-        if (old := self._session) is not None:
+        if (old := self._receiver) is not None:
             if old.key == invitation.key:
                 return  # The trainer asks again because another worker was not ready.
             if old.trainer == invitation.trainer:
@@ -125,6 +125,6 @@ class Endpoint(abc.ABC):
             shares_memory = invitation.host == host_id() and bool(Segment.open(invitation.probe))
         except ResendError:
             shares_memory = False
-        session = Receiver(invitation, self._device, self.handle, self.trainer_lost)
-        session.start(WorkerHello(invitation.key, rank, machine(self._device), shares_memory, vllm, model))
-        self._session = session
+        receiver = Receiver(invitation, self._device, self.handle, self.trainer_lost)
+        receiver.start(WorkerHello(invitation.key, rank, machine(self._device), shares_memory, vllm, model))
+        self._receiver = receiver

@@ -151,12 +151,12 @@ class Fetch:
             return error
         return None
 
-    def _take(self, address: str, want: ChunkRequest) -> None:
+    def _take(self, address: str, request: ChunkRequest) -> None:
         self._open.add(transport := open_transport(address, self._fetcher))
         try:
             if self._aborted.is_set():
                 raise TransportError("the transfer was aborted")
-            for header, patch in transport.fetch(want, self._shadow.place):
+            for header, patch in transport.fetch(request, self._shadow.place):
                 self._received.append((address, header.size))
                 self._shadow.accept(header, patch)
         finally:

@@ -1,4 +1,4 @@
-"""A worker's session with one trainer. It stages weights on threads of its own, while the engine works."""
+"""A worker's end of its session with one trainer. It stages weights on threads of its own, while the engine works."""
 
 from __future__ import annotations
 
@@ -195,9 +195,10 @@ class Receiver(ChunkServer):
         self.aborted(order.attempt).add_done_callback(lambda _: (alive := abort()) and alive())
         return fetch.run()
 
-    def outgoing(self, want: ChunkRequest) -> Iterator[Outgoing | None] | None:
+    def outgoing(self, request: ChunkRequest) -> Iterator[Outgoing | None] | None:
         return next(
-            (shadow.outgoing(want) for shadow in list(self._shadows.values()) if shadow.id == want.id), None
+            (shadow.outgoing(request) for shadow in list(self._shadows.values()) if shadow.id == request.id),
+            None,
         )
 
     def _share(self, request: Share) -> None:

@@ -118,8 +118,8 @@ class WorkerSync(Endpoint):
             case WatchPause():  # The trainer is about to pause our server over HTTP, or has resumed it.
                 self._paused_server = request.server
                 self._server = request.server or self._server
-            case Share(slot="adapter") if self._session is not None:
-                staged = self._session.staged("adapter", request.id)
+            case Share(slot="adapter") if self._receiver is not None:
+                staged = self._receiver.staged("adapter", request.id)
                 self._adapters.prepare(request.id, staged.tensors())
                 staged.check()
             case Adopt():
@@ -146,15 +146,15 @@ class WorkerSync(Endpoint):
         loader = Loader(self._worker, request.manifest)
         loader.keep_step = self._ballot.unanimous
         self._loader = loader
-        if self._session is not None:
-            self._session.boxes = {name: use.box for name, use in loader.plan.uses.items()}
+        if self._receiver is not None:
+            self._receiver.boxes = {name: use.box for name, use in loader.plan.uses.items()}
         problem = adapters.adapter_problem(self._worker, request.adapter) if request.adapter else None
         return Agreement(loader.plan, problem)
 
     def _compare(self, checksums: TensorSums) -> list[str] | None:
-        if not (self.pristine and self._loader and self._session) or self._checkpoint_was_rewritten():
+        if not (self.pristine and self._loader and self._receiver) or self._checkpoint_was_rewritten():
             return None
-        spans, sums = self._session.layouts["weights"].spans, collections.defaultdict(list)
+        spans, sums = self._receiver.layouts["weights"].spans, collections.defaultdict(list)
         for name, first, size, checksum in checksums:
             sums[name].append((slice(first, first + size), checksum))
         wanted = {alias: name for name, aliases in self._loader.feeds.items() for alias in aliases}
@@ -172,22 +172,22 @@ class WorkerSync(Endpoint):
         started = psutil.Process(os.getpid()).create_time() + 1  # The start time is rounded down.
         return folder.is_dir() and any(file.stat().st_ctime > started for file in folder.iterdir())
 
-    def commit(self, session: Receiver, order: Commit, before: ServingState) -> None:
+    def commit(self, receiver: Receiver, order: Commit, before: ServingState) -> None:
         """The engine is paused, with its weights awake and its cache empty."""
         self._weights_asleep = False
         with self._ballot.voting(), compat.borrowing_kv_cache(self._worker, is_empty=True):
-            self._commit(session, order, before.but(Condition.BROKEN))
+            self._commit(receiver, order, before.but(Condition.BROKEN))
 
-    def _commit(self, session: Receiver, order: Commit, broken: ServingState) -> None:
+    def _commit(self, receiver: Receiver, order: Commit, broken: ServingState) -> None:
         """Whatever can fail without touching the model comes first."""
         adapter = self._adapters.prepared(order.adapter) if order.adapter else None
         self._notice_foreign_weights(order)
         if order.restore:
             adapter = self._restore(broken)
         elif order.stream is not None:
-            self._load_stream(session, order, broken)
+            self._load_stream(receiver, order, broken)
         elif not self._ballot.unanimous(order.weights == self.loaded):
-            self._load_shadow(session, order, broken)
+            self._load_shadow(receiver, order, broken)
         self.state = broken
         self.loaded = order.weights
         self._finish(order.state, adapter)
@@ -223,23 +223,23 @@ class WorkerSync(Endpoint):
         self.forget()
         self.state, self._imprint = broken, None
 
-    def _load_shadow(self, session: Receiver, order: Commit, broken: ServingState) -> None:
+    def _load_shadow(self, receiver: Receiver, order: Commit, broken: ServingState) -> None:
         assert self._loader is not None and order.weights is not None
-        shadow = session.staged("weights", order.weights)
+        shadow = receiver.staged("weights", order.weights)
         incremental = self._ballot.unanimous(order.base is not None and order.base == self.loaded)
         names = self._loader.plan.with_whole_layers(order.changed if incremental else None)
         self._touch(broken)
-        self._loader.load(names, session.staged_tensors(shadow, names), session.tick)
+        self._loader.load(names, receiver.staged_tensors(shadow, names), receiver.tick)
         shadow.check()  # A worker that froze half-way may have read on in a later version.
 
-    def _load_stream(self, session: Receiver, order: Commit, broken: ServingState) -> None:
+    def _load_stream(self, receiver: Receiver, order: Commit, broken: ServingState) -> None:
         assert self._loader is not None and order.weights is not None and order.stream is not None
         if order.base not in (None, self.loaded):
             raise ResendError("the stream leaves out layers that this worker lacks")
-        boxes = {name: session.boxes[name] for name in order.stream.names}
-        tensors = session.streamed(order.weights, order.stream, boxes)
+        boxes = {name: receiver.boxes[name] for name in order.stream.names}
+        tensors = receiver.streamed(order.weights, order.stream, boxes)
         self._touch(broken)
-        self._loader.load(boxes, tensors, session.tick)
+        self._loader.load(boxes, tensors, receiver.tick)
         collections.deque(tensors, maxlen=0)  # A broadcast goes on with what only others need.
 
     def trainer_lost(self) -> None:

@@ -27,8 +27,8 @@ class AnthropicMessages(NamedEvents):
         *("inference_geo", "speed"),  # Where and how fast Anthropic would run it.
     )
 
-    def __init__(self, fields: Json, session: EpisodeContext) -> None:
-        super().__init__(fields, session)
+    def __init__(self, fields: Json, context: EpisodeContext) -> None:
+        super().__init__(fields, context)
         for edit in (self._get("context_management", dict) or {}).get("edits") or ():
             if not isinstance(edit, dict) or edit.get("keep") != "all":
                 raise ValueError(
@@ -76,7 +76,7 @@ class AnthropicMessages(NamedEvents):
         try:
             if system := _BILLING.sub("", _text_of(self._fields.get("system") or "")):
                 messages.append({"role": "system", "content": system})
-            messages += self._session.translate(AnthropicMessages, self._get("messages", list) or [], _add)
+            messages += self._context.translate(AnthropicMessages, self._get("messages", list) or [], _add)
         except (KeyError, TypeError, AttributeError):
             raise ValueError(
                 "One of messages, or system, lacks a field or has one of another type."
@@ -96,7 +96,7 @@ class AnthropicMessages(NamedEvents):
             "id": f"msg_{self.name}",
             "type": "message",
             "role": "assistant",
-            "model": self._session.model,
+            "model": self._context.model,
         }
         usage = {**_usage(reply), "output_tokens": 0}
         return {**head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}

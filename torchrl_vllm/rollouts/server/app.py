@@ -48,7 +48,7 @@ _COUNTED_CONTEXTS = 4  # A client counts tokens in order to learn by how much a 
 class _AgentState:
     """What the server keeps for an episode, as long as that lives."""
 
-    session: EpisodeContext
+    context: EpisodeContext
     attempts: Attempts = field(default_factory=Attempts)
     reading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -156,7 +156,7 @@ class AgentServer:
         """Also a digest of the body. An episode's large requests are read one at a time, which bounds its memory."""
         async with client.reading if bodies.is_large(request) else contextlib.nullcontext():
             body = await bodies.read_body(request, self._limit)
-            protocol = kind(bodies.parse_body(body, self._info.max_model_len), client.session)
+            protocol = kind(bodies.parse_body(body, self._info.max_model_len), client.context)
         bodies.check_costs(protocol.ask.sampling, protocol.ask.schema)
         return protocol, xxhash.xxh3_128_digest(body)
 

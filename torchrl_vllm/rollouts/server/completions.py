@@ -21,8 +21,8 @@ class ChatCompletion(Protocol):
         "prediction",  # It only makes an answer come sooner.
     )
 
-    def __init__(self, fields: Json, session: EpisodeContext) -> None:
-        super().__init__(fields, session)
+    def __init__(self, fields: Json, context: EpisodeContext) -> None:
+        super().__init__(fields, context)
         if fields.get("modalities") not in (None, ["text"]):
             raise ValueError('modalities can only be ["text"].')
         self._alternatives = self._get("top_logprobs", int) or 0
@@ -76,7 +76,7 @@ class ChatCompletion(Protocol):
             "id": f"chatcmpl-{self.name}",
             "object": kind,
             "created": self._created,
-            "model": self._session.model,
+            "model": self._context.model,
         }
 
     def _chunk(self, *choices: Json) -> Json:
@@ -97,7 +97,7 @@ class ChatCompletion(Protocol):
         ending: Json = {"index": index, "finish_reason": reason, "logprobs": None}
         if self._fields.get("logprobs"):
             ending["logprobs"] = {
-                "content": logprobs_of(completion, self._alternatives, self._session.text_of)
+                "content": logprobs_of(completion, self._alternatives, self._context.text_of)
             }
         if self._fields.get("return_token_ids"):
             ending["token_ids"] = completion.token_ids

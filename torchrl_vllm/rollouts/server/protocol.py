@@ -87,11 +87,11 @@ class Protocol:
     """The fields that it honours. Any other that is set, and is not mere bookkeeping, is refused."""
     ask: Ask
 
-    def __init__(self, fields: Json, session: EpisodeContext) -> None:
+    def __init__(self, fields: Json, context: EpisodeContext) -> None:
         for name, value in fields.items():
             if name not in self.known and name not in BOOKKEEPING and value not in (None, False, "", [], {}):
                 raise ValueError(f"{name:.80} is not supported here. Leave it out.")
-        self._fields, self._session, self._created = fields, session, int(time.time())
+        self._fields, self._context, self._created = fields, context, int(time.time())
         self.streams, self.name = bool(self._get("stream", bool)), ""
         self._sent_reasoning = self._sent_text = ""
 

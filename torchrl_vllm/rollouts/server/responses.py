@@ -45,8 +45,8 @@ class Response(NamedEvents):
         "client_metadata",
     )
 
-    def __init__(self, fields: Json, session: EpisodeContext) -> None:
-        super().__init__(fields, session)
+    def __init__(self, fields: Json, context: EpisodeContext) -> None:
+        super().__init__(fields, context)
         text, reasoning = self._get("text", dict) or {}, self._get("reasoning", dict) or {}
         self._alternatives = self._get("top_logprobs", int) or 0
         self._wants_logprobs = _LOGPROBS in (self._get("include", list) or ()) or self._alternatives > 0
@@ -71,7 +71,7 @@ class Response(NamedEvents):
         earlier: list[Json] = []
         self._system: list[str] = []
         if name := self._get("previous_response_id", str):
-            if not isinstance(stored := self._session.stored.get(name), _Stored):
+            if not isinstance(stored := self._context.stored.get(name), _Stored):
                 raise ValueError(f"previous_response_id {name!r:.80} is no response of this episode.")
             earlier = [
                 *(stored.reply.context.messages() if stored.reply.context else ()),
@@ -79,7 +79,7 @@ class Response(NamedEvents):
             ]
             earlier, self._system = earlier[bool(stored.instructions or stored.system) :], stored.system
         try:
-            messages = self._session.translate(Response, items, self._add)
+            messages = self._context.translate(Response, items, self._add)
         except (KeyError, TypeError, AttributeError):
             raise ValueError(
                 "An item of input lacks a field, or has content other than text, such as an image."
@@ -97,7 +97,7 @@ class Response(NamedEvents):
         """A reply's items become messages that follow each other, which an episode takes as one."""
         kind = item.get("type") or ("message" if "role" in item else "item_reference")
         if kind == "item_reference":
-            if not isinstance(stored := self._session.stored.get(item["id"]), dict):
+            if not isinstance(stored := self._context.stored.get(item["id"]), dict):
                 raise ValueError(f"input refers to {item['id']!r:.80}, which is no item of this episode.")
             item, kind = stored, stored["type"]
         if kind == "message":
@@ -132,12 +132,12 @@ class Response(NamedEvents):
             "output_tokens_details": {"reasoning_tokens": reply.decoded.reasoning_tokens},
             "total_tokens": reply.turn.start + generated,
         }
-        self._session.stored |= {item["id"]: item for item in output}
+        self._context.stored |= {item["id"]: item for item in output}
         self._store(reply)
         return response
 
     def _store(self, reply: Reply) -> None:
-        self._session.stored[f"resp_{self.name}"] = _Stored(
+        self._context.stored[f"resp_{self.name}"] = _Stored(
             reply, bool(self._fields.get("instructions")), self._system
         )
 
@@ -149,7 +149,7 @@ class Response(NamedEvents):
         head = {"id": f"resp_{self.name}", "object": "response", "created_at": self._created}
         return {
             **head,
-            "model": self._session.model,
+            "model": self._context.model,
             "status": status,
             "error": None,
             "output": output,
@@ -162,7 +162,7 @@ class Response(NamedEvents):
             part |= {"annotations": [], "logprobs": []}
         if reply is not None and self._wants_logprobs:
             part["logprobs"] = logprobs_of(
-                reply.decoded.completion, self._alternatives, self._session.text_of
+                reply.decoded.completion, self._alternatives, self._context.text_of
             )
         return part
 

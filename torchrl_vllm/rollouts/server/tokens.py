@@ -16,8 +16,8 @@ _NOT_RETURNED = ("prompt_logprobs", "prompt_logprob_token_ids", "logprob_token_i
 class TokenRoute(Protocol):
     known = ("token_ids", "sampling_params", "stream", "return_token_ids", "output_mode")
 
-    def __init__(self, fields: Json, session: EpisodeContext) -> None:
-        super().__init__(fields, session)
+    def __init__(self, fields: Json, context: EpisodeContext) -> None:
+        super().__init__(fields, context)
         if not (tokens := self._get("token_ids", list)):
             raise ValueError("token_ids is a list of one or more.")
         if fields.get("output_mode") not in (None, "tokens"):
@@ -46,7 +46,7 @@ class TokenRoute(Protocol):
             yield {**self._head(), "choices": [], "usage": openai_usage(replies)}
 
     def _head(self) -> Json:
-        head = {"request_id": self._fields.get("request_id") or self.name, "model": self._session.model}
+        head = {"request_id": self._fields.get("request_id") or self.name, "model": self._context.model}
         ids = (
             {"prompt_token_ids": self.ask.tokens}
             if self._fields.get("return_token_ids") and not self._sent

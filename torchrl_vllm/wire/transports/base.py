@@ -46,7 +46,7 @@ class Transport(Protocol):
     """One fetch from one source. A failure is an OSError or a SyncError."""
 
     def fetch(
-        self, want: ChunkRequest, place: Place | None
+        self, request: ChunkRequest, place: Place | None
     ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
         """Each chunk as it arrives, unchecked. A delta comes beside its header, and without ``place`` all do.
 

@@ -174,11 +174,11 @@ class BroadcastTransport:
         self._group, self._fetcher = group, fetcher
 
     def fetch(
-        self, want: ChunkRequest, place: Place | None
+        self, request: ChunkRequest, place: Place | None
     ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
         partition = self._fetcher.partition
-        buffer = _buffer(self._group, max(map(partition.size, want.chunks), default=0))
-        for chunk in want.chunks:
+        buffer = _buffer(self._group, max(map(partition.size, request.chunks), default=0))
+        for chunk in request.chunks:
             data = buffer[: HEADER.size + partition.size(chunk)]
             self._group.broadcast(data, partition.owner_of[chunk])
             self._fetcher.tick()

@@ -20,12 +20,12 @@ class ShmTransport:
         self._aborted = threading.Event()
 
     def fetch(
-        self, want: ChunkRequest, place: Place | None
+        self, request: ChunkRequest, place: Place | None
     ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
         segment, partition = Segment.open(self._address, populate=False), self._fetcher.partition
         while segment.stamp == DIRTY and not self._aborted.wait(0.002):  # The first rank bounds a capture.
             self._fetcher.tick()
-        for chunk in want.chunks:
+        for chunk in request.chunks:
             offset, size = partition.offset(chunk), partition.size(chunk)
             original = segment.data[offset : offset + size]
             header = ChunkHeader(chunk, size, checksum=checksum(original))
@@ -35,7 +35,7 @@ class ShmTransport:
                 offset += len(view)
             if self._aborted.is_set():
                 raise TransportError("the transfer was aborted")
-            if segment.stamp != want.id:
+            if segment.stamp != request.id:
                 raise ResendError("the snapshot was replaced")
             self._fetcher.tick()
             yield header, payload

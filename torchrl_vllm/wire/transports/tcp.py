@@ -30,7 +30,7 @@ def _block_for(sock: socket.socket, seconds: float) -> None:
 
 def serve(
     channel: Channel,
-    want: ChunkRequest,
+    request: ChunkRequest,
     find: Callable[[ChunkRequest], Iterator[Outgoing | None] | None],
     timeout: float,
 ) -> None:
@@ -38,7 +38,7 @@ def serve(
     _block_for(sock, timeout)
     with contextlib.suppress(SyncError, IndexError):  # The snapshot was given up, and the reader is told so.
         spoke = time.monotonic()
-        for ready in _once_known(want, find):
+        for ready in _once_known(request, find):
             if ready is not None:
                 _send(sock, ready)
             elif time.monotonic() - spoke < BEAT_SECONDS / 2:
@@ -51,10 +51,10 @@ def serve(
 
 
 def _once_known(
-    want: ChunkRequest, find: Callable[[ChunkRequest], Iterator[Outgoing | None] | None]
+    request: ChunkRequest, find: Callable[[ChunkRequest], Iterator[Outgoing | None] | None]
 ) -> Iterator[Outgoing | None]:
     deadline = time.monotonic() + _UNKNOWN_SECONDS
-    while (chunks := find(want)) is None and want.wait and time.monotonic() < deadline:
+    while (chunks := find(request)) is None and request.wait and time.monotonic() < deadline:
         yield None
         time.sleep(0.005)
     yield from chunks or ()
@@ -79,13 +79,13 @@ class TcpTransport:
         self._aborted = False
 
     def fetch(
-        self, want: ChunkRequest, place: Place | None
+        self, request: ChunkRequest, place: Place | None
     ) -> Iterator[tuple[ChunkHeader, torch.Tensor | None]]:
         channel = self._channel = Channel.connect(self._address, self._fetcher.silence)
         try:
-            channel.send(encode(want))
+            channel.send(encode(request))
             _block_for(channel.socket, BEAT_SECONDS)
-            raw, wanted = bytearray(HEADER.size), set(want.chunks)
+            raw, wanted = bytearray(HEADER.size), set(request.chunks)
             while wanted:
                 self._receive(channel.socket, memoryview(raw))
                 if (header := ChunkHeader.unpack(raw)) == NO_MORE:
@@ -93,7 +93,7 @@ class TcpTransport:
                 if header == STILL_THERE:
                     continue
                 size = self._fetcher.partition.size(header.chunk) if header.chunk in wanted else -1
-                shorter = header.width or (want.boxes is not None and header.size != size)
+                shorter = header.width or (request.boxes is not None and header.size != size)
                 if not (0 <= header.size < size if shorter else header.size == size):
                     raise TransportError("it sent something other than what was asked for")
                 wanted.remove(header.chunk)
