@@ -15,6 +15,7 @@ from helpers import completion_gap, perturb, token_gap, tokenizer, wait_until
 from torchrl_vllm import EngineError, EnginePool
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 from torchrl_vllm.engines.completion import Sample
+from torchrl_vllm.protocol.generation import SampleEnd, SamplePiece
 from torchrl_vllm.rollouts.job import _write_text
 
 LONG = {"max_tokens": 250, "ignore_eos": True}
@@ -138,8 +139,7 @@ def test_an_episode_stays_with_its_prefix(engines, model):
 def test_a_stop_string_across_the_place_where_a_request_moved():
     sample = Sample([5])
     ids = tokenizer().encode("héllo world")
-    piece = {"token_ids": ids, "logprobs": [0.0] * len(ids), "token_versions": [1] * len(ids)}
-    sample.add({**piece, "finish_reason": "length"})
+    sample.add(SamplePiece(0, ids, [0.0] * len(ids), [1] * len(ids), ending=SampleEnd("length", "", 1)))
     _write_text(sample, {"stop": ["o w"]}, tokenizer())
     completion = sample.completion()
     assert (completion.text, completion.finish_reason) == ("héll", "stop")

@@ -187,7 +187,8 @@ def test_a_log_probability_that_is_not_finite_fails_its_episode(pool, monkeypatc
         return 1
 
     def spoiled(sample, piece):
-        add(sample, {**piece, "logprobs": [value] * len(piece["logprobs"])})
+        piece.logprobs = [value] * len(piece.logprobs)
+        add(sample, piece)
 
     monkeypatch.setattr(Sample, "add", spoiled)
     collector = EpisodeCollector(pool, forgiving, ["hi"], failure_reward=-1)

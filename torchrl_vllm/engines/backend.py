@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ..errors import EngineDiedError
-from ..net.messages import Json, Request, T
+from ..net.messages import Request, T
 from ..net.rpc import SilenceError
 from ..protocol.engine import CommitTurn, EngineStatus
-from ..protocol.generation import Generate
+from ..protocol.generation import Generate, SamplePiece
 from ..protocol.state import ServingState
 from ..protocol.workers import ServerAccess
 
@@ -31,7 +31,7 @@ class RequestStream(Protocol):
     def refresh(self) -> asyncio.Future[None] | None:
         """Resolves once every commit that was answered before the call has been passed on. None if they have."""
 
-    async def generate(self, request: Generate, deliver: Callable[[list[Json]], None]) -> None:
+    async def generate(self, request: Generate, deliver: Callable[[list[SamplePiece]], None]) -> None:
         """Deliver each sample's pieces as they come. Cancelling aborts the request."""
 
 

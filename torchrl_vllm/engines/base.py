@@ -148,7 +148,7 @@ class Engine:
         request = Generate(items, with_logprobs(sampling))
         samples = samples_for(request)
         for piece in self._ask(request):
-            samples[piece["index"]].add(piece)
+            samples[piece.index].add(piece)
         return [sample.completion() for sample in samples]
 
     def score(self, token_ids: Sequence[Sequence[int]]) -> list[list[float]]:

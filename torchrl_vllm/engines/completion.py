@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ..errors import NotFiniteError
-from ..net.messages import Json
-from ..protocol.generation import Generate, Prompt
+from ..protocol.generation import Generate, Prompt, SampleEnd, SamplePiece
 
 _CLAMPED = -9999.0  # What a server writes for NaN and minus infinity, which JSON lacks.
 
@@ -74,19 +73,17 @@ class Sample:
         self.logprobs: list[float] = []
         self.token_versions: list[int] = []
         self.top_logprobs: list[dict[int, float]] = []
-        self.ending: Json | None = None
+        self.ending: SampleEnd | None = None
         self.engine = ""
 
-    def add(self, piece: Json) -> None:
-        if isinstance(self.prompt, str) and piece.get("prompt_token_ids"):
-            self.prompt = piece["prompt_token_ids"]
-        self.token_ids += piece["token_ids"]
-        self.logprobs += piece["logprobs"]
-        self.token_versions += piece["token_versions"]
-        # JSON has no numbers for keys, so tables come as pairs.
-        self.top_logprobs += map(dict, piece.get("top_logprobs") or ())
-        if piece.get("finish_reason"):
-            self.ending = piece
+    def add(self, piece: SamplePiece) -> None:
+        if isinstance(self.prompt, str) and piece.prompt_token_ids:
+            self.prompt = piece.prompt_token_ids
+        self.token_ids += piece.token_ids
+        self.logprobs += piece.logprobs
+        self.token_versions += piece.token_versions
+        self.top_logprobs += map(dict, piece.top_logprobs or ())
+        self.ending = piece.ending or self.ending
 
     def cut(self, length: int) -> None:
         for values in (self.token_ids, self.logprobs, self.token_versions, self.top_logprobs):
@@ -105,21 +102,19 @@ class Sample:
         assert ending is not None
         # A request that went on elsewhere had its earlier tokens in its prompt.
         scored = len(prompt) - 1
-        scores, tables, experts = map(
-            ending.get, ("prompt_logprobs", "top_prompt_logprobs", "routed_experts")
-        )
+        scores, tables, experts = ending.prompt_logprobs, ending.top_prompt_logprobs, ending.routed_experts
         return Completion(
-            text=ending["text"],
+            text=ending.text,
             token_ids=self.token_ids,
             logprobs=self.logprobs,
-            version=self.token_versions[0] if self.token_versions else ending["version"],
+            version=self.token_versions[0] if self.token_versions else ending.version,
             token_versions=self.token_versions,
-            finish_reason=ending["finish_reason"],
+            finish_reason=ending.finish_reason,
             prompt_token_ids=prompt,
             prompt_logprobs=scores[:scored] if scores else None,
             top_logprobs=self.top_logprobs or None,
             top_prompt_logprobs=list(map(dict, tables[:scored])) if tables else None,
-            cached_tokens=min(ending.get("cached_tokens") or 0, len(prompt)),
+            cached_tokens=min(ending.cached_tokens, len(prompt)),
             routed_experts=None if experts is None else experts[: scored + len(self.token_ids)].clone(),
             engine=self.engine,
         )

@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 from ..net import aio
 from ..net.link import Link
-from ..net.messages import Json, Request, T, decode
+from ..net.messages import Request, T, decode
 from ..net.rpc import Client
 from ..protocol.engine import (
     CommitTurn,
     EngineStatus,
     Subscribe,
 )
-from ..protocol.generation import Generate
+from ..protocol.generation import Generate, SamplePiece
 from ..protocol.state import ServingState
 from .backend import WorkerLinks
 
@@ -63,5 +63,6 @@ class HostedStream:
     def refresh(self) -> None:
         """An engine tells its subscribers before it answers a commit."""
 
-    async def generate(self, request: Generate, deliver: Callable[[list[Json]], None]) -> None:
-        deliver(await aio.answer_of(self._link.ask(request, deliver)))
+    async def generate(self, request: Generate, deliver: Callable[[list[SamplePiece]], None]) -> None:
+        asked = self._link.ask(request, lambda note: deliver(decode(note, list[SamplePiece])))
+        deliver(await aio.answer_of(asked))

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from ..errors import EngineError
 from ..net.http import HTTPClient, HTTPStatusError
-from ..net.messages import Json, Request, T
+from ..net.messages import Request, T
 from ..net.rpc import Caller, Handlers, handler_for
 from ..protocol.engine import (
     CallWorkers,
@@ -30,7 +30,7 @@ from ..protocol.engine import (
     TakeTurn,
     WakeUp,
 )
-from ..protocol.generation import Generate
+from ..protocol.generation import Generate, SamplePiece
 from ..protocol.state import Condition, ServingState
 from ..protocol.workers import ServerAccess
 from ..worker.commit import commit, in_flight_for
@@ -149,9 +149,9 @@ class HTTPBackend:
     def stream(self) -> HTTPStream:
         return HTTPStream(self._client, self.timeout)
 
-    async def _generate(self, request: Generate) -> list[Json]:
+    async def _generate(self, request: Generate) -> list[SamplePiece]:
         stream = self.stream()
-        pieces: list[Json] = []
+        pieces: list[SamplePiece] = []
         running = asyncio.create_task(stream.run(lambda _: None))  # It ends only with an error.
         generating = asyncio.create_task(stream.generate(request, pieces.extend))
         self._generating.append(len(request.prompts))

@@ -19,7 +19,7 @@ from ..net.http import HTTPClient, HTTPStatusError
 from ..net.messages import Json
 from ..net.rpc import SilenceError
 from ..protocol.engine import EngineStatus
-from ..protocol.generation import Generate, Prompt, about_prompt, sampling_of_each
+from ..protocol.generation import Generate, Prompt, SampleEnd, SamplePiece, about_prompt, sampling_of_each
 from ..protocol.state import UNSETTLED, Condition, ServingState
 from ..worker.server_controls import RELABEL_SECONDS
 
@@ -36,7 +36,7 @@ class _ServerRequest:
     """
 
     def __init__(
-        self, index: int, state: ServingState, prompt: list[int], deliver: Callable[[list[Json]], None]
+        self, index: int, state: ServingState, prompt: list[int], deliver: Callable[[list[SamplePiece]], None]
     ) -> None:
         self.state, self.prompt = state, prompt
         self.token_ids: list[int] = []
@@ -51,24 +51,18 @@ class _ServerRequest:
         self.steps += (choice["logprobs"] or {}).get("content") or ()
         self.text += choice.get("text") or ""
 
-    def deliver(self, stop: int, versions: list[int] | None = None, **ending: object) -> None:
+    def deliver(self, stop: int, versions: list[int] | None = None, ending: SampleEnd | None = None) -> None:
         start, self.delivered = self.delivered, stop
-        steps = self.steps[start:stop]
-        piece = {
-            "index": self._index,
-            "token_ids": self.token_ids[start:stop],
-            "logprobs": [step["logprob"] for step in steps],
-            "token_versions": [self.state.version] * (stop - start)
-            if versions is None
-            else versions[start:stop],
-            "prompt_token_ids": self.prompt,
-        }
+        steps, tokens = self.steps[start:stop], self.token_ids[start:stop]
+        versions = [self.state.version] * (stop - start) if versions is None else versions[start:stop]
+        logprobs = [step["logprob"] for step in steps]
+        piece = SamplePiece(self._index, tokens, logprobs, versions, None, self.prompt, ending)
         if self.alternatives:
-            piece["top_logprobs"] = [
+            piece.top_logprobs = [
                 [(entry["token_id"], entry["logprob"]) for entry in (step, *step["top_logprobs"])]
                 for step in steps
             ]
-        self._deliver([piece | ending])
+        self._deliver([piece])
 
 
 class HTTPStream:
@@ -166,7 +160,7 @@ class HTTPStream:
         self._state.check_serving()
         return self._state
 
-    async def generate(self, request: Generate, deliver: Callable[[list[Json]], None]) -> None:
+    async def generate(self, request: Generate, deliver: Callable[[list[SamplePiece]], None]) -> None:
         each = sampling_of_each(request.sampling)
 
         async def sample(index: int) -> None:
@@ -192,7 +186,7 @@ class HTTPStream:
         prompt: Prompt,
         sampling: Json,
         request: Generate,
-        deliver: Callable[[list[Json]], None],
+        deliver: Callable[[list[SamplePiece]], None],
     ) -> None:
         await self._serving()
         if isinstance(prompt, str):
@@ -231,7 +225,7 @@ class HTTPStream:
         if wants_text and alternatives:
             attempt.text = await self._text(attempt, sampling, choice)
         versions = [state.version for state, count in spans for _ in range(count)]
-        attempt.deliver(len(versions), versions, **_ending(attempt, sampling, reply, choice))
+        attempt.deliver(len(versions), versions, _ending(attempt, sampling, reply, choice))
 
     async def _text(self, attempt: _ServerRequest, sampling: Json, choice: Json) -> str:
         """What text mode gives: without the token or the string that stopped it, and without special tokens."""
@@ -296,19 +290,15 @@ class HTTPStream:
             raise error
 
 
-def _ending(attempt: _ServerRequest, sampling: Json, reply: Json, choice: Json) -> Json:
-    ending = {
-        "text": attempt.text,
-        "version": attempt.state.version,
-        "finish_reason": choice["finish_reason"],
-    }
+def _ending(attempt: _ServerRequest, sampling: Json, reply: Json, choice: Json) -> SampleEnd:
+    ending = SampleEnd(choice["finish_reason"], attempt.text, attempt.state.version)
     if scored := reply.get("prompt_logprobs"):
         tops = [(token, top) for token, top in zip(attempt.prompt, scored, strict=True) if top]
-        ending["prompt_logprobs"] = [top[str(token)]["logprob"] for token, top in tops]
+        ending.prompt_logprobs = [top[str(token)]["logprob"] for token, top in tops]
         if sampling.get("prompt_logprobs"):
-            ending["top_prompt_logprobs"] = [
+            ending.top_prompt_logprobs = [
                 [(int(token), entry["logprob"]) for token, entry in top.items()] for _, top in tops
             ]
     if experts := choice.get("routed_experts"):
-        ending["routed_experts"] = torch.from_numpy(np.load(io.BytesIO(base64.b64decode(experts))))
+        ending.routed_experts = torch.from_numpy(np.load(io.BytesIO(base64.b64decode(experts))))
     return ending

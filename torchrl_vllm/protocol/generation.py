@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import torch
+from msgspec import Struct
+
 from ..net.messages import Json, Request
 
 _GREEDY_BELOW = 1e-5  # As in vLLM.
@@ -30,11 +33,38 @@ def about_prompt(error: Exception, number: int, prompts: int) -> ValueError:
 Prompt = str | list[int]
 
 
-class Generate(Request[list[Json]]):
-    """``n`` samples of each prompt, numbered through. Notes and the answer are lists of their pieces.
+TopTokens = list[tuple[int, float]]
+"""Tokens with their log-probabilities. JSON has no numbers for keys."""
 
-    A piece has its sample's ``index`` and the next of each list in a ``Completion``; the last has the other
-    fields too. ``every`` is the seconds between notes, or None for none. ``episode`` is its name, if there is one.
+
+class SampleEnd(Struct, omit_defaults=True):
+    """What is known of a sample only at its end. ``version`` is the one that it began under."""
+
+    finish_reason: str
+    text: str
+    version: int
+    cached_tokens: int = 0
+    prompt_logprobs: list[float] | None = None
+    top_prompt_logprobs: list[TopTokens] | None = None
+    routed_experts: torch.Tensor | None = None
+
+
+class SamplePiece(Struct, omit_defaults=True):
+    """The next of each list in a ``Completion``. The prompt's tokens come at least once, if it was text."""
+
+    index: int
+    token_ids: list[int]
+    logprobs: list[float]
+    token_versions: list[int]
+    top_logprobs: list[TopTokens] | None = None
+    prompt_token_ids: list[int] | None = None
+    ending: SampleEnd | None = None
+
+
+class Generate(Request[list[SamplePiece]]):
+    """``n`` samples of each prompt, numbered through. Notes bring their pieces ahead of the answer.
+
+    ``every`` is the seconds between notes, or None for none. ``episode`` is its name, if there is one.
     """
 
     prompts: list[Prompt]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ..engines.completion import Completion, Sample, check_finite, samples_for
 from ..errors import EngineError
 from ..net.messages import Json
-from ..protocol.generation import Generate, sampling_of_each
+from ..protocol.generation import Generate, SamplePiece, sampling_of_each
 from .router import Affinity, Router
 from .sampling import derived_seed
 
@@ -75,11 +75,11 @@ class Job:
     async def _attempt(self, request: Generate, samples: list[Sample]) -> bool:
         """Whether all samples have ended."""
 
-        def deliver(pieces: list[Json]) -> None:
+        def deliver(pieces: list[SamplePiece]) -> None:
             for piece in pieces:
-                sample = samples[piece["index"]]
+                sample = samples[piece.index]
                 sample.add(piece)
-                if self.resume and piece["token_ids"] and can_resume(request.sampling):
+                if self.resume and piece.token_ids and can_resume(request.sampling):
                     self._deadline = time.monotonic() + self.timeout
                 if self.on_tokens is not None:
                     self.on_tokens(sample)
@@ -102,7 +102,7 @@ class Job:
         finally:
             member.load -= len(samples)
         for sample in samples:
-            if sample.ending is not None and sample.ending["finish_reason"] == "abort":
+            if sample.ending is not None and sample.ending.finish_reason == "abort":
                 sample.ending, self._failure = None, "syncs keep aborting the requests"
         return all(sample.ending for sample in samples)
 
@@ -158,7 +158,7 @@ def _write_text(sample: Sample, sampling: Json, tokenizer: PreTrainedTokenizerBa
         position, stop = first_stop(length) or (0, "")
         sample.cut(length)
         text = decode(length)[start : position + len(stop) if keeps_stop else position]
-        sample.ending |= {"text": text, "finish_reason": "stop"}
+        sample.ending.text, sample.ending.finish_reason = text, "stop"
     else:
-        ends_in_stop_token = sample.ending["finish_reason"] == "stop" and not keeps_stop
-        sample.ending["text"] = decode(length - ends_in_stop_token)[start:]
+        ends_in_stop_token = sample.ending.finish_reason == "stop" and not keeps_stop
+        sample.ending.text = decode(length - ends_in_stop_token)[start:]

@@ -14,9 +14,8 @@ import torch
 
 from ..errors import EngineError
 from ..net.link import Link, PendingAnswer
-from ..net.messages import Json
 from ..protocol.engine import EngineCounters
-from ..protocol.generation import Generate, about_prompt, sampling_of_each
+from ..protocol.generation import Generate, SampleEnd, SamplePiece, TopTokens, about_prompt, sampling_of_each
 from ..protocol.state import ADAPTER_PATH, ServingState
 from . import compat
 
@@ -37,8 +36,8 @@ class QueuedRequest:
     """
 
     request: Generate
-    future: Future[list[Json]]
-    pieces: list[Json] = field(default_factory=list)
+    future: Future[list[SamplePiece]]
+    pieces: list[SamplePiece] = field(default_factory=list)
     running: dict[str, _RunningSample] = field(default_factory=dict)
     version: int = 0
     noted: float = field(default_factory=time.monotonic)
@@ -162,7 +161,7 @@ class Generation:
         if (now := time.monotonic()) >= self._next_notes:
             self._note_progress(now)
 
-    def _end(self, name: str, piece: Json) -> None:
+    def _end(self, name: str, piece: SamplePiece) -> None:
         sample = self.running.pop(name)
         queued = sample.queued
         del queued.running[name]
@@ -190,17 +189,16 @@ class Generation:
 
     def abort_all(self) -> None:
         """Each sample ends with the tokens that it has."""
-        endings = {}
+        last = {}
         for name, sample in self.running.items():
             so_far = self._so_far(name) or compat.SoFar([], None, [], "")
-            ending = {"finish_reason": "abort", "text": so_far.text, "version": sample.queued.version}
-            endings[name] = _piece(sample, so_far) | ending
-        self._engine.abort_request(list(endings))
-        for name, piece in endings.items():
+            last[name] = _piece(sample, so_far, SampleEnd("abort", so_far.text, sample.queued.version))
+        self._engine.abort_request(list(last))
+        for name, piece in last.items():
             self._end(name, piece)
 
 
-def _answer(future: Future[list[Json]], outcome: list[Json] | Exception) -> None:
+def _answer(future: Future[list[SamplePiece]], outcome: list[SamplePiece] | Exception) -> None:
     if future.set_running_or_notify_cancel():
         if isinstance(outcome, Exception):
             future.set_exception(outcome)
@@ -212,11 +210,11 @@ def _chosen(tokens: Iterable[int], tops: Iterable[Mapping[int, Logprob] | None])
     return [top[token].logprob for token, top in zip(tokens, tops, strict=True) if top]
 
 
-def _tables(tops: Sequence[Mapping[int, Logprob] | None]) -> list[list[tuple[int, float]]]:
+def _tables(tops: Sequence[Mapping[int, Logprob] | None]) -> list[TopTokens]:
     return [[(token, entry.logprob) for token, entry in top.items()] for top in tops if top]
 
 
-def _piece(sample: _RunningSample, so_far: compat.SoFar) -> Json:
+def _piece(sample: _RunningSample, so_far: compat.SoFar, ending: SampleEnd | None = None) -> SamplePiece:
     """What has not been sent yet."""
     sampling, start, stop = sample.queued.request.sampling, sample.sent, len(so_far.token_ids)
     tokens, tops = list(so_far.token_ids[start:]), so_far.logprobs[start:] if so_far.logprobs else []
@@ -224,30 +222,22 @@ def _piece(sample: _RunningSample, so_far: compat.SoFar) -> Json:
     for (text, first), (_, end) in itertools.pairwise([*so_far.versions, ("", stop)]):
         if end > start:
             versions += [ServingState.from_label(text).version] * (end - max(first, start))
-    piece = {
-        "index": sample.index,
-        "token_ids": tokens,
-        "logprobs": _chosen(tokens, tops) if tops else [],
-        "token_versions": versions,
-    }
+    logprobs = _chosen(tokens, tops) if tops else []
+    piece = SamplePiece(sample.index, tokens, logprobs, versions, None, sample.prompt_token_ids, ending)
     if sampling.get("logprobs") or sampling.get("logprob_token_ids"):
-        piece["top_logprobs"] = _tables(tops)
-    if sample.prompt_token_ids is not None:
-        piece["prompt_token_ids"] = sample.prompt_token_ids
+        piece.top_logprobs = _tables(tops)
     sample.sent, sample.prompt_token_ids = stop, None
     return piece
 
 
-def _last_piece(sample: _RunningSample, output: RequestOutput) -> Json:
+def _last_piece(sample: _RunningSample, output: RequestOutput) -> SamplePiece:
     [own] = output.outputs
-    versions = [(span.version, span.start) for span in own.weight_versions or ()]
-    piece = _piece(sample, compat.SoFar(own.token_ids, own.logprobs, versions, own.text))
-    piece |= {"finish_reason": own.finish_reason, "text": own.text, "version": sample.queued.version}
-    piece["cached_tokens"] = output.num_cached_tokens
+    ending = SampleEnd(own.finish_reason, own.text, sample.queued.version, output.num_cached_tokens or 0)
     if output.prompt_logprobs:
-        piece["prompt_logprobs"] = _chosen(output.prompt_token_ids, output.prompt_logprobs)
+        ending.prompt_logprobs = _chosen(output.prompt_token_ids, output.prompt_logprobs)
         if sample.queued.request.sampling.get("prompt_logprobs"):
-            piece["top_prompt_logprobs"] = _tables(output.prompt_logprobs)
+            ending.top_prompt_logprobs = _tables(output.prompt_logprobs)
     if own.routed_experts is not None:
-        piece["routed_experts"] = torch.from_numpy(own.routed_experts)
-    return piece
+        ending.routed_experts = torch.from_numpy(own.routed_experts)
+    versions = [(span.version, span.start) for span in own.weight_versions or ()]
+    return _piece(sample, compat.SoFar(own.token_ids, own.logprobs, versions, own.text), ending)

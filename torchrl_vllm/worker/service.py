@@ -39,7 +39,7 @@ from ..protocol.engine import (
     WakeUp,
     WorkerState,
 )
-from ..protocol.generation import Generate
+from ..protocol.generation import Generate, SamplePiece
 from ..protocol.state import ServingState
 from . import compat
 from .commit import in_flight_for
@@ -157,7 +157,7 @@ class EngineService:
         self._subscribers.add(answer)
         return answer
 
-    def _generate(self, request: Generate, caller: LinkedCaller) -> PendingAnswer | list[Json]:
+    def _generate(self, request: Generate, caller: LinkedCaller) -> PendingAnswer | list[SamplePiece]:
         """A subscriber is answered later. Another client's thread waits here."""
         shares_link = caller.answer.number is not None
         queued = QueuedRequest(request, caller.answer if shares_link else Future())
