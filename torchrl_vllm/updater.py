@@ -185,9 +185,8 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         if not wait:
             self._capture.fill(call, version, agreed)
             return self._publisher.deliver(version)
-        delivery = self._publisher.deliver(
-            version, blocking=True
-        )  # Hosts pull each chunk as soon as it is copied.
+        # Hosts pull each chunk as soon as it is copied.
+        delivery = self._publisher.deliver(version, blocking=True)
         try:
             self._capture.fill(call, version, agreed)
         except BaseException:

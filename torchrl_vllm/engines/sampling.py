@@ -20,11 +20,8 @@ from ..protocol.generation import Prompt
 _INT32, _INT64 = 2**31 - 1, 2**63 - 1
 # The sampler computes in float32, where a factor beyond these makes a logit infinite.
 _TINY, _HUGE = 1e-20, 1e20
-_BAD_VALUES = (
-    "greater_than_equal",
-    "less_than_equal",
-    "string_unicode",
-)  # Pydantic's other errors are of types.
+# Pydantic's other errors are of types.
+_BAD_VALUES = ("greater_than_equal", "less_than_equal", "string_unicode")
 
 
 class _Rule(NamedTuple):
@@ -88,9 +85,8 @@ def _sendable(value: Json) -> Json:
 
 
 _FLAG = _Rule("True or False", Annotated[Literal[True, False, 0, 1, None], AfterValidator(bool)])
-_TEXT = _Rule(
-    "text", Annotated[str, Field(strict=True, min_length=0)]
-)  # A bound makes it refuse lone surrogates.
+# A bound makes it refuse lone surrogates.
+_TEXT = _Rule("text", Annotated[str, Field(strict=True, min_length=0)])
 _DICT = _Rule("a dict", Annotated[dict, AfterValidator(_sendable)])
 _TOKEN = _whole(0)
 _TOKEN_AS_KEY = Annotated[int, Field(ge=0, le=_INT32)]  # In JSON it is text.
@@ -117,9 +113,8 @@ _RULES = {
     "prompt_logprob_token_ids": _optional(_list_of(_list_of(_whole(-1)))),
     "prompt_logprob_start": _optional(_whole(0)),
     "logprob_token_ids": _TOKENS,
-    "output_kind": _Rule(
-        "anything", Annotated[object, AfterValidator(lambda _: 2)]
-    ),  # Only the final output is ever returned.
+    # Only the final output is ever returned.
+    "output_kind": _Rule("anything", Annotated[object, AfterValidator(lambda _: 2)]),
     "stream_interval": _optional(_whole(1)),
     "output_text_buffer_length": _whole(0),
     "logit_bias": _optional(_Rule("a dict from token ids to finite numbers", dict[_TOKEN_AS_KEY, _BIAS])),

@@ -23,11 +23,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger("torchrl_vllm")
 
 # In the order of a forest's nodes. The last branches off the second, and none of the first may reach it.
-_STRANGER, _SIBLING, _ROW = (
-    np.array([3, 9, 4, 15, 8]),
-    np.array([11, 5, 14, 7, 12, 6, 10, 4, 9, 13]),
-    np.array([11, 5, 14, 7, 12, 6, 13, 8, 15]),
-)
+_STRANGER = np.array([3, 9, 4, 15, 8])
+_SIBLING = np.array([11, 5, 14, 7, 12, 6, 10, 4, 9, 13])
+_ROW = np.array([11, 5, 14, 7, 12, 6, 13, 8, 15])
 
 
 class Abilities(NamedTuple):

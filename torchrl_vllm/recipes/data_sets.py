@@ -31,9 +31,8 @@ def read_rows(source: str, purpose: str) -> list[dict[str, Any]]:
     datasets.disable_progress_bars()
     path = Path(source)
     try:
-        with tempfile.TemporaryDirectory(
-            prefix="trv-data-"
-        ) as cache:  # Or each file would leave a copy behind.
+        # Or each file would leave a copy behind.
+        with tempfile.TemporaryDirectory(prefix="trv-data-") as cache:
             if path.is_file():
                 data = datasets.Dataset.from_parquet(glob.escape(str(path.resolve())), cache_dir=cache)
             elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():

@@ -134,9 +134,8 @@ class Run:
 
     def train(self, report: Callable[[Json], object]) -> None:
         config, leader, done = self._config, self._leader, self._resumed["step"]
-        for earlier in (
-            leader.outputs.lines if leader else ()
-        ):  # A sweep counts a trial's steps from the start.
+        # A sweep counts a trial's steps from the start.
+        for earlier in leader.outputs.lines if leader else ():
             report(earlier)
         if config.sync.enabled:
             self._push()

@@ -79,11 +79,9 @@ class Objective:
             clipped = mask.new_zeros(())
         else:
             result, found = self._loss(batch), {}
-            log_probs, entropy, terms = (
-                self._loss.log_probs,
-                self._loss.entropy,
-                result.loss_objective[..., 0],
-            )
+            log_probs = self._loss.log_probs
+            entropy = self._loss.entropy
+            terms = result.loss_objective[..., 0]
             clipped = result.clip_fraction * mask.numel()  # TorchRL counts padding too.
         log_ratio = log_probs.detach() - batch[LOG_PROBS]
         factor = _correction(self._options, log_ratio)

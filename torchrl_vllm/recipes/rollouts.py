@@ -133,10 +133,8 @@ class Rollouts:
             return await call_users(self._agent, episode, copy.deepcopy(work.prompt.row))
 
         async def score(group: Group) -> list[Scores]:
-            work, answers = (
-                cast(_Work, group.row),
-                [Answer(o.completion, o.token_ids) for o in group.episodes],
-            )
+            work = cast(_Work, group.row)
+            answers = [Answer(o.completion, o.token_ids) for o in group.episodes]
             turn = turnstile.turn(group.number) if in_order else contextlib.nullcontext()
             return await self._rewards.score(work.prompt.row, answers, work.step, turn)
 

@@ -140,10 +140,8 @@ class Decoder:
         """The stop string that the last token completed, and where it begins."""
         if not self._stops:
             return None, 0
-        known, last = (
-            len(self._raw(tokens[:-1]).rstrip("\ufffd")),
-            self._template.encoder.special.get(tokens[-1]),
-        )
+        known = len(self._raw(tokens[:-1]).rstrip("\ufffd"))
+        last = self._template.encoder.special.get(tokens[-1])
         stops = self._stops if last is None else [stop for stop in self._stops if last in stop]
         found = [(raw.find(stop, max(0, known - len(stop) + 1)), stop) for stop in stops]
         place, stop = min((each for each in found if each[0] >= 0), default=(0, None))

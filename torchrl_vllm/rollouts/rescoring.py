@@ -22,10 +22,8 @@ async def rescored(
     more. Otherwise each token needs a request that samples in its place; those share the prefix cache.
     """
     tokens, start = completion.prompt_token_ids + completion.token_ids, len(completion.prompt_token_ids)
-    options, slots = (
-        {"max_tokens": 1, "detokenize": False, "temperature": temperature},
-        asyncio.Semaphore(_AT_ONCE),
-    )
+    options = {"max_tokens": 1, "detokenize": False, "temperature": temperature}
+    slots = asyncio.Semaphore(_AT_ONCE)
 
     async def score(place: int) -> tuple[float, int]:
         # Twice, since a server returns only so many entries, and the first is for the token that it samples.

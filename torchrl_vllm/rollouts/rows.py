@@ -44,10 +44,8 @@ class Turn:
         added, known, experts = prompt, 0, completion.routed_experts
         if parent is not None:
             earlier = parent.completion.routed_experts
-            added, known = (
-                prompt[parent.length :],
-                parent.experts_start + (0 if earlier is None else len(earlier)),
-            )
+            added = prompt[parent.length :]
+            known = parent.experts_start + (0 if earlier is None else len(earlier))
         experts = None if experts is None else experts[known:].clone()
         completion = dataclasses.replace(completion, prompt_token_ids=[], routed_experts=experts)
         return cls(parent, added, len(prompt), completion, temperature, query, known)

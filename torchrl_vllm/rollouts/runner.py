@@ -59,9 +59,8 @@ class Runner:
         self._pace = None if rules.max_staleness is None else Pace(rules.max_staleness)
         self._slots, self._starting = asyncio.Semaphore(rules.concurrency), asyncio.Lock()
         self._verdicts: dict[Group, tuple[int, Future[bool]]] = {}
-        self._under_way = self._ended = (
-            0  # Groups that are not judged yet; and of those, the ones not running.
-        )
+        # Groups that are not judged yet; and of those, the ones not running.
+        self._under_way = self._ended = 0
         self._judged = asyncio.Event()
         self._failures = 0
         self._last_error: BaseException | None = None

@@ -161,9 +161,8 @@ def _on_ray(
         if through_client:  # Tune cannot run behind Ray Client, so the sweep itself moves to the cluster.
             store.folder.mkdir(parents=True, exist_ok=True)
             remote = ray.remote(_on_cluster).options(num_cpus=0, max_retries=0)
-            if refusal := ray.get(
-                remote.remote(store, search, job, wandb_project)
-            ):  # Its waits have deadlines.
+            # Its waits have deadlines.
+            if refusal := ray.get(remote.remote(store, search, job, wandb_project)):
                 raise ConfigError(refusal)
         else:
             _execute(store, search, job, wandb_project)

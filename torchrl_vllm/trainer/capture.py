@@ -123,10 +123,8 @@ class RankCapture:
 
     def _read(self, request: ReadModel) -> None:
         _free_cached_memory(request.waking_on)
-        self.source, cache = (
-            Source(self._weights, self._model, request.config, request.quantization),
-            self._cache,
-        )
+        self.source = Source(self._weights, self._model, request.config, request.quantization)
+        cache = self._cache
         self._parts, self._divisions = {}, {}
         if self._weights is self._model:  # Anything else must not be kept alive after its sync.
             if (signature := self.source.signature()) != cache.signature:

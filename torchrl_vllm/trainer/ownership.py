@@ -55,9 +55,8 @@ class Division:
     def _cut(self, item: Item) -> shards.Cut | None:
         if not self._sharing.shards or item.value is None:
             return None
-        if (
-            len(self._ranks) == 1 and len(item.specs) == 1
-        ):  # Ranges spare a lone rank only the experts' copies.
+        # Ranges spare a lone rank only the experts' copies.
+        if len(self._ranks) == 1 and len(item.specs) == 1:
             return None
         cut = shards.cut_of(item.inputs[0], self._ranks, self._rank)
         return cut if cut is not None and item.starts() is not None else None

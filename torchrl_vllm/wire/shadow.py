@@ -18,9 +18,8 @@ from .messages import ChunkHeader, ChunkRequest
 from .segment import DIRTY, Segment
 from .transports.base import BEAT_SECONDS, Outgoing
 
-_STUCK_SECONDS = (
-    8.0  # A relay that has heard nothing for so long falls silent too, and its readers go elsewhere.
-)
+# A relay that has heard nothing for so long falls silent too, and its readers go elsewhere.
+_STUCK_SECONDS = 8.0
 
 
 class Shadow:

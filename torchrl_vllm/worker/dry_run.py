@@ -97,9 +97,8 @@ class _Tracer(TorchDispatchMode):
         self.mutated: set[str] = set()
         self.current = ""
         self.late: set[int] = set()
-        self.written: dict[int, dict[int, str]] = collections.defaultdict(
-            dict
-        )  # Offsets, with their sources.
+        # Offsets, with their sources.
+        self.written: dict[int, dict[int, str]] = collections.defaultdict(dict)
         self.reads_parameters = False
         self._scalars: set[str] = set()
         self._sources: dict[int, tuple[str, tuple[int, ...]]] = {}

@@ -116,9 +116,8 @@ class Endpoint(abc.ABC):
                 return  # The trainer asks again because another worker was not ready.
             if old.trainer == invitation.trainer:
                 old.link.close(EngineError("the trainer has connected again"))
-            if not concurrent.futures.wait(
-                [old.link.lost], 1
-            ).done:  # Its trainer may have closed a moment ago.
+            # Its trainer may have closed a moment ago.
+            if not concurrent.futures.wait([old.link.lost], 1).done:
                 raise EngineError(f"it already belongs to {old.trainer}. Close that updater first")
         rank, vllm, model = self.introduce()
         try:

@@ -101,11 +101,9 @@ class BufferInterface(TensorDictReplayBuffer):
             raise ValueError("prefetch needs a batch_size.")
         if shard is not None and not 0 <= shard[0] < shard[1]:
             raise ValueError(f"shard is (rank, number of ranks), not {shard}.")
-        self._connection, self._shard, self._depth = (
-            connection,
-            shard and (int(shard[0]), int(shard[1])),
-            prefetch,
-        )
+        self._connection = connection
+        self._shard = shard and (int(shard[0]), int(shard[1]))
+        self._depth = prefetch
         self._ahead: collections.deque[Future[_Prepared]] = collections.deque()
         self._prefetcher: ThreadPoolExecutor | None = None
         self._recent: collections.deque[tuple[torch.Tensor, np.ndarray]] = collections.deque(maxlen=64)

@@ -152,10 +152,8 @@ class Catalog:
         if not self._unread.parts:
             return
         key, slots = self._settings.version_key, np.concatenate(self._unread.parts)
-        column, versions = (
-            self._selector.view.column(key, self._slots[slots, CELL]),
-            np.full(len(slots), np.inf),
-        )
+        column = self._selector.view.column(key, self._slots[slots, CELL])
+        versions = np.full(len(slots), np.inf)
         if column is not None:
             least = column.reduce(np.minimum)
             versions[slice(None) if column.has is None else column.has] = np.where(

@@ -116,11 +116,9 @@ class MappedFile:
                 pieces = map(data.data.__getitem__, spans.slices(sources, sizes))
                 done = np.array(list(map(os.pwrite, itertools.repeat(self.fd), pieces, starts.tolist())))
                 short = done < sizes
-                sources, starts, sizes = (
-                    (sources + done)[short],
-                    (starts + done)[short],
-                    (sizes - done)[short],
-                )
+                sources = (sources + done)[short]
+                starts = (starts + done)[short]
+                sizes = (sizes - done)[short]
         except OSError as error:
             raise ReplayError(f"Cannot write {self._path}: {error.strerror}. No row was added.") from None
 

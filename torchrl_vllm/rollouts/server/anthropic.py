@@ -34,10 +34,8 @@ class AnthropicMessages(NamedEvents):
                 raise ValueError(
                     "context_management is not supported here, unless it keeps all. Leave it out."
                 )
-        choice, output = (
-            self._get("tool_choice", dict) or {"type": "auto"},
-            self._get("output_config", dict) or {},
-        )
+        choice = self._get("tool_choice", dict) or {"type": "auto"}
+        output = self._get("output_config", dict) or {}
         named = [choice["name"]] if choice.get("type") == "tool" and "name" in choice else None
         if not (tool_choice := named or _CHOICES.get(str(choice.get("type")))):
             raise ValueError(
@@ -167,9 +165,8 @@ def _add(message: Json, messages: list[Json]) -> None:
         kind = block["type"]
         if kind == "tool_result":
             result = _text_of(block.get("content") or "")
-            if (
-                block.get("is_error") and "error" not in result[:20].lower()
-            ):  # No template has a place for it.
+            # No template has a place for it.
+            if block.get("is_error") and "error" not in result[:20].lower():
                 result = f"Error: {result}"
             messages.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": result})
         elif kind == "tool_use":

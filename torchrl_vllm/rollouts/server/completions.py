@@ -59,9 +59,8 @@ class ChatCompletion(Protocol):
                 delta["content"] = text
             if delta:
                 yield self._delta(index, delta)
-            for number, call in enumerate(
-                reply.decoded.reading.calls
-            ):  # Some clients miss one beside a text.
+            # Some clients miss one beside a text.
+            for number, call in enumerate(reply.decoded.reading.calls):
                 yield self._delta(index, {"tool_calls": [{**call.as_openai(), "index": number}]})
             if is_last:
                 yield self._chunk({**self._ending(index, reply), "delta": {}}) | self._prompt_ids(reply)

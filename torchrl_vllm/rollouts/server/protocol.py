@@ -25,18 +25,9 @@ SAMPLING = (
 )
 """The fields of OpenAI's requests that ``vllm.SamplingParams`` has under the same name."""
 BOOKKEEPING = (
-    *(
-        "model",
-        "user",
-        "metadata",
-        "store",
-        "service_tier",
-        "safety_identifier",
-        "stream_options",
-        "priority",
-    ),
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_salt"),
-    *("request_id", "session_id"),
+    *("request_id", "session_id", "priority"),
 )
 """Fields that do not change an answer."""
 
@@ -144,10 +135,8 @@ class NamedEvents(Protocol):
 
 
 def openai_usage(replies: list[Reply]) -> Json:
-    prompt, generated = (
-        replies[0].turn.start,
-        sum(len(reply.decoded.completion.token_ids) for reply in replies),
-    )
+    prompt = replies[0].turn.start
+    generated = sum(len(reply.decoded.completion.token_ids) for reply in replies)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
