@@ -321,5 +321,5 @@ def test_a_grpo_sweep_on_a_private_ray_prefers_a_working_learning_rate(untied, t
     assert float(working["reward"]) > float(zero["reward"]) + 0.2
     assert yaml.safe_load((tmp_path / "out" / "best.yaml").read_text())["optimizer.lr"] == 3e-3
     wait_until(
-        lambda: not [p for p in psutil.process_iter(["cwd", "status"]) if p.info.cwd == str(tmp_path)], 30
+        lambda: not [p for p in psutil.process_iter(["cwd", "status"]) if p.info["cwd"] == str(tmp_path)], 30
     )
