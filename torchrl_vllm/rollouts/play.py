@@ -99,11 +99,8 @@ async def play_prompt(
 def _text(pool: EnginePool, turn: Turn, options: Json) -> str:
     """The engine decodes only where it has to look for stop strings."""
     completion, template_options = turn.completion, options.get("chat_template_kwargs") or {}
-    template = (
-        pool.dispatcher.templates.of(template_options)
-        if pool.dispatcher.templates.has_one(template_options)
-        else None
-    )
+    templates = pool.dispatcher.templates
+    template = templates.of(template_options) if templates.has_one(template_options) else None
     if template is not None and hides_reasoning(template):
         opened = template.reader.ends_in_reasoning(template.encoder.decode(turn.added[-_OPENING_TOKENS:]))
         return Decoder(template, Setting(opened), turn.added, options).whole(completion).completion.text
@@ -123,11 +120,8 @@ async def _complete(pool: EnginePool, prompt: object, count: int, options: Json)
         tokens, query = list(prompt), pool.tokenizer.decode(prompt)
     else:
         messages = tidy_messages(prompt)
-        tokens = (
-            pool.dispatcher.templates.of(template_options)
-            .whole(messages, Wanted(), may_lose_system=True)
-            .tokens
-        )
+        template = pool.dispatcher.templates.of(template_options)
+        tokens = template.whole(messages, Wanted(), may_lose_system=True).tokens
         query = first_question(messages)
     rules = pool.dispatcher.episode_sampling(options, training=True)
     sampling = {**rules.of_turn({}), "n": count, "detokenize": bool(options.get("stop"))}

@@ -119,12 +119,10 @@ class Delivery:
     def _commit(self, attempt: _DeliveryAttempt) -> dict[Session, BaseException]:
         """Step five. Each engine commits as soon as it is ready, whatever the others do."""
         weights = self._version.weights
-        if streamed := attempt.on(Route.STREAM):
-            attempt.streams |= streams.pulled(
-                self._fleet, attempt.number, weights, self._changes_for(streamed)
-            )
-        if members := attempt.on(Route.BROADCAST):
-            attempt.collective = Collective(self._fleet, attempt.number, weights, self._changes_for(members))
+        if streamed := {s: self._lacked_by(s) for s in attempt.on(Route.STREAM)}:
+            attempt.streams |= streams.pulled(self._fleet, attempt.number, weights, streamed)
+        if members := {s: self._lacked_by(s) for s in attempt.on(Route.BROADCAST)}:
+            attempt.collective = Collective(self._fleet, attempt.number, weights, members)
             attempt.streams |= attempt.collective.start()
         commits = at_once(functools.partial(self._commit_when_ready, attempt), attempt.sessions)
         if attempt.collective is not None:
@@ -135,10 +133,9 @@ class Delivery:
             if (error := done.exception())
         }
 
-    def _changes_for(self, sessions: list[Session]) -> dict[Session, list[str] | None]:
-        """The tensors that each engine lacks; None for all."""
-        base = self._base.id if self._base else None
-        return {session: self.changed if session.holds(base) else None for session in sessions}
+    def _lacked_by(self, session: Session) -> list[str] | None:
+        """The tensors that an engine lacks; None for all."""
+        return self.changed if self._base and session.holds(self._base.id) else None
 
     def _commit_when_ready(self, attempt: _DeliveryAttempt, session: Session) -> None:
         collective = attempt.collective if attempt.behind.get(session) is Route.BROADCAST else None
@@ -159,7 +156,7 @@ class Delivery:
     ) -> None:
         version, began = self._version, time.monotonic()
         state = ServingState(version.number, version.adapter is not None)
-        changed = self._changes_for([session])[session]
+        changed = self._lacked_by(session)
         base = self._base.id if self._base and changed is not None else None
         adapter = version.adapter.id if version.adapter else None
         orders = [

@@ -31,7 +31,7 @@ class FreeSpace:
         self._cells = int(live.max(initial=-1)) + 1 if reuse else files.cells.rows
         self._free = [np.setdiff1d(np.arange(self._cells), live)] if reuse else []
         self._pins = np.zeros(self._cells, np.int32)
-        self._affinity = WarmCells()
+        self._warm_cells = WarmCells()
         self._limbo = np.empty(0, np.int64)
         self._limbo_spans = np.empty((0, 3), np.int64)  # Start, size, and the row's serial.
         used = files.spans(live).reshape(-1, 2)
@@ -45,13 +45,13 @@ class FreeSpace:
     def reserve(self, sizes: np.ndarray, writer: int = 0) -> Reservation:
         """Raises ReplayError, with nothing taken, if the disk is full. A ``writer`` gets its own cells first."""
         rows = sizes.shape[1]
-        own = self._affinity.take(writer, rows)
+        own = self._warm_cells.take(writer, rows)
         if own is not None:
             self._free.append(own)
         try:
             cells = self._take(rows)
         except ReplayError:
-            self._free += self._affinity.forget()
+            self._free += self._warm_cells.forget()
             cells = self._take(rows)
         try:
             starts = self._gaps.take(sizes.reshape(-1)).reshape(sizes.shape) if len(sizes) else sizes
@@ -59,11 +59,11 @@ class FreeSpace:
             self._free.append(cells)
             raise
         if writer:
-            self._affinity.note(cells, writer)
+            self._warm_cells.note(cells, writer)
         return Reservation(cells, starts, sizes, own is not None and len(own) == rows)
 
     def forget(self, writer: int) -> None:
-        self._free += self._affinity.forget(writer)
+        self._free += self._warm_cells.forget(writer)
 
     def _take(self, rows: int) -> np.ndarray:
         taken, missing = [], rows
@@ -96,7 +96,7 @@ class FreeSpace:
         waiting = np.concatenate([self._limbo, cells]) if len(self._limbo) else cells
         held = self._pins[waiting] > 0
         self._limbo, free = waiting[held], waiting[~held]
-        if len(free) and len(anyones := self._affinity.keep(free)):
+        if len(free) and len(anyones := self._warm_cells.keep(free)):
             self._free.append(anyones)
         if self._files.schema.in_heap:
             self._release_spans(cells, numbers)
