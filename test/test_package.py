@@ -40,7 +40,7 @@ API = {
         ENGINE,
     ),
     "ParameterServer": (
-        "engines namespace host transport in_flight timeout",
+        "engines namespace host transport in_flight cache max_context_age timeout",
         "close publish pull subscribe version",
     ),
     "RemoteReplayBuffer": (
@@ -60,8 +60,8 @@ API = {
         "get_new_version",
     ),
     "vLLMRemoteWeightUpdater": (
-        "engines model master_address master_port transport staging delta lora in_flight min_engines first_version "
-        "bucket_bytes timeout bind_address port_range",
+        "engines model master_address master_port transport staging delta lora in_flight cache max_context_age "
+        "min_engines first_version bucket_bytes timeout bind_address port_range",
         "add_engine as_scheme close engines last_report push_weights remove_engine verify",
     ),
     **dict.fromkeys(

@@ -18,7 +18,7 @@ from .net.rpc import Client
 from .protocol.engine import EngineInfo, InFlight
 from .protocol.parameter_server import DeliverLatest, TakeNotices
 from .protocol.state import PARAMETER_SERVER_ACTOR
-from .sync.options import Options, resolve
+from .sync.options import MAX_CONTEXT_AGE, Options, resolve
 from .updater import vLLMRemoteWeightUpdater
 
 logger = logging.getLogger("torchrl_vllm")
@@ -56,6 +56,8 @@ class ParameterServer:
         host: The address to listen on, when not under Ray.
         transport: From the server to the engines: ``"auto"``, ``"shm"`` or ``"tcp"``.
         in_flight: As for the updater.
+        cache: Likewise.
+        max_context_age: Likewise.
         timeout: Seconds without progress after which an engine or the server is given up.
 
     Attributes:
@@ -75,11 +77,18 @@ class ParameterServer:
         host: str = LOOPBACK,
         transport: str = "auto",
         in_flight: InFlight = "wait",
+        cache: str = "drop",
+        max_context_age: int = MAX_CONTEXT_AGE,
         timeout: float = 120.0,
     ) -> None:
         check_choice("transport", transport, ("auto", "shm", "tcp"))
         options = Options(
-            routing=resolve(transport, "host"), in_flight=in_flight, min_engines=0, timeout=timeout
+            routing=resolve(transport, "host"),
+            in_flight=in_flight,
+            cache=cache,
+            max_context_age=max_context_age,
+            min_engines=0,
+            timeout=timeout,
         )
         with contextlib.ExitStack() as stack:
             child: Child | RayChild

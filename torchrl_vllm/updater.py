@@ -31,7 +31,7 @@ from .protocol.engine import InFlight
 from .sync import agreement, verify
 from .sync.capture import Capture
 from .sync.fleet import Fleet
-from .sync.options import Options, Route, resolve
+from .sync.options import MAX_CONTEXT_AGE, Options, Route, resolve
 from .sync.peers import Listeners
 from .sync.publisher import Publisher
 from .sync.rank_links import RankCall, RankLinks
@@ -76,6 +76,9 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         lora: ``"merge"``, ``"adapter"``, or ``"auto"`` for an adapter if every engine can apply it.
         in_flight: What a commit does with running requests: ``"wait"`` for them, ``"abort"`` them, or
             ``"keep"`` them going under the new weights. A number waits that many seconds, and keeps the rest.
+        cache: With ``"keep"``, running requests and episodes go on from what older weights have computed, and
+            their ``context_age`` says so. New ones are exact. With ``"drop"``, all compute their context again.
+        max_context_age: Under ``"keep"``, the versions after which a context is computed again.
         min_engines: A sync raises if fewer engines than this commit it.
         first_version: The lowest version to publish, for a resumed run. Versions also stay above the engines'.
         bucket_bytes: The size of one broadcast. Chunks that are pulled have at most 1 MiB.
@@ -99,6 +102,8 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         delta: str | bool = "auto",
         lora: str = "auto",
         in_flight: InFlight = "wait",
+        cache: str = "drop",
+        max_context_age: int = MAX_CONTEXT_AGE,
         min_engines: int = 1,
         first_version: int = 1,
         bucket_bytes: int = BUCKET_BYTES,
@@ -114,6 +119,8 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             routing=resolve(transport, staging, delta),
             lora=lora,
             in_flight=in_flight,
+            cache=cache,
+            max_context_age=max_context_age,
             min_engines=min_engines,
             bucket_bytes=bucket_bytes,
             timeout=timeout,

@@ -130,7 +130,7 @@ class vLLMPolicy(vLLMWrapper):
         self.engines: list[Engine] = self._pool.engines
         template = {"chat_template": self.chat_template, "chat_template_name": self.chat_template_name}
         self._turns = Turns(tokenizer, template, retokenize)
-        self._stamps = ["weight_version", "token_versions"] if return_token_versions else ["weight_version"]
+        self._stamps = ["weight_version", "context_age", *["token_versions"] * return_token_versions]
         self._stamps += ["top_token_ids", "top_log_probs"] if self._top and self.generate else []
         self._stamps += ["finish_reason"] if self.generate else []
         self.out_keys = [*self.out_keys, *self._stamps]
@@ -169,6 +169,7 @@ class vLLMPolicy(vLLMWrapper):
         width = max(len(sample.token_versions) for sample in samples)
         for row, sample in zip(rows, samples, strict=True):
             row.set("weight_version", torch.tensor(sample.version))
+            row.set("context_age", torch.tensor(sample.context_age))
             if self.generate:
                 row.set("finish_reason", sample.finish_reason)
             if "token_versions" in self._stamps:

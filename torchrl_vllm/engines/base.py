@@ -155,9 +155,9 @@ class Engine:
         """The log-probability of each token after the first, for each sequence."""
         for _ in range(3):
             completions = self.generate(token_ids, max_tokens=1, prompt_logprobs=0, detokenize=False)
-            if all(completion.finish_reason != "abort" for completion in completions):
+            if not any(each.finish_reason == "abort" or each.context_age for each in completions):
                 return [completion.prompt_logprobs or [] for completion in completions]
-        raise EngineError(f"{self.name}: three syncs in a row aborted the request.")
+        raise EngineError(f"{self.name}: three syncs in a row interrupted the request.")
 
     def sleep(self, level: int = 1) -> None:
         """Finish the running requests and free the GPU. Needs ``enable_sleep_mode=True``.

@@ -33,6 +33,8 @@ class Completion:
         routed_experts: ``[tokens - 1, layers, experts]`` over prompt and completion, from an MoE engine with
             ``enable_return_routed_experts=True``.
         engine: From a pool, the name of the engine that generated the last token.
+        context_age: Under ``cache="keep"``, by at most how many versions the cache that a token was computed from
+            is older than that token. With 0, each log-probability is just what its version gives.
     """
 
     text: str
@@ -48,6 +50,7 @@ class Completion:
     cached_tokens: int = field(default=0, compare=False)
     routed_experts: torch.Tensor | None = field(default=None, compare=False, repr=False)
     engine: str = field(default="", compare=False)
+    context_age: int = 0
 
 
 def check_finite(completion: Completion) -> Completion:
@@ -74,7 +77,7 @@ class Sample:
         self.token_versions: list[int] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.ending: SampleEnd | None = None
-        self.engine = ""
+        self.engine, self.context_age = "", 0
 
     def add(self, piece: SamplePiece) -> None:
         if isinstance(self.prompt, str) and piece.prompt_token_ids:
@@ -84,6 +87,7 @@ class Sample:
         self.token_versions += piece.token_versions
         self.top_logprobs += map(dict, piece.top_logprobs or ())
         self.ending = piece.ending or self.ending
+        self.context_age = max(self.context_age, piece.context_age)
 
     def cut(self, length: int) -> None:
         for values in (self.token_ids, self.logprobs, self.token_versions, self.top_logprobs):
@@ -94,7 +98,17 @@ class Sample:
         tokens, logprobs, versions = list(self.token_ids), list(self.logprobs), list(self.token_versions)
         tables = list(self.top_logprobs) or None
         return Completion(
-            "", tokens, logprobs, versions[0], versions, "abort", [], None, tables, engine=self.engine
+            "",
+            tokens,
+            logprobs,
+            versions[0],
+            versions,
+            "abort",
+            [],
+            None,
+            tables,
+            engine=self.engine,
+            context_age=self.context_age,
         )
 
     def completion(self) -> Completion:
@@ -117,6 +131,7 @@ class Sample:
             cached_tokens=min(ending.cached_tokens, len(prompt)),
             routed_experts=None if experts is None else experts[: scored + len(self.token_ids)].clone(),
             engine=self.engine,
+            context_age=self.context_age,
         )
 
 

@@ -193,7 +193,14 @@ class HTTPBackend:
             ServerAccess(self.address, self.api_key, timeout, before, controls.resting, uncertain)
         )
         began = time.monotonic()
-        after = commit(controls, before, in_flight_for(request, before), load, request.shared)
+        after = commit(
+            controls,
+            before,
+            in_flight_for(request, before),
+            load,
+            request.shared,
+            request.state.keeps_cache_of(before),
+        )
         stall = time.monotonic() - began
         workers.watch_pause(None)
         return after, stall

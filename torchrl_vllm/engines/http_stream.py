@@ -20,7 +20,7 @@ from ..net.messages import Json
 from ..net.rpc import SilenceError
 from ..protocol.engine import EngineStatus
 from ..protocol.generation import Generate, Prompt, SampleEnd, SamplePiece, about_prompt, sampling_of_each
-from ..protocol.state import UNSETTLED, Condition, ServingState
+from ..protocol.state import SALT, UNSETTLED, Condition, ServingState
 from ..worker.server_controls import RELABEL_SECONDS
 
 GENERATE = "/inference/v1/generate"
@@ -36,9 +36,14 @@ class _ServerRequest:
     """
 
     def __init__(
-        self, index: int, state: ServingState, prompt: list[int], deliver: Callable[[list[SamplePiece]], None]
+        self,
+        index: int,
+        state: ServingState,
+        context: int,
+        prompt: list[int],
+        deliver: Callable[[list[SamplePiece]], None],
     ) -> None:
-        self.state, self.prompt = state, prompt
+        self.state, self.context, self.prompt = state, context, prompt
         self.token_ids: list[int] = []
         self.steps: list[Json] = []
         self.text = ""
@@ -51,12 +56,18 @@ class _ServerRequest:
         self.steps += (choice["logprobs"] or {}).get("content") or ()
         self.text += choice.get("text") or ""
 
-    def deliver(self, stop: int, versions: list[int] | None = None, ending: SampleEnd | None = None) -> None:
+    def deliver(
+        self, stop: int, states: list[ServingState] | None = None, ending: SampleEnd | None = None
+    ) -> None:
         start, self.delivered = self.delivered, stop
         steps, tokens = self.steps[start:stop], self.token_ids[start:stop]
-        versions = [self.state.version] * (stop - start) if versions is None else versions[start:stop]
+        states = [self.state] * (stop - start) if states is None else states[start:stop]
+        versions = [state.version for state in states]
+        age = max((state.age_of(self.context) for state in set(states)), default=0)
         logprobs = [step["logprob"] for step in steps]
-        piece = SamplePiece(self._index, tokens, logprobs, versions, None, self.prompt, ending)
+        piece = SamplePiece(
+            self._index, tokens, logprobs, versions, None, self.prompt, ending, self.context, age
+        )
         if self.alternatives:
             piece.top_logprobs = [
                 [(entry["token_id"], entry["logprob"]) for entry in (step, *step["top_logprobs"])]
@@ -205,7 +216,10 @@ class HTTPStream:
         }
         deadline = time.monotonic() + self._timeout
         while True:
-            attempt = _ServerRequest(index, await self._serving(), prompt, deliver)
+            if self._state.max_age:  # Or it might get the salt of a version that is over.
+                await self.refresh()
+            state = await self._serving()
+            attempt = _ServerRequest(index, state, state.context_for(request.context), prompt, deliver)
             attempt.alternatives = alternatives
             try:
                 reply, choice = await self._send(attempt, body, request.episode)
@@ -224,8 +238,8 @@ class HTTPStream:
             await self.refresh()
         if wants_text and alternatives:
             attempt.text = await self._text(attempt, sampling, choice)
-        versions = [state.version for state, count in spans for _ in range(count)]
-        attempt.deliver(len(versions), versions, _ending(attempt, sampling, reply, choice))
+        states = [state for state, count in spans for _ in range(count)]
+        attempt.deliver(len(states), states, _ending(attempt, sampling, reply, choice))
 
     async def _text(self, attempt: _ServerRequest, sampling: Json, choice: Json) -> str:
         """What text mode gives: without the token or the string that stopped it, and without special tokens."""
@@ -252,6 +266,8 @@ class HTTPStream:
         """The last reply, and its one choice."""
         if attempt.state.adapter:
             body = {**body, "model": attempt.state.adapter_name}
+        if attempt.state.max_age:
+            body = {**body, "cache_salt": f"{SALT}{attempt.context}"}
         async with self._posting(GENERATE, body, episode) as response:
             if not body["stream"]:
                 reply = await response.json()

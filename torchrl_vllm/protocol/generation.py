@@ -50,7 +50,10 @@ class SampleEnd(Struct, omit_defaults=True):
 
 
 class SamplePiece(Struct, omit_defaults=True):
-    """The next of each list in a ``Completion``. The prompt's tokens come at least once, if it was text."""
+    """The next of each list in a ``Completion``. The prompt's tokens come at least once, if it was text.
+
+    ``context`` is the version whose cache the request was given, and ``context_age`` is for these tokens.
+    """
 
     index: int
     token_ids: list[int]
@@ -59,15 +62,19 @@ class SamplePiece(Struct, omit_defaults=True):
     top_logprobs: list[TopTokens] | None = None
     prompt_token_ids: list[int] | None = None
     ending: SampleEnd | None = None
+    context: int = 0
+    context_age: int = 0
 
 
 class Generate(Request[list[SamplePiece]]):
     """``n`` samples of each prompt, numbered through. Notes bring their pieces ahead of the answer.
 
     ``every`` is the seconds between notes, or None for none. ``episode`` is its name, if there is one.
+    ``context`` is what this engine's last piece said, for a request that goes on from that one.
     """
 
     prompts: list[Prompt]
     sampling: Json
     every: float | None = None
     episode: str | None = None
+    context: int | None = None

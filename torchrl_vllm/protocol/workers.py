@@ -85,11 +85,12 @@ class Stage(Request[Staged]):
 
 
 class Share(Request[None]):
-    """Map this host's shadow, or the only owner's snapshot."""
+    """Map this host's shadow, or the only owner's snapshot; and prepare a patch, if few values have ``changed``."""
 
     slot: Slot
     id: int
     segment: str
+    changed: list[str] | None = None
 
 
 class Stream(Message):

@@ -84,7 +84,7 @@ class Run:
         if self._resumed["step"]:
             self._learner.load(Path(config.output_dir, self._resumed["folder"]))
         self._on_first(lambda first: first.start(self._plan.engine_options))
-        in_flight = config.sync.in_flight
+        in_flight, cache = config.sync.in_flight, config.sync.cache
         self._updater = stack.enter_context(
             vLLMRemoteWeightUpdater(
                 leader.supervisor.engines if leader else [],
@@ -92,6 +92,7 @@ class Run:
                 transport=config.sync.transport,
                 lora=config.sync.lora,
                 in_flight=("keep" if self._async else "wait") if in_flight == "auto" else in_flight,
+                cache=("keep" if self._async else "drop") if cache == "auto" else cache,
                 min_engines=0 if self._async else 1,  # The supervisor replaces them.
                 first_version=max(1, self._resumed["version"]),
                 timeout=config.sync.timeout,

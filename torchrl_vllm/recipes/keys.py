@@ -141,6 +141,9 @@ class SyncKeys:
     in_flight: Literal["auto", "wait", "abort", "keep"] | NonNegativeFloat = _key(
         "auto", "what a sync does with running requests, or seconds to wait; auto keeps them in async mode"
     )
+    cache: Literal["auto", "drop", "keep"] = _key(
+        "auto", "whether running episodes keep their cache across a sync; auto keeps it in async mode"
+    )
     timeout: PositiveFloat = _key(
         300.0, "seconds without progress after which an engine or a rank is given up"
     )

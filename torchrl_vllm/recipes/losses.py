@@ -89,6 +89,8 @@ class Objective:
         found |= {"tokens": mask, "entropy": entropy, "ratio_limited": factor != 1}
         if version is not None:
             fresh = batch["token_versions"] == version
+            if (age := batch.get("context_age", None)) is not None:
+                fresh &= age[:, None] == 0
             found |= {"compared": mask, "gap": gaps, "fresh": fresh, "fresh_gap": gaps * fresh}
         if reference is not None:
             found["kl"] = (reference - log_probs).expm1() - (reference - log_probs)

@@ -75,6 +75,8 @@ def pack(group: Group, note: Note, records: list[Json]) -> TensorDictBase:
             for name, dtype in (_FOR_EACH_TOKEN | _FOR_EACH_ROW).items()
         }
         slot["lengths"] = torch.tensor([len(row[TOKENS]) for row in own], dtype=torch.int64)
+        if age := max((int(row["context_age"]) for row in own), default=0):
+            record = {**record, "context_age": age}
         slots.append(TensorDict({**slot, "group": key, "about": json.dumps([note, record], default=str)}))
     return lazy_stack(slots)
 
@@ -88,6 +90,7 @@ def unpack(batch: TensorDictBase) -> list[StoredGroup]:
         columns = {name: slot[name].split(lengths) for name in _FOR_EACH_TOKEN}
         columns |= {"temperature": slot["temperature"], "advantage": slot["advantage"].view(-1, 1, 1)}
         rows = [{name: parts[n].clone() for name, parts in columns.items()} for n in range(len(lengths))]
-        group.episodes.append(list(map(TensorDict, rows)))
+        age = torch.tensor(record.get("context_age", 0))
+        group.episodes.append([TensorDict({**row, "context_age": age}) for row in rows])
         group.records.append(record)
     return list(groups.values())

@@ -16,7 +16,7 @@ from ..net.threads import background
 from .ask import Ask
 from .conversations import Reply
 from .dispatcher import Dispatcher
-from .job import can_resume
+from .job import CachedContext, can_resume
 from .planning import Planner, TurnPlan
 from .record import Record
 from .router import Affinity
@@ -49,7 +49,7 @@ class Dialogue:
         self.ended: str | None = None
         self._dispatcher, self._rules, self._on_end = dispatcher, rules, on_end
         self._limit = dispatcher.info.max_model_len
-        self._affinity = Affinity(secrets.token_hex(8))
+        self._affinity, self._context = Affinity(secrets.token_hex(8)), CachedContext()
         self._requests: set[Future[list[Completion]]] = set()
         self._used = time.monotonic()
         self._lock = threading.Lock()
@@ -105,7 +105,9 @@ class Dialogue:
         try:
             listener = on_tokens if on_growth else None
             sampled = await self._ask(
-                lambda: dispatcher.submit([plan.prompt], sampling, affinity=affinity, on_tokens=listener)
+                lambda: dispatcher.submit(
+                    [plan.prompt], sampling, affinity=affinity, on_tokens=listener, context=self._context
+                )
             )
         except (EngineError, ValueError):
             self.retract([growing] if growing else [])

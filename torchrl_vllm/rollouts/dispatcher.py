@@ -23,7 +23,7 @@ from ..net.messages import Json
 from ..net.threads import background
 from ..protocol.generation import Generate, Prompt, is_greedy
 from .chat.template import Templates
-from .job import Job
+from .job import CachedContext, Job
 from .rescoring import rescored
 from .router import Affinity, Router
 from .sampling import EpisodeSampling, needs_rescoring
@@ -101,6 +101,7 @@ class Dispatcher:
         resume: bool = True,
         on_tokens: Callable[[Sample], None] | None = None,
         number: int | None = None,
+        context: CachedContext | None = None,
     ) -> Future[list[Completion]]:
         """``prompts`` are all the same, and ``number`` is their place in the caller's list."""
         every = _LIVE_SECONDS if on_tokens else _NOTE_SECONDS if resume else None
@@ -112,7 +113,14 @@ class Dispatcher:
         with self._lock:
             thread = self._started()
             job = Job(
-                self._router, request, self._timeout, self._tokenizer_if_any, affinity, resume, on_tokens
+                self._router,
+                request,
+                self._timeout,
+                self._tokenizer_if_any,
+                affinity,
+                resume,
+                on_tokens,
+                context or CachedContext(),
             )
             return thread.submit(_run(job, number))
 

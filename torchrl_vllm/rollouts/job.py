@@ -6,14 +6,16 @@ import asyncio
 import bisect
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from ..engines.completion import Completion, Sample, check_finite, samples_for
 from ..errors import EngineError
 from ..net.messages import Json
 from ..protocol.generation import Generate, SamplePiece, sampling_of_each
-from .router import Affinity, Router
+from .router import Affinity, PooledEngine, Router
 from .sampling import derived_seed
 
 if TYPE_CHECKING:
@@ -38,6 +40,14 @@ def can_resume(sampling: Json) -> bool:
 
 
 @dataclass
+class CachedContext:
+    """Where some requests that go on from each other have their cache, and the version under which that began."""
+
+    member: PooledEngine | None = None
+    version: int | None = None
+
+
+@dataclass
 class Job:
     """Runs on the pool's event loop.
 
@@ -55,6 +65,7 @@ class Job:
     affinity: Affinity | None = None
     resume: bool = True
     on_tokens: Callable[[Sample], None] | None = None
+    context: CachedContext = field(default_factory=CachedContext)
 
     async def run(self) -> list[Completion]:
         self._deadline = time.monotonic() + self.timeout
@@ -79,6 +90,8 @@ class Job:
             for piece in pieces:
                 sample = samples[piece.index]
                 sample.add(piece)
+                if self.resume:
+                    self.context.member, self.context.version = member, piece.context
                 if self.resume and piece.token_ids and can_resume(request.sampling):
                     self._deadline = time.monotonic() + self.timeout
                 if self.on_tokens is not None:
@@ -92,6 +105,8 @@ class Job:
             why = await self.router.explain() or self._failure
             raise EngineError(f"No engine has served for {self.timeout:g} s. Last error: {why}") from None
         member.load += len(samples)
+        if member is self.context.member:
+            request = replace(request, context=self.context.version)
         for sample in samples:
             sample.engine = member.engine.name
         try:

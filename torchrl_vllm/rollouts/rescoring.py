@@ -25,17 +25,17 @@ async def rescored(
     options = {"max_tokens": 1, "detokenize": False, "temperature": temperature}
     slots = asyncio.Semaphore(_AT_ONCE)
 
-    async def score(place: int) -> tuple[float, int]:
+    async def score(place: int) -> tuple[float, Completion]:
         # Twice, since a server returns only so many entries, and the first is for the token that it samples.
         wanted = {"logprobs": 2, "logprob_token_ids": [tokens[place]] * 2}
         async with slots:
             reply = await generate(tokens[:place], options | wanted)
-        return (reply.top_logprobs or [{}])[0][tokens[place]], reply.version
+        return (reply.top_logprobs or [{}])[0][tokens[place]], reply
 
     if temperature == 1 and len(tokens) < context:
         reply = await generate(tokens, options | {"prompt_logprobs": 0})
         logprobs = (reply.prompt_logprobs or [])[start - 1 :]
-        versions = [reply.version] * len(logprobs)
+        replies = [reply] * len(logprobs)
     else:
         tasks = [asyncio.create_task(score(place)) for place in range(start, len(tokens))]
         try:
@@ -43,5 +43,9 @@ async def rescored(
         finally:
             for task in tasks:
                 task.cancel()
-        logprobs, versions = [value for value, _ in scored], [version for _, version in scored]
-    return check_finite(dataclasses.replace(completion, logprobs=logprobs, token_versions=versions))
+        logprobs, replies = [value for value, _ in scored], [reply for _, reply in scored]
+    versions = [reply.version for reply in replies]
+    age = max(each.context_age for each in (completion, *replies))
+    return check_finite(
+        dataclasses.replace(completion, logprobs=logprobs, token_versions=versions, context_age=age)
+    )

@@ -132,6 +132,7 @@ def _make_row(chain: list[Turn], reward: float) -> TensorDictBase:
         masks={"all_assistant_mask": mask, "all_attention_mask": torch.ones_like(mask)},
         token_versions=versions,
         weight_version=torch.tensor(min(turn.version for turn in chain)),
+        context_age=torch.tensor(max(turn.completion.context_age for turn in chain)),
         temperature=torch.tensor(float(chain[-1].temperature)),
         engine=", ".join(dict.fromkeys(turn.completion.engine for turn in chain)),
         finish_reason=chain[-1].completion.finish_reason,

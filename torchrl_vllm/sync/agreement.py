@@ -173,6 +173,12 @@ def refusals(
             spec.name for spec in manifest.specs if spec.name not in dtypes and spec.name not in heads
         ]:
             logger.warning("%s does not use %s.", fleet.name(session.engine), _some(skipped))
+        if why := next((plan.stale_draft for plan in plans if plan.stale_draft), None):
+            logger.warning(
+                "%s keeps the layers of its MTP draft as they are, since %s. Results stay right, but fewer drafted "
+                "tokens are accepted as the model moves away from it.",
+                *(fleet.name(session.engine), why),
+            )
     return refused
 
 

@@ -27,6 +27,7 @@ from .versions import Snapshots, Version
 logger = logging.getLogger("torchrl_vllm")
 
 _numbers = itertools.count(1)
+_MOST_TO_PATCH = 0.1  # Of all values. With more, a patch is a third as large as the model.
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Delivery:
 
     Attributes:
         changed: The tensors that differ from the previous version's, if that is known.
+        changed_share: The same as a share of the values.
         ordered: Whether any engine was told to commit, so that the version's number is spent.
     """
 
@@ -61,11 +63,13 @@ class Delivery:
         base = previous.weights if previous else None
         comparable = base and base.partition is version.weights.partition and self._routing.deltas
         self._base = base if comparable or base is version.weights else None
+        self._previous = previous
         self._sealed = self._shared = self.ordered = False
         self._down_since: dict[Session, float] = {}
         self._sent: list[int] = []
         self._mapped: dict[Snapshots, int] = {}
         self.changed: list[str] | None = None
+        self.changed_share: float | None = None
         self.committed: list[Session] = []
         self.stall_seconds = 0.0
         self.bytes_relayed = 0
@@ -115,6 +119,8 @@ class Delivery:
         """Step four. No engine changes before this."""
         if not self._sealed:
             self.changed, self._sealed = self._version.seal(self._base, self._fleet.must_equal), True
+            if self._previous is not self._version:
+                self.changed_share = self._version.changed_share(self._previous)
 
     def _commit(self, attempt: _DeliveryAttempt) -> dict[Session, BaseException]:
         """Step five. Each engine commits as soon as it is ready, whatever the others do."""
@@ -137,12 +143,17 @@ class Delivery:
         """The tensors that an engine lacks; None for all."""
         return self.changed if self._base and session.holds(self._base.id) else None
 
+    def _to_patch(self, session: Session, route: Route | None) -> list[str] | None:
+        """A load from the same GPU is as quick as a patch."""
+        is_sparse = self.changed_share is not None and self.changed_share <= _MOST_TO_PATCH
+        return self._lacked_by(session) if is_sparse and route in (Route.MAP, Route.PULL) else None
+
     def _commit_when_ready(self, attempt: _DeliveryAttempt, session: Session) -> None:
         collective = attempt.collective if attempt.behind.get(session) is Route.BROADCAST else None
         release_others = collective.abort if collective else lambda: None
         try:
             for staging in attempt.stagings:
-                staging.share(session)
+                staging.share(session, self._to_patch(session, attempt.behind.get(session)))
             if collective is not None:
                 session.wait([collective.joined])
             self._version.note("stage", attempt.began)
@@ -155,7 +166,7 @@ class Delivery:
         self, session: Session, stream_of: dict[WorkerLink, Stream], on_failure: Callable[[], None]
     ) -> None:
         version, began = self._version, time.monotonic()
-        state = ServingState(version.number, version.adapter is not None)
+        state = ServingState(version.number, version.adapter is not None, max_age=self._fleet.options.max_age)
         changed = self._lacked_by(session)
         base = self._base.id if self._base and changed is not None else None
         adapter = version.adapter.id if version.adapter else None

@@ -12,6 +12,7 @@ from ..errors import check_choice
 from ..protocol.engine import InFlight
 from ..wire.layout import ALIGN, BUCKET_BYTES
 
+MAX_CONTEXT_AGE = 8
 _CHUNK_BYTES = 1 << 20
 
 
@@ -86,12 +87,20 @@ class Options:
     port_range: tuple[int, int] | None = None
     lora: str = "auto"
     in_flight: InFlight = "wait"
+    cache: str = "drop"
+    max_context_age: int = MAX_CONTEXT_AGE
     min_engines: int = 1
     bucket_bytes: int = BUCKET_BYTES
     timeout: float = 120.0
 
     def __post_init__(self) -> None:
         check_choice("lora", self.lora, ("auto", "merge", "adapter"))
+        check_choice("cache", self.cache, ("drop", "keep"))
+        if type(self.max_context_age) is not int or self.max_context_age < 1:
+            raise ValueError(
+                f"max_context_age is a number of versions, at least 1, not {self.max_context_age!r}. "
+                'For none, write cache="drop".'
+            )
         is_seconds = type(self.in_flight) in (int, float) and 0 <= float(self.in_flight) < math.inf
         if not is_seconds and self.in_flight not in ("wait", "abort", "keep"):
             raise ValueError(
@@ -110,6 +119,11 @@ class Options:
                 raise ValueError(
                     f"port_range is a first and a last port, such as (29600, 29631), not {other!r}."
                 )
+
+    @property
+    def max_age(self) -> int:
+        """As a ``ServingState`` has it."""
+        return self.max_context_age if self.cache == "keep" else 0
 
     @property
     def chunk_bytes(self) -> int:

@@ -129,7 +129,7 @@ class Publisher:
             # An engine that went silent may have committed: its number must never mean other weights.
             if delivery.ordered:
                 self._number = version.number
-        seconds, share = time.monotonic() - version.started, version.changed_share(previous)
+        seconds, share = time.monotonic() - version.started, delivery.changed_share
         self.current, self._number = version, version.number
         for error in fleet.failed.values():
             logger.warning("Version %d did not reach %s", version.number, error)

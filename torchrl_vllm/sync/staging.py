@@ -147,8 +147,8 @@ class Staging:
                 worker.silent_since = time.monotonic()
         return staged
 
-    def share(self, session: Session) -> None:
-        """Wait for the engine's hosts, and have each of its workers map the result."""
+    def share(self, session: Session, changed: list[str] | None) -> None:
+        """Wait for the engine's hosts, and have each of its workers map the result, and patch what ``changed``."""
         if session not in self._sessions:
             return
         snapshots, shares = self._snapshots, []
@@ -165,7 +165,7 @@ class Staging:
             if stager is not worker:
                 worker.staged.pop(snapshots.slot, None)
             worker.set_layout(snapshots.slot, snapshots.partition, fetches=False)
-            shares.append(worker.ask(Share(snapshots.slot, snapshots.id, segment)))
+            shares.append(worker.ask(Share(snapshots.slot, snapshots.id, segment, changed)))
         session.wait(shares)
 
     def finish(self) -> list[Staged]:

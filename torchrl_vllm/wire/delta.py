@@ -1,82 +1,82 @@
-"""Lossless deltas: the positions and new bits of the elements that changed.
-
-A delta is the new values, then a count for each block of 65536 elements, then a 16-bit position within its
-block for each value: two bytes of overhead for each changed element.
-"""
+"""Lossless deltas, of little more than a byte for each value that changed. ``docs/protocol.md`` has the format."""
 
 from __future__ import annotations
 
+import ctypes
+
 import numpy as np
 import torch
+import zstandard
 
 from ..errors import ResendError
 
-_BLOCK_BITS = 16
-_SAMPLE = 1 << 14
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SAMPLE = 256
+MOST_CHANGED = 1 / 3  # Past this, finding and applying the changes costs more than it saves.
+# Symbols do not repeat, so looking for matches only costs time.
+_ZSTD = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6)
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
-def _differing(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    # Finding the groups of eight with a change, and then the changes in them, is far faster than torch.
-    groups = np.packbits(new.numpy() != old.numpy())
-    changed = (groups != 0).nonzero()[0]
-    bits = np.unpackbits(groups.take(changed)).view(bool).nonzero()[0]
-    return torch.from_numpy(changed.take(bits >> 3) << 3 | bits & 7)
+def differs(new: int, old: int, size: int) -> bool:
+    """Of the bytes at two addresses on the host."""
+    return bool(_memcmp(new, old, size))
 
 
-def _sections(elements: int, count: int, width: int) -> tuple[int, int, int]:
-    """Where the counts start, where the positions start, and the size of the whole."""
-    counts = count * width + -(count * width) % 4
-    positions = counts + 4 * (((elements - 1) >> _BLOCK_BITS) + 1)
-    return counts, positions, positions + 2 * count
+def sampled_share(new: np.ndarray, old: np.ndarray, width: int) -> float:
+    """About what share of the values differ."""
+    step = len(new) // width // _SAMPLE | 1
+    after, before = new.view(f"u{width}")[::step], old.view(f"u{width}")[::step]
+    return int(np.count_nonzero(after != before)) / len(after)
 
 
-def encode(new: torch.Tensor, old: torch.Tensor, width: int) -> tuple[int, torch.Tensor] | None:
-    """How many values of ``width`` bytes differ, and their delta. None if dense is cheaper."""
-    after, before = new.view(_INTEGERS[width]), old.view(_INTEGERS[width])
-    # Past half the dense size, finding and scattering the changes costs more than it saves.
-    most = 0.5 * width / (width + 2)
-    step = max(1, len(after) // _SAMPLE) | 1
-    if step > 8 and len(_differing(after[::step], before[::step])) * step > most * len(after):
-        return None
-    index = _differing(after, before)
-    count = len(index)
-    if not count:
-        return 0, new[:0]
-    counts_at, positions_at, total = _sections(len(after), count, width)
-    if count > most * len(after) or total >= len(new):
-        return None
-    delta = torch.zeros(total, dtype=torch.uint8)
-    torch.index_select(after, 0, index, out=delta[: count * width].view(after.dtype))
-    edges = torch.arange((positions_at - counts_at) // 4 + 1) << _BLOCK_BITS
-    delta[counts_at:positions_at].view(torch.int32).copy_(torch.searchsorted(index, edges).diff())
-    delta[positions_at:].view(torch.int16).copy_(index)  # Keeps the low 16 bits.
-    return count, delta
+def _most_symbols(values: int, width: int, count: int) -> int:
+    return count * (2 + width) + values // 255
+
+
+class Encoder:
+    """For one thread."""
+
+    def __init__(self) -> None:
+        self._zstd = zstandard.ZstdCompressor(compression_params=_ZSTD)
+
+    def encode(self, new: np.ndarray, old: np.ndarray, width: int) -> tuple[int, torch.Tensor] | None:
+        """How many values of ``width`` bytes differ, and their delta. None if the bytes themselves are cheaper."""
+        from . import kernels
+
+        values = len(new) // width
+        places = np.empty(int(MOST_CHANGED * values), np.int64)
+        if (count := kernels.find(new, old, width, places)) <= 0:
+            return None if count else (0, torch.empty(0, dtype=torch.uint8))
+        symbols = np.empty(_most_symbols(values, width, count), np.uint8)
+        gaps_end, end = kernels.describe(new, old, width, places[:count], symbols)
+        stream, delta = self._zstd.compressobj(end), bytearray()
+        for part in (symbols[:count], symbols[count:gaps_end]):  # Each block gets a code of its own.
+            delta += stream.compress(part.data) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+        delta += stream.compress(symbols[gaps_end:end].data) + stream.flush()
+        return (count, torch.frombuffer(delta, dtype=torch.uint8)) if len(delta) < len(new) else None
 
 
 def apply(target: torch.Tensor, spans: list[list[int]], delta: torch.Tensor, width: int, count: int) -> None:
-    """Turn old bytes into new ones. They lie in ``target`` at ``spans``, given as start and size."""
+    """Turn old bytes into new ones. They lie in ``target`` at ``spans``, given as start and size.
+
+    Raises:
+        ResendError: The delta makes no sense. The spans may have been written to.
+    """
     if not count:
         return
-    corrupt = ResendError("a delta was corrupted in transit")
-    if width not in _INTEGERS:
+    from . import kernels
+
+    corrupt, size = ResendError("a delta was corrupted in transit"), sum(size for _, size in spans)
+    if width not in (1, 2, 4, 8) or not 0 < count <= size // width:
         raise corrupt
-    elements = sum(size for _, size in spans) // width
-    counts_at, positions_at, total = _sections(elements, count, width)
-    if total != len(delta):
+    try:
+        frame = delta.numpy().data
+        if not count <= zstandard.frame_content_size(frame) <= _most_symbols(size // width, width, count):
+            raise corrupt
+        symbols = np.frombuffer(bytearray(zstandard.decompress(frame)), np.uint8)
+    except zstandard.ZstdError:
+        raise corrupt from None
+    if not kernels.replay(target.numpy(), np.array(spans, np.int64), width, count, symbols):
         raise corrupt
-    counts = delta[counts_at:positions_at].view(torch.int32).long()
-    if counts.min() < 0 or counts.sum() != count:
-        raise corrupt
-    index = torch.repeat_interleave(counts, output_size=count) << _BLOCK_BITS
-    index |= delta[positions_at:].view(torch.int16).long() & 0xFFFF
-    if index.max() >= elements:
-        raise corrupt
-    if len(spans) == 1:
-        index += spans[0][0] // width
-    else:
-        starts, sizes = (torch.tensor(spans) // width).unbind(1)
-        ends = sizes.cumsum(0)
-        index += (starts - ends + sizes)[torch.searchsorted(ends, index, right=True)]
-    values = target.view(_INTEGERS[width])
-    values.index_copy_(0, index, delta[: count * width].view(values.dtype))

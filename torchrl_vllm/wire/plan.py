@@ -29,6 +29,7 @@ class LoadPlan:
         problems: Why the manifest cannot be loaded.
         partial: The share filled of each parameter that is padded, or fused and missing a part.
         indivisible: Whether the loaders derive values from parameters, which must then all be loaded together.
+        stale_draft: Why an MTP head's own layers are not synced, if they are not.
     """
 
     uses: dict[str, Use]
@@ -36,6 +37,7 @@ class LoadPlan:
     problems: list[str] = field(default_factory=list)
     partial: dict[str, float] = field(default_factory=dict)
     indivisible: bool = False
+    stale_draft: str | None = None
 
     @classmethod
     def whole(cls, manifest: Manifest) -> LoadPlan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
 import secrets
@@ -10,6 +11,7 @@ import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ..errors import NoRoomError, ResendError
@@ -72,6 +74,11 @@ class Segment:
             os.close(fd)
             raise
         return cls(fd, f"/proc/{os.getpid()}/fd/{fd}#{name}", writable=True, populate=not sparse)
+
+    @functools.cached_property
+    def array(self) -> np.ndarray:
+        """``data`` for numpy, which slices it ten times faster."""
+        return self.data.numpy()
 
     def reserve(self, start: int, size: int) -> None:
         _allocate(self.fd, _HEADER + start, size)

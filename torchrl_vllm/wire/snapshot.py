@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import secrets
 import threading
@@ -13,16 +12,15 @@ import torch
 
 from ..errors import WeightsError
 from . import boxes, delta
-from .checksum import checksum
+from .checksum import checksum, checksum_of_parts
 from .chunks import Held, Portion
+from .compiled import loading_kernels
 from .layout import Box
 from .messages import ChunkHeader, ChunkRequest
 from .segment import DIRTY, Segment
 from .transports.base import BEAT_SECONDS, Outgoing
 
 _STEP_BYTES = 4 << 20  # Readers learn of progress in steps of this size.
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def new_id() -> int:
@@ -176,6 +174,7 @@ class Snapshot:
 
     def outgoing(self, request: ChunkRequest, base: Snapshot | None) -> Iterator[Outgoing | None]:
         """The chunks in order, as deltas where that is cheaper; and None now and then while one is not ready."""
+        encoder = delta.Encoder()
         for chunk in request.chunks:
             start, stop = self.portion.bounds(chunk)
             while not self._has(stop):
@@ -185,19 +184,20 @@ class Snapshot:
                 self.check()
                 yield Outgoing(header, self.segment, [], trimmed)
                 continue
-            new = self.segment.data[start:stop]
-            whole = Outgoing(
-                ChunkHeader(chunk, stop - start, checksum=checksum(new)),
-                self.segment,
-                [[start, stop - start]],
-            )
+            new, sparse, width = self.segment.array[start:stop], None, 0
             if base is not None:
-                width = self.portion.width(chunk)
-                if sparse := delta.encode(new, base.segment.data[start:stop], width):
-                    header = whole.header._replace(size=len(sparse[1]), width=width, changes=sparse[0])
-                    whole = whole._replace(header=header, payload=sparse[1])
+                old, width = base.segment.array[start:stop], self.portion.width(chunk)
+                share = delta.sampled_share(new, old, width)
+                if not share and not delta.differs(new.ctypes.data, old.ctypes.data, len(new)):
+                    sparse = 0, torch.empty(0, dtype=torch.uint8)
+                elif share <= delta.MOST_CHANGED:
+                    yield from loading_kernels()
+                    sparse = encoder.encode(new, old, width)
+            header = ChunkHeader(chunk, len(new), checksum=checksum_of_parts([new.data]))
+            if sparse is not None:
+                header = ChunkHeader(chunk, len(sparse[1]), width, sparse[0], header.checksum)
             self.check()
-            yield whole
+            yield Outgoing(header, self.segment, [[start, len(new)]], sparse[1] if sparse else None)
 
     def _trimmed(self, chunk: int, wanted: Mapping[str, Box]) -> torch.Tensor | None:
         """The chunk's bytes that lie inside these boxes. None if that saves too little to pay for the copy."""
@@ -220,7 +220,7 @@ class Snapshot:
         return [
             name
             for name, held in self.portion.held.items()
-            if _memcmp(new + held.offset, old + held.offset, held.nbytes)
+            if delta.differs(new + held.offset, old + held.offset, held.nbytes)
         ]
 
     def count_changes(self, base: Snapshot) -> float:

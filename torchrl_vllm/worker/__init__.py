@@ -2,14 +2,15 @@
 start.
 
 In each worker, the ``plugin`` passes a call to the ``endpoint``, which is a ``worker_sync``. A ``dry_run`` of vLLM's
-loaders agrees on the weights. While the engine generates, the ``receiver`` has ``fetch`` fill a shadow, and prepares
-the ``upload``; without a shadow it gets a ``stream``. The ``loader`` takes each ``boxed`` tensor through a
-``reload``, in step with the other workers by a ``ballot``, and leaves an ``imprint``. ``adapters`` has LoRA, and
-``extension`` is Trinity's way to the same loader.
+loaders agrees on the weights, and finds the plain ``copies``. While the engine generates, the ``receiver`` has
+``fetch`` fill a shadow, and prepares the ``upload`` and a ``patch``; without a shadow it gets a ``stream``. The
+``loader`` takes each ``boxed`` tensor through a ``reload``, in step with the other workers by a ``ballot``, and
+leaves an ``imprint``. A ``draft`` gets its own. ``adapters`` has LoRA, and ``extension`` is Trinity's way to the
+same loader.
 
 For the engine as a whole, ``commit`` has the order of pause, load and resume. It works the ``llm_controls`` in our
 ``service``, which also runs ``generation`` and tells its ``subscribers``; or the ``server_controls`` of a ``vllm
-serve``, from the trainer or in a ``rescue``.
+serve``, from the trainer or in a ``rescue``. ``kept_cache`` keeps versions apart in the engine's core.
 """
 
 from __future__ import annotations

@@ -16,8 +16,8 @@ from ..protocol.state import Condition, ServingState
 class Controls(Protocol):
     """What a commit does to an engine as a whole."""
 
-    def pause(self, in_flight: InFlight, before: ServingState) -> None:
-        """Stop generating, and drop what was cached under the old weights."""
+    def pause(self, in_flight: InFlight, before: ServingState, keep_cache: bool) -> None:
+        """Stop generating, and drop what was cached under the old weights unless that is to be kept."""
 
     def switch(self, before: ServingState, after: ServingState, shared: bool) -> None:
         """Take on the state that the workers now have."""
@@ -40,6 +40,7 @@ def commit(
     in_flight: InFlight,
     load: Callable[[], list[ServingState | None]],
     shared: bool = False,
+    keep_cache: bool = False,
 ) -> ServingState:
     """Returns the engine's new state. It serves only if all of its workers hold the same.
 
@@ -47,7 +48,7 @@ def commit(
         load: Gives the workers their turn, and returns what each then holds: None if no sync has touched it.
         shared: Whether other engines are being given the same version.
     """
-    engine.pause(in_flight, before)
+    engine.pause(in_flight, before, keep_cache)
     held = {state or before for state in load()}
     after = held.pop() if len(held) == 1 else before.but(Condition.BROKEN)
     engine.switch(before, after, shared)

@@ -7,6 +7,7 @@ import functools
 import importlib
 import inspect
 import json
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -109,6 +110,32 @@ def cache_usage(engine: LLMEngine) -> float | None:
 
 def model_of(worker: Worker) -> VllmModel:
     return worker.model_runner.get_model()
+
+
+def draft_of(worker: Worker) -> VllmModel | None:
+    """The model that proposes tokens under speculative decoding, if one does."""
+    return worker.model_runner.get_draft_model() if worker.vllm_config.speculative_config else None
+
+
+def drafts_from_own_checkpoint(worker: Worker) -> bool:
+    """As an MTP head does. Another draft's loaders would take the model's layers for their own of the same names."""
+    speculation = worker.vllm_config.speculative_config
+    own_model = worker.vllm_config.model_config.model
+    return speculation.method == "mtp" and speculation.draft_model_config.model == own_model
+
+
+def as_drafts_worker(worker: Worker) -> Worker:
+    """For the functions here: the same worker, with the draft as its model."""
+    refresh = getattr(worker.model_runner, "on_target_weights_replaced", None)
+    runner = types.SimpleNamespace(get_model=lambda: draft_of(worker), on_target_weights_replaced=refresh)
+    return types.SimpleNamespace(model_runner=runner, vllm_config=worker.vllm_config, device=worker.device)
+
+
+def spare_gpu_memory(worker: Worker) -> int:
+    """The bytes that are free even while the engine takes its largest step."""
+    if worker.device.type != "cuda":
+        return 0
+    return max(0, torch.cuda.mem_get_info(worker.device)[0] - getattr(worker, "peak_activation_memory", 0))
 
 
 def rank_of(worker: Worker) -> int:
@@ -368,6 +395,7 @@ def loads_in_place(worker: Worker, layer: nn.Module) -> bool:
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
     from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+    from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
 
     def form(tensor: torch.Tensor) -> object:
         return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, hasattr(tensor, "weight_loader")
@@ -379,7 +407,8 @@ def loads_in_place(worker: Worker, layer: nn.Module) -> bool:
     ):
         return False
     recorded, _ = get_layerwise_info(layer).restore_metadata
-    live = {name: form(tensor) for name, tensor in layer.named_parameters(recurse=False)}
+    # vLLM records no bias, since its own reload leaves that where it is.
+    live = {name: form(t) for name, t in layer.named_parameters(recurse=False) if name not in SKIP_TENSORS}
     return not is_attention(layer) and live == {name: form(tensor) for name, tensor in recorded.items()}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from ..wire.layout import Box, Manifest, Spec, enclose, whole
 from ..wire.plan import LoadPlan, Use
 from . import compat
+from .copies import PlainCopy, Write, copies_into
 
 _FILLS = (torch.ops.aten.fill_, torch.ops.aten.zero_)
 
@@ -51,6 +52,7 @@ class Trace:
         replaced: Layers that a loader gives a new parameter, instead of filling the old one.
         padded: Parameters that the loaders fill only in part.
         witnesses: By layer and parameter.
+        copies: For each tensor that the loaders do nothing else with.
     """
 
     feeds: dict[str, list[str]]
@@ -59,6 +61,7 @@ class Trace:
     replaced: set[str]
     padded: set[str]
     witnesses: dict[str, dict[str, Witnesses]]
+    copies: dict[str, list[PlainCopy]]
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -90,6 +93,7 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, targets: dict[int, tuple[str, torch.Tensor]]) -> None:
         super().__init__()
         self.targets = targets
+        self.tensors: dict[str, torch.Tensor] = {}
         self.boxes: dict[str, Box] = {}
         self.fills: dict[str, set[int]] = collections.defaultdict(set)
         self.filled: collections.Counter[int] = collections.Counter()
@@ -100,6 +104,8 @@ class _Tracer(TorchDispatchMode):
         # Offsets, with their sources.
         self.written: dict[int, dict[int, str]] = collections.defaultdict(dict)
         self.reads_parameters = False
+        self.writes: dict[int, list[Write]] = collections.defaultdict(list)
+        self.worked_on: set[int] = set()  # What some other operation has read or written.
         self._scalars: set[str] = set()
         self._sources: dict[int, tuple[str, tuple[int, ...]]] = {}
         self._origins: dict[int, set[str]] = {}
@@ -109,7 +115,7 @@ class _Tracer(TorchDispatchMode):
         tensor = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
         self._sources[_storage(tensor)] = name, spec.shape
         self._origins[_storage(tensor)] = {name}
-        self._alive.append(tensor)
+        self.tensors[name] = tensor
         return tensor
 
     def __torch_dispatch__(
@@ -144,10 +150,38 @@ class _Tracer(TorchDispatchMode):
                 self.boxes[name] = enclose(box, self.boxes.get(name, box))
         if not copying and func.overloadpacket not in (torch.ops.aten._to_copy, torch.ops.aten.clone):
             self.computed |= origins
+        self._note_write(inputs, copying, is_constant=filling and not origins)
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor):
                 self._wrote(tensor, origins, copying or filling)
         return result
+
+    def _note_write(self, inputs: list[torch.Tensor], copying: bool, is_constant: bool) -> None:
+        writes = self.writes[key] if (key := _storage(inputs[0])) in self.targets else None
+        name = self._sources.get(_storage(inputs[-1]), ("",))[0]
+        if writes is not None and is_constant:
+            writes.append(Write(inputs[0]))
+        elif writes is not None and copying and name and inputs[1].dtype == self.tensors[name].dtype:
+            writes.append(Write(inputs[0], name, inputs[1]))
+        else:
+            self.worked_on.update(map(_storage, inputs))
+
+    def plain_copies(self, specs: dict[str, Spec]) -> dict[str, list[PlainCopy]]:
+        """A tensor counts only if every parameter that it fills, under any of its names, is filled by copies."""
+        first_names = {name: spec.name for name, spec in specs.items()}
+        found: dict[str, list[PlainCopy]] = collections.defaultdict(list)
+        plain = set()
+        for key in (self.writes.keys() & self.targets.keys()) - self.worked_on:
+            name, parameter = self.targets[key]
+            copies = copies_into(name.removeprefix("."), parameter, self.writes[key], first_names)
+            if copies is not None and isinstance(parameter, nn.Parameter):
+                plain.add(key)
+                for tensor, own in copies.items():
+                    found[tensor] += own
+        for name, source in self.tensors.items():
+            if _storage(source) in self.worked_on or self.fills[name] - plain:
+                found.pop(first_names[name], None)
+        return dict(found)
 
     def adopt_new_parameters(self, model: nn.Module) -> set[str]:
         """Take parameters that a loader has made or rebound as the targets. Returns their layers."""
@@ -230,18 +264,21 @@ def shared_weights(model: nn.Module) -> list[list[str]]:
     return [names for names in holders.values() if len(names) > 1]
 
 
-def dry_run(worker: compat.Worker, manifest: Manifest) -> tuple[LoadPlan, Trace]:
+def dry_run(
+    worker: compat.Worker, manifest: Manifest, borrowed: Collection[str] = ()
+) -> tuple[LoadPlan, Trace]:
+    """The ``borrowed`` layers are another model's, and get no tensor."""
     specs = manifest.by_name()
     # A tied model's checkpoint has no head, and some loaders fail on one.
     headless = {name: spec for name, spec in specs.items() if not name.endswith("lm_head.weight")}
     if compat.ties_embeddings(worker) and len(headless) < len(specs):
-        outcome = _run(worker, headless)
+        outcome = _run(worker, headless, borrowed)
         if not outcome[0].problems:
             return outcome
-    return _run(worker, specs)
+    return _run(worker, specs, borrowed)
 
 
-def _run(worker: compat.Worker, specs: dict[str, Spec]) -> tuple[LoadPlan, Trace]:
+def _run(worker: compat.Worker, specs: dict[str, Spec], borrowed: Collection[str]) -> tuple[LoadPlan, Trace]:
     model = compat.model_of(worker)
     tied_layers = {name for names in shared_weights(model) for name in names}
     problems = compat.unsupported(worker)
@@ -269,9 +306,9 @@ def _run(worker: compat.Worker, specs: dict[str, Spec]) -> tuple[LoadPlan, Trace
     uses: dict[str, Use] = {}
     feeds = collections.defaultdict(list)
     for name, spec in specs.items():
-        if not trace.fills[name]:
-            continue
         filled = [targets[key] for key in trace.fills[name] & targets.keys()]
+        if not trace.fills[name] or any(target.rpartition(".")[0] in borrowed for target, _ in filled):
+            continue
         kept = {tensor.dtype for _, tensor in filled}
         # Quantized formats carry their one-byte floats as integers.
         if not spec.dtype.is_floating_point and all(k.is_floating_point and k.itemsize > 1 for k in kept):
@@ -296,7 +333,8 @@ def _run(worker: compat.Worker, specs: dict[str, Spec]) -> tuple[LoadPlan, Trace
         stored = tensor.is_meta and (
             isinstance(tensor, nn.Parameter) or leaf not in layer._non_persistent_buffers_set
         )
-        if problems or not stored or compat.is_attention(layer) or trace.filled[key] >= tensor.numel():
+        is_exempt = compat.is_attention(layer) or prefix in borrowed
+        if problems or not stored or is_exempt or trace.filled[key] >= tensor.numel():
             continue
         partial[name] = trace.filled[key] / tensor.numel()
     if compat.ties_embeddings(worker):  # Some models use the embedding itself as their head.
@@ -322,4 +360,5 @@ def _run(worker: compat.Worker, specs: dict[str, Spec]) -> tuple[LoadPlan, Trace
         replaced=replaced,
         padded={name for name, share in partial.items() if share},
         witnesses=dict(witnesses),
+        copies=trace.plain_copies(specs),
     )

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from ..errors import NoRoomError, SyncError, TransportError
 from ..net.threads import background
 from ..protocol.workers import Stage, Staged
+from ..wire.compiled import loading_kernels
 from ..wire.messages import ChunkRequest
 from ..wire.shadow import Shadow
 from ..wire.transports import open_transport
@@ -158,6 +159,8 @@ class Fetch:
                 raise TransportError("the transfer was aborted")
             for header, patch in transport.fetch(request, self._shadow.place):
                 self._received.append((address, header.size))
+                for _ in loading_kernels() if header.changes else ():
+                    self._tick()
                 self._shadow.accept(header, patch)
         finally:
             self._open.discard(transport)

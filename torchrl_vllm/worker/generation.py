@@ -16,15 +16,14 @@ from ..errors import EngineError
 from ..net.link import Link, PendingAnswer
 from ..protocol.engine import EngineCounters
 from ..protocol.generation import Generate, SampleEnd, SamplePiece, TopTokens, about_prompt, sampling_of_each
-from ..protocol.state import ADAPTER_PATH, ServingState
+from ..protocol.state import ADAPTER_PATH, SALT, ServingState
 from . import compat
+from .kept_cache import ADAPTER_IDS
 
 if TYPE_CHECKING:
     from vllm import LLMEngine, RequestOutput
     from vllm.logprobs import Logprob
     from vllm.lora.request import LoRARequest
-
-_ADAPTER_IDS = 1 << 20  # Ours start here, clear of those that a user gives to adapters on disk.
 
 
 @dataclass(eq=False)
@@ -40,6 +39,7 @@ class QueuedRequest:
     pieces: list[SamplePiece] = field(default_factory=list)
     running: dict[str, _RunningSample] = field(default_factory=dict)
     version: int = 0
+    context: int = 0
     noted: float = field(default_factory=time.monotonic)
 
     @property
@@ -64,7 +64,7 @@ def adapter_request(state: ServingState) -> LoRARequest | None:
     from vllm.lora.request import LoRARequest
 
     return (
-        LoRARequest(state.adapter_name, _ADAPTER_IDS + state.version, ADAPTER_PATH) if state.adapter else None
+        LoRARequest(state.adapter_name, ADAPTER_IDS + state.version, ADAPTER_PATH) if state.adapter else None
     )
 
 
@@ -123,13 +123,14 @@ class Generation:
         state.check_serving()
         request, queued.version = queued.request, state.version
         each = [compat.sampling_parameters(sampling) for sampling in sampling_of_each(request.sampling)]
-        adapter = adapter_request(state)
+        adapter, queued.context = adapter_request(state), state.context_for(request.context)
+        salt = {"cache_salt": f"{SALT}{queued.context}"} if state.max_age else {}
         self._admitted.add(queued)
         for number, prompt in enumerate(request.prompts):
             is_text = isinstance(prompt, str)
             try:
                 [rendered] = self._engine.renderer.render_cmpl(
-                    [{"prompt" if is_text else "prompt_token_ids": prompt}]
+                    [{"prompt" if is_text else "prompt_token_ids": prompt, **salt}]
                 )
                 for parameters in each:
                     name = f"torchrl-vllm-{next(self._ids)}"
@@ -218,12 +219,16 @@ def _piece(sample: _RunningSample, so_far: compat.SoFar, ending: SampleEnd | Non
     """What has not been sent yet."""
     sampling, start, stop = sample.queued.request.sampling, sample.sent, len(so_far.token_ids)
     tokens, tops = list(so_far.token_ids[start:]), so_far.logprobs[start:] if so_far.logprobs else []
-    versions: list[int] = []
+    versions, context, age = list[int](), sample.queued.context, 0
     for (text, first), (_, end) in itertools.pairwise([*so_far.versions, ("", stop)]):
         if end > start:
-            versions += [ServingState.from_label(text).version] * (end - max(first, start))
+            state = ServingState.from_label(text)
+            versions += [state.version] * (end - max(first, start))
+            age = max(age, state.age_of(context))
     logprobs = _chosen(tokens, tops) if tops else []
-    piece = SamplePiece(sample.index, tokens, logprobs, versions, None, sample.prompt_token_ids, ending)
+    piece = SamplePiece(
+        sample.index, tokens, logprobs, versions, None, sample.prompt_token_ids, ending, context, age
+    )
     if sampling.get("logprobs") or sampling.get("logprob_token_ids"):
         piece.top_logprobs = _tables(tops)
     sample.sent, sample.prompt_token_ids = stop, None

@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Iterator
 
 from ..protocol import release_of
-from . import compat
+from . import compat, kept_cache
 
 _RELOAD = "vllm.model_executor.model_loader.reload"
 _LAYERS = "vllm.model_executor.layers"
@@ -30,6 +30,7 @@ ALWAYS = {
     f"{_RELOAD}.meta": ["SKIP_TENSORS"],
     f"{_RELOAD}.sanitize": ["restore_layer_refs"],
     f"{_RELOAD}.utils": ["get_layer_params_buffers"],
+    "vllm.v1.engine.core": [f"EngineCore.{method}" for method in kept_cache.OF_THE_CORE],
     "vllm.v1.engine.llm_engine": [
         f"LLMEngine.{method}"
         for method in ("reset_encoder_cache", "reset_prefix_cache", "set_weight_version", "sleep", "wake_up")
@@ -76,6 +77,8 @@ def _missing(worker: compat.Worker) -> list[str]:
         of_worker += [
             f"model_runner.lora_manager.{name}" for name in ("_load_adapter", "remove_all_adapters")
         ]
+    if worker.vllm_config.speculative_config is not None:
+        of_worker.append("model_runner.get_draft_model")
     missing = [name for table in tables for name in _lacking_in_modules(table)]
     if missing := missing + list(_lacking(worker, "Worker", of_worker)):
         return missing

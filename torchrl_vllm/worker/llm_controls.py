@@ -35,13 +35,15 @@ class LLMControls:
             return [worker.state for worker in self.call_workers(TakeTurn(request.key, before))]
 
         try:
-            commit(self, before, request.in_flight, load, request.shared)
+            commit(
+                self, before, request.in_flight, load, request.shared, request.state.keeps_cache_of(before)
+            )
         except BaseException:
             self.state = before.but(Condition.BROKEN)
             self.abort_requests()
             raise
 
-    def pause(self, in_flight: InFlight, before: ServingState) -> None:
+    def pause(self, in_flight: InFlight, before: ServingState, keep_cache: bool) -> None:
         """The requests that were to be waited for have ended by now."""
         if in_flight == "abort":
             self._generation.abort_all()
@@ -50,6 +52,8 @@ class LLMControls:
             self._asleep.add("scheduling")
         # The cache stays asleep, or is emptied first, so that the load has its memory to work in.
         self._wake({"weights"})
+        if keep_cache:
+            return
         if not self._engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise EngineError("it could not drop its prefix cache")
         self._engine.reset_encoder_cache()

@@ -8,7 +8,7 @@ from ..net import process
 from ..net.messages import Json, decode, encode
 from ..protocol.engine import WorkerCall, WorkerState
 from ..protocol.state import WORKER_METHOD
-from . import compat, internals, worker_sync
+from . import compat, internals, kept_cache, worker_sync
 
 
 def _call(worker: object, text: str) -> Json:
@@ -25,5 +25,6 @@ def _call(worker: object, text: str) -> Json:
 def register() -> None:
     """Safe to run twice. An engine is unaffected until an updater calls the method."""
     setattr(compat.worker_base(), WORKER_METHOD, _call)
+    kept_cache.install()
     if process.is_in_child():
         compat.announce_shared_files(process.remove_with_child)

@@ -233,6 +233,10 @@ class Receiver(ChunkServer):
             return ((name, views[name]) for name in names)
         return self._uploader.tensors(views, ((name, self.boxes[name]) for name in names))
 
+    def packed(self, view: torch.Tensor) -> torch.Tensor:
+        """The values of a view of the staged weights, from where a GPU gets them quickest."""
+        return view if self._uploader is None else self._uploader.packed(view)
+
     def streamed(
         self, number: int, order: Stream, boxes: Mapping[str, Box]
     ) -> Iterator[tuple[str, torch.Tensor]]:

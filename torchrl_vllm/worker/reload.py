@@ -55,7 +55,7 @@ class Reload:
     Args:
         worker: vLLM's.
         layers: By name, in the model's order.
-        followers: Layers that get no tensor, but share their weight with one that does.
+        followers: Layers that get no tensor, but are patched, or share their weight with one that changes.
         in_place: Layers whose parameters are still as their loaders made them.
         trace: What the dry run saw.
     """

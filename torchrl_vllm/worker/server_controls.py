@@ -76,9 +76,11 @@ class ServerControls:
                 raise
         return False
 
-    def pause(self, in_flight: InFlight, before: ServingState) -> None:
+    def pause(self, in_flight: InFlight, before: ServingState, keep_cache: bool) -> None:
+        clear = "false" if keep_cache else "true"
+
         def start(mode: str) -> Future[object]:
-            return background(self._client.post, f"/pause?mode={mode}&clear_cache=true", None)
+            return background(self._client.post, f"/pause?mode={mode}&clear_cache={clear}", None)
 
         calls = [start(in_flight if isinstance(in_flight, str) else "wait")]
         if not isinstance(in_flight, str):

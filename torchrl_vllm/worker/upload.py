@@ -23,13 +23,17 @@ def _part(tensor: torch.Tensor, box: Box) -> torch.Tensor:
     return tensor[tuple(slice(*side) for side in box)]
 
 
+def _key(view: torch.Tensor) -> tuple[object, ...]:
+    return view.data_ptr(), view.shape, view.stride(), view.dtype
+
+
 class Uploader:
     """Holds the packed slices of the version that it prepared last."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._room: tuple[Layout, Segment] | None = None
-        self._packed: dict[tuple[str, Box], torch.Tensor] = {}
+        self._packed: dict[tuple[object, ...], torch.Tensor] = {}
 
     def prepare(self, segment: Segment, layout: Layout, boxes: Mapping[str, Box]) -> None:
         """While the engine generates."""
@@ -41,7 +45,7 @@ class Uploader:
         scattered = {name: part for name, part in parts.items() if not part.is_contiguous()}
         segment.pin(self._device, [layout.bytes_around(n, boxes[n]) for n in boxes if n not in scattered])
         if scattered and (places := self._places_for(scattered)):
-            self._packed = {(name, boxes[name]): places[name].copy_(part) for name, part in scattered.items()}
+            self._packed = {_key(part): places[name].copy_(part) for name, part in scattered.items()}
 
     def _places_for(self, parts: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor] | None:
         """In pinned memory, which serves every version of the same layout."""
@@ -60,12 +64,16 @@ class Uploader:
         memory.pin(self._device)
         return memory.views(layout)
 
+    def packed(self, view: torch.Tensor) -> torch.Tensor:
+        """The values of a view of a staged tensor: from pinned memory, if that is the slice that was packed."""
+        return self._packed.get(_key(view), view)
+
     def tensors(
         self, views: Mapping[str, torch.Tensor], boxes: Iterable[tuple[str, Box]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Each has its box on the GPU. The current stream must be waited for before the host's bytes change."""
         for name, box in boxes:
-            part = self._packed.get((name, box), _part(views[name], box))
+            part = self.packed(_part(views[name], box))
             try:
                 part = part.to(self._device, non_blocking=True)
             except torch.OutOfMemoryError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import os
+import threading
 from pathlib import Path
 
 import psutil
@@ -34,9 +35,12 @@ from ..wire import fault_points
 from ..wire.checksum import matches
 from . import adapters, compat
 from .ballot import Ballot
+from .copies import PlainCopy
+from .draft import Loaders, draft_layers
 from .endpoint import Endpoint
 from .imprint import Imprint
-from .loader import Loader, Stash
+from .loader import Stash
+from .patch import Comparison, Patch
 from .receiver import Receiver
 from .rescue import announce, rescue, restore
 
@@ -63,7 +67,10 @@ class WorkerSync(Endpoint):
         self.loaded: int | None = None
         self.pristine = True
         self._worker = worker
-        self._loader: Loader | None = None
+        self._loader: Loaders | None = None
+        self._patch: tuple[int, Patch] | None = None  # With the snapshot that it leads to.
+        self._model_lock = threading.Lock()  # The staging thread reads the parameters for a patch.
+        self._sleeping_draft: Stash | None = None
         self._adapters = adapters.Adapters(worker)
         self._stash: tuple[Stash, adapters.MemoryAdapter | None] | None = None
         self._lent_server: ServerAccess | None = None  # It gets the stash back if the trainer dies.
@@ -82,18 +89,25 @@ class WorkerSync(Endpoint):
         fields, unfit = compat.sampling_fields(), compat.samples_wrongly(self._worker)
         return WorkerState(self.state, sampling=fields, asleep=self._weights_asleep, unfit=unfit)
 
-    def _sleep_and_forget(self, *args: object, **kwargs: object) -> object:
-        self.forget()
-        self._weights_asleep, self._imprint = True, None
+    def _sleep_and_forget(self, level: int = 1) -> object:
+        if (
+            level > 1 and not self._weights_asleep
+        ):  # vLLM discards a draft too, and no sync may bring that back.
+            self._sleeping_draft = Stash(draft_layers(self._worker).values())
+        with self._model_lock:
+            self.forget()
+            self._weights_asleep, self._imprint = True, None
         self.state = (self.state or ServingState()).but(Condition.STALE)
         if self._server is not None:
             spawn(announce, self._server, self.state, name="announce")
-        return self._sleep(*args, **kwargs)
+        return self._sleep(level)
 
     def _wake_up_and_note(self, tags: list[str] | None = None) -> None:
         self._wake_up(tags)
         if tags is None or "weights" in tags:
-            self._weights_asleep = False
+            draft, self._sleeping_draft, self._weights_asleep = self._sleeping_draft, None, False
+            if draft is not None:
+                draft.restore()
 
     @functools.cached_property
     def _quantization(self) -> str:
@@ -101,7 +115,7 @@ class WorkerSync(Endpoint):
 
     def forget(self) -> None:
         """Make the next sync load everything."""
-        self.loaded, self.pristine = None, False
+        self.loaded, self.pristine, self._patch = None, False, None
 
     def introduce(self) -> tuple[int, str, ModelInfo]:
         if self._paused_server or self._lent_server:
@@ -122,6 +136,9 @@ class WorkerSync(Endpoint):
                 staged = self._receiver.staged("adapter", request.id)
                 self._adapters.prepare(request.id, staged.tensors())
                 staged.check()
+            case Share(slot="weights") if self._receiver is not None:
+                with self._model_lock:
+                    self._prepare_patch(self._receiver, request)
             case Adopt():
                 adopted = self._compare(request.checksums) == []
                 self.loaded = request.id if adopted else self.loaded
@@ -133,7 +150,8 @@ class WorkerSync(Endpoint):
             case ForgetWeights():
                 self.forget()
             case KeepStash():
-                self._stash = Stash(compat.model_of(self._worker)), self._adapters.copy_of_served()
+                layers = [*compat.model_of(self._worker).modules(), *draft_layers(self._worker).values()]
+                self._stash = Stash(layers), self._adapters.copy_of_served()
                 self._lent_server = None if compat.rank_of(self._worker) else request.server
             case Restore():
                 adapter = self._restore(request.state.but(Condition.BROKEN))
@@ -143,13 +161,31 @@ class WorkerSync(Endpoint):
 
     def agree(self, request: Agree) -> Agreement:
         fault_points.passing("agree")
-        loader = Loader(self._worker, request.manifest)
-        loader.keep_step = self._ballot.unanimous
-        self._loader = loader
+        with self._model_lock:
+            self._loader = loader = Loaders(self._worker, request.manifest, self._ballot.unanimous)
         if self._receiver is not None:
             self._receiver.boxes = {name: use.box for name, use in loader.plan.uses.items()}
         problem = adapters.adapter_problem(self._worker, request.adapter) if request.adapter else None
         return Agreement(loader.plan, problem)
+
+    @functools.cached_property
+    def _room_for_patches(self) -> int:
+        """Asked once: later, what torch has kept of earlier patches would not count as free."""
+        return compat.spare_gpu_memory(self._worker) // 2
+
+    def _prepare_patch(self, receiver: Receiver, request: Share) -> None:
+        self._patch, loader, imprint = None, self._loader, self._imprint
+        if not request.changed or loader is None or imprint is None or self.loaded is None:
+            return
+        views = receiver.staged("weights", request.id).tensors()
+
+        def source(name: str, copy: PlainCopy) -> torch.Tensor:
+            return receiver.packed(copy.view_of(views[name]))
+
+        parameters = dict(compat.model_of(self._worker).named_parameters())
+        comparison = Comparison(parameters, source, receiver.device, self._room_for_patches, receiver.tick)
+        if patch := comparison.patch(loader.plan, request.changed, loader.copies, imprint.sums):
+            self._patch = request.id, patch
 
     def _compare(self, checksums: TensorSums) -> list[str] | None:
         if not (self.pristine and self._loader and self._receiver) or self._checkpoint_was_rewritten():
@@ -173,9 +209,10 @@ class WorkerSync(Endpoint):
         return folder.is_dir() and any(file.stat().st_ctime > started for file in folder.iterdir())
 
     def commit(self, receiver: Receiver, order: Commit, before: ServingState) -> None:
-        """The engine is paused, with its weights awake and its cache empty."""
+        """The engine is paused, with its weights awake."""
         self._weights_asleep = False
-        with self._ballot.voting(), compat.borrowing_kv_cache(self._worker, is_empty=True):
+        is_empty = not order.state.keeps_cache_of(before)
+        with self._model_lock, self._ballot.voting(), compat.borrowing_kv_cache(self._worker, is_empty):
             self._commit(receiver, order, before.but(Condition.BROKEN))
 
     def _commit(self, receiver: Receiver, order: Commit, broken: ServingState) -> None:
@@ -228,9 +265,23 @@ class WorkerSync(Endpoint):
         shadow = receiver.staged("weights", order.weights)
         incremental = self._ballot.unanimous(order.base is not None and order.base == self.loaded)
         names = self._loader.plan.with_whole_layers(order.changed if incremental else None)
+        patch = self._patch[1] if incremental and self._patch and self._patch[0] == order.weights else None
         self._touch(broken)
-        self._loader.load(names, receiver.staged_tensors(shadow, names), receiver.tick)
+        names = [name for name in names if patch is None or name not in patch.names]
+        self._loader.load(names, receiver.staged_tensors(shadow, names), receiver.tick, patch)
+        if patch is not None and (names := self._not_as_patched(patch)):
+            self._loader.load(names, receiver.staged_tensors(shadow, names), receiver.tick)
         shadow.check()  # A worker that froze half-way may have read on in a later version.
+
+    def _not_as_patched(self, patch: Patch) -> list[str]:
+        """The tensors of layers that hold something else, as after a load by other means or a hook's change."""
+        assert self._loader is not None
+        imprint, plan = Imprint(compat.model_of(self._worker)), self._loader.plan
+        if not (layers := imprint.layers_unlike(patch.sums)):
+            self._imprint = imprint
+        return plan.with_whole_layers(
+            [name for name in patch.names if layers.intersection(plan.uses[name].layers)]
+        )
 
     def _load_stream(self, receiver: Receiver, order: Commit, broken: ServingState) -> None:
         assert self._loader is not None and order.weights is not None and order.stream is not None
@@ -243,7 +294,7 @@ class WorkerSync(Endpoint):
         collections.deque(tensors, maxlen=0)  # A broadcast goes on with what only others need.
 
     def trainer_lost(self) -> None:
-        self._paused_server = self._paused_server or self._lent_server
+        self._paused_server, self._patch = self._paused_server or self._lent_server, None
         try:
             if self._lent_server is not None:
                 restore(self._lent_server)
