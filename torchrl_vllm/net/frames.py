@@ -37,6 +37,8 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     """The bytes of a contiguous host tensor, without a copy. The view keeps the tensor alive."""
     if not tensor.nbytes:
         return memoryview(bytearray())
+    if tensor.dtype == torch.uint8 and tensor.ndim == 1:  # ctypes makes a class for each new length.
+        return tensor.numpy().data
     array: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     array.owner = tensor
     return memoryview(array).cast("B")

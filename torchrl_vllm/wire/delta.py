@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import struct
+import threading
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ import zstandard
 
 from ..errors import ResendError
 
+_LENGTH = struct.Struct("<I")
 _SAMPLE = 256
 MOST_CHANGED = 1 / 3  # Past this, finding and applying the changes costs more than it saves.
 # Symbols do not repeat, so looking for matches only costs time.
@@ -17,6 +20,18 @@ _ZSTD = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, mi
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+class _Workspace(threading.local):
+    """What a thread keeps from one chunk to the next."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(compression_params=_ZSTD)
+        self.decompressor = zstandard.ZstdDecompressor()
+        self.places, self.symbols = np.empty(0, np.int64), np.empty(0, np.uint8)
+
+
+_workspace = _Workspace()
 
 
 def differs(new: int, old: int, size: int) -> bool:
@@ -35,30 +50,29 @@ def _most_symbols(values: int, width: int, count: int) -> int:
     return count * (2 + width) + values // 255
 
 
-class Encoder:
-    """For one thread."""
+def encode(new: np.ndarray, old: np.ndarray, width: int) -> tuple[int, torch.Tensor] | None:
+    """How many values of ``width`` bytes differ, and their delta. None if the bytes themselves are cheaper."""
+    from . import kernels
 
-    def __init__(self) -> None:
-        self._zstd = zstandard.ZstdCompressor(compression_params=_ZSTD)
-
-    def encode(self, new: np.ndarray, old: np.ndarray, width: int) -> tuple[int, torch.Tensor] | None:
-        """How many values of ``width`` bytes differ, and their delta. None if the bytes themselves are cheaper."""
-        from . import kernels
-
-        values = len(new) // width
-        places = np.empty(int(MOST_CHANGED * values), np.int64)
-        if (count := kernels.find(new, old, width, places)) <= 0:
-            return None if count else (0, torch.empty(0, dtype=torch.uint8))
-        symbols = np.empty(_most_symbols(values, width, count), np.uint8)
-        gaps_end, end = kernels.describe(new, old, width, places[:count], symbols)
-        stream, delta = self._zstd.compressobj(end), bytearray()
-        for part in (symbols[:count], symbols[count:gaps_end]):  # Each block gets a code of its own.
-            delta += stream.compress(part.data) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
-        delta += stream.compress(symbols[gaps_end:end].data) + stream.flush()
-        return (count, torch.frombuffer(delta, dtype=torch.uint8)) if len(delta) < len(new) else None
+    own, values = _workspace, len(new) // width
+    most = int(MOST_CHANGED * values)
+    if len(own.places) < most or len(own.symbols) < _most_symbols(values, width, most):
+        own.places, own.symbols = (
+            np.empty(most, np.int64),
+            np.empty(_most_symbols(values, width, most), np.uint8),
+        )
+    count, end = kernels.describe(new, old, width, own.places[:most], own.symbols)
+    if count <= 0:
+        return None if count else (0, torch.empty(0, dtype=torch.uint8))
+    # Each frame gets a code of its own.
+    steps, rest = (
+        own.compressor.compress(part.data) for part in (own.symbols[:count], own.symbols[count:end])
+    )
+    delta = bytearray(_LENGTH.pack(len(steps))) + steps + rest
+    return (count, torch.frombuffer(delta, dtype=torch.uint8)) if len(delta) < len(new) else None
 
 
-def apply(target: torch.Tensor, spans: list[list[int]], delta: torch.Tensor, width: int, count: int) -> None:
+def apply(target: np.ndarray, spans: list[list[int]], delta: torch.Tensor, width: int, count: int) -> None:
     """Turn old bytes into new ones. They lie in ``target`` at ``spans``, given as start and size.
 
     Raises:
@@ -68,15 +82,20 @@ def apply(target: torch.Tensor, spans: list[list[int]], delta: torch.Tensor, wid
         return
     from . import kernels
 
-    corrupt, size = ResendError("a delta was corrupted in transit"), sum(size for _, size in spans)
-    if width not in (1, 2, 4, 8) or not 0 < count <= size // width:
+    corrupt, values = (
+        ResendError("a delta was corrupted in transit"),
+        sum(size for _, size in spans) // max(1, width),
+    )
+    if width not in (1, 2, 4, 8) or not 0 < count <= values:
         raise corrupt
+    data, symbols = delta.numpy().data, bytearray()
     try:
-        frame = delta.numpy().data
-        if not count <= zstandard.frame_content_size(frame) <= _most_symbols(size // width, width, count):
-            raise corrupt
-        symbols = np.frombuffer(bytearray(zstandard.decompress(frame)), np.uint8)
-    except zstandard.ZstdError:
+        middle = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        for frame in (data[_LENGTH.size : middle], data[middle:]):
+            if not 0 < zstandard.frame_content_size(frame) <= _most_symbols(values, width, count):
+                raise corrupt
+            symbols += _workspace.decompressor.decompress(frame)
+    except (struct.error, zstandard.ZstdError):
         raise corrupt from None
-    if not kernels.replay(target.numpy(), np.array(spans, np.int64), width, count, symbols):
+    if not kernels.replay(target, np.array(spans, np.int64), width, count, np.frombuffer(symbols, np.uint8)):
         raise corrupt

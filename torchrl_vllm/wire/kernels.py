@@ -48,12 +48,15 @@ def _read(data: Bytes, start: int, width: int) -> int:
 
 @numba.njit(forceinline=True)
 def _write(data: Bytes, start: int, width: int, value: int) -> None:
+    if width == 2:
+        data[uint64(start)], data[uint64(start + 1)] = value & 255, value >> 8 & 255
+        return
     for byte in range(width):
         data[uint64(start + byte)] = value >> 8 * byte & 255
 
 
-@_kernel("int64(uint8[::1], uint8[::1], int64, int64[::1])")
-def find(new: Bytes, old: Bytes, width: int, places: Places) -> int:
+@numba.njit
+def _find(new: Bytes, old: Bytes, width: int, places: Places) -> int:
     """Note the byte at which each differing value starts. Returns their number, or -1 if ``places`` is too short."""
     blocks, count = len(new) // 512, 0
     after, before = new[: 512 * blocks].view(np.uint64), old[: 512 * blocks].view(np.uint64)
@@ -83,9 +86,12 @@ def find(new: Bytes, old: Bytes, width: int, places: Places) -> int:
 
 
 @_kernel("UniTuple(int64, 2)(uint8[::1], uint8[::1], int64, int64[::1], uint8[::1])")
-def describe(new: Bytes, old: Bytes, width: int, places: Places, symbols: Bytes) -> tuple[int, int]:
-    """Write steps, gaps and escaped values. Returns where the last two end."""
-    end, expected, shift = len(places), 0, int64(trailing_zeros(width))
+def describe(new: Bytes, old: Bytes, width: int, room: Places, symbols: Bytes) -> tuple[int, int]:
+    """Write steps, gaps and escaped values. Returns what :func:`_find` does, and where the symbols end."""
+    count = _find(new, old, width, room)
+    if count < 0:
+        return -1, 0
+    places, end, expected, shift = room[:count], count, 0, int64(trailing_zeros(width))
     for place in places:
         gap, expected = place - expected >> shift, place + width
         while gap >= _SKIP:
@@ -93,7 +99,7 @@ def describe(new: Bytes, old: Bytes, width: int, places: Places, symbols: Bytes)
             end, gap = end + 1, gap - _SKIP
         symbols[uint64(end)] = gap
         end += 1
-    gaps_end, spare = end, 64 - 8 * width
+    spare = 64 - 8 * width
     for n, place in enumerate(places):
         value = _read(new, place, width)
         step = value - _read(old, place, width) << spare >> spare
@@ -103,13 +109,23 @@ def describe(new: Bytes, old: Bytes, width: int, places: Places, symbols: Bytes)
             symbols[uint64(n)] = _ESCAPE
             _write(symbols, end, width, value)
             end += width
-    return gaps_end, end
+    return count, end
+
+
+@numba.njit
+def _warm(data: Bytes, spans: Places) -> int:
+    """Bring bytes into the processor's cache in order, which is quicker than to miss it at each change."""
+    total = 0
+    for span in range(len(spans)):
+        for line in range(spans[span, 0], spans[span, 0] + spans[span, 1], 64):
+            total += data[uint64(line)]
+    return total
 
 
 @_kernel("boolean(uint8[::1], int64[:, ::1], int64, int64, uint8[::1])")
 def replay(target: Bytes, spans: Places, width: int, count: int, symbols: Bytes) -> bool:
     """Undo :func:`describe`. False if the symbols make no sense. Whatever they are, it keeps inside the spans."""
-    places, end, span, inside = np.empty(count, np.int64), count, 0, 0
+    places, end, span, inside = np.empty(count + 1, np.int64), count, 0, 0
     for n in range(count):
         while True:
             if end >= len(symbols):
@@ -124,7 +140,8 @@ def replay(target: Bytes, spans: Places, width: int, count: int, symbols: Bytes)
             return False
         places[n] = spans[span, 0] + inside
         inside += width
-    for n, place in enumerate(places):
+    places[count] = _warm(target, spans)  # Stored, or the compiler would leave the reads out.
+    for n, place in enumerate(places[:count]):
         symbol = int64(symbols[uint64(n)])
         if symbol != _ESCAPE:
             _write(target, place, width, _read(target, place, width) + symbol - _NO_STEP)
@@ -136,14 +153,18 @@ def replay(target: Bytes, spans: Places, width: int, count: int, symbols: Bytes)
     return end == len(symbols)
 
 
-@_kernel("Tuple((int64[::1], uint8[::1], int64))(uint8[::1], uint8[::1], int64, int64[::1], int64, int64)")
-def gather(
-    new: Bytes, old: Bytes, width: int, places: Places, start: int, page: int
-) -> tuple[Places, Bytes, int]:
-    """The changed values' numbers, their new bytes, and what they add to a sum as in ``worker/imprint.py``.
+@_kernel(
+    "Tuple((int64, int64[::1], uint8[::1], int64))(uint8[::1], uint8[::1], int64, int64[::1], int64, int64)"
+)
+def changes(
+    new: Bytes, old: Bytes, width: int, room: Places, start: int, page: int
+) -> tuple[int, Places, Bytes, int]:
+    """What :func:`_find` returns; the values' numbers and new bytes; and what they add to a ``weighted_sum``.
 
     ``start`` is the byte of its parameter at which ``old`` begins, and ``page`` that sum's, a power of two.
     """
+    count = _find(new, old, width, room)
+    places = room[: max(0, count)]
     numbers, values, added = np.empty(len(places), np.int64), np.empty(len(places) * width, np.uint8), 0
     shift, page_shift = int64(trailing_zeros(width)), int64(trailing_zeros(page))
     for n, place in enumerate(places):
@@ -151,4 +172,13 @@ def gather(
         numbers[n] = place >> shift
         _write(values, n * width, width, value)
         added += (value - _read(old, place, width) << 8 * (byte & 7)) * (2 * (byte >> page_shift) + 1)
-    return numbers, values, added
+    return count, numbers, values, added
+
+
+@_kernel("int64(uint8[::1], int64)")
+def weighted_sum(data: Bytes, page: int) -> int:
+    """The sum of ``worker/imprint.py``."""
+    words, total = data[: len(data) & -8].view(np.int64), 0
+    for number, first in enumerate(range(0, len(words), page // 8)):
+        total += words[first : first + page // 8].sum() * (2 * number + 1)
+    return total + _read(data, 8 * len(words), len(data) & 7) * (2 * (len(data) // page) + 1)

@@ -27,12 +27,14 @@ class Shadow:
 
     Attributes:
         id: The snapshot that it holds, or is being filled with.
+        came_as_deltas: Whether most of the one before that did.
     """
 
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
         self.segment = Segment.create(partition.layout.nbytes, sparse=True)
         self.id, self._base = DIRTY, DIRTY
+        self.came_as_deltas = False
         self._versions: list[int | None] = [None] * len(partition)  # None: no memory yet.
         self._arrived: dict[int, tuple[ChunkHeader, torch.Tensor | None]] = {}
         self._order: list[int] = []
@@ -46,6 +48,8 @@ class Shadow:
         with self._changed:
             if number != self.id:
                 self.segment.stamp = DIRTY
+                deltas = sum(patch is not None for _, patch in self._arrived.values())
+                self.came_as_deltas = 2 * deltas > len(self._arrived)
                 self.id, self._base, self._arrived, self._order = number, base or DIRTY, {}, []
             self._filling = True
             self.tick()
@@ -81,7 +85,7 @@ class Shadow:
         fault_points.passing("receive", views[0] if patch is None else memory_of(patch))
         if patch is not None:
             self._versions[chunk] = DIRTY
-            delta.apply(self.segment.data, self.partition.spans(chunk), patch, header.width, header.changes)
+            delta.apply(self.segment.array, self.partition.spans(chunk), patch, header.width, header.changes)
         if checksum_of_parts(views) != header.checksum:
             raise ResendError("a chunk does not match its owner's checksum")
         with self._changed:

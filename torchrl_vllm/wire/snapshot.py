@@ -174,7 +174,6 @@ class Snapshot:
 
     def outgoing(self, request: ChunkRequest, base: Snapshot | None) -> Iterator[Outgoing | None]:
         """The chunks in order, as deltas where that is cheaper; and None now and then while one is not ready."""
-        encoder = delta.Encoder()
         for chunk in request.chunks:
             start, stop = self.portion.bounds(chunk)
             while not self._has(stop):
@@ -192,7 +191,9 @@ class Snapshot:
                     sparse = 0, torch.empty(0, dtype=torch.uint8)
                 elif share <= delta.MOST_CHANGED:
                     yield from loading_kernels()
-                    sparse = encoder.encode(new, old, width)
+                    while not self._has(self.portion.nbytes):  # Side by side, both would take twice as long.
+                        yield None
+                    sparse = delta.encode(new, old, width)
             header = ChunkHeader(chunk, len(new), checksum=checksum_of_parts([new.data]))
             if sparse is not None:
                 header = ChunkHeader(chunk, len(sparse[1]), width, sparse[0], header.checksum)

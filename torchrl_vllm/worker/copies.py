@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -19,8 +18,9 @@ class Write(NamedTuple):
 
 
 class PlainCopy(NamedTuple):
-    """A view of a tensor, which fills a parameter from its element ``first`` on. ``size`` is all its elements."""
+    """A view of a ``tensor``, which fills a ``parameter`` of ``size`` elements from the element ``first`` on."""
 
+    tensor: str
     parameter: str
     size: int
     first: int
@@ -34,9 +34,9 @@ class PlainCopy(NamedTuple):
 
 def copies_into(
     name: str, parameter: torch.Tensor, writes: Sequence[Write], first_names: Mapping[str, str]
-) -> dict[str, list[PlainCopy]] | None:
-    """By tensor. None unless each write is to a stretch of its own. ``first_names`` resolves tied tensors."""
-    stretches, copies = [], collections.defaultdict[str, list[PlainCopy]](list)
+) -> list[PlainCopy] | None:
+    """None unless each write is to a stretch of its own. ``first_names`` resolves tied tensors."""
+    stretches, copies = [], dict[PlainCopy, None]()
     for target, tensor, view in (write for write in writes if write.target.numel()):
         if not (parameter.is_contiguous() and target.is_contiguous() and target.dtype == parameter.dtype):
             return None
@@ -44,12 +44,11 @@ def copies_into(
         if tensor is not None and view is not None:
             if view.numel() != target.numel():
                 return None
-            copy = PlainCopy(
-                name, parameter.numel(), first, tuple(view.shape), view.stride(), int(view.storage_offset())
-            )
-            if copy in copies[first_names[tensor]]:
+            geometry = tuple(view.shape), view.stride(), int(view.storage_offset())
+            copy = PlainCopy(first_names[tensor], name, parameter.numel(), first, *geometry)
+            if copy in copies:
                 continue
-            copies[first_names[tensor]].append(copy)
+            copies[copy] = None
         stretches.append((first, first + target.numel()))
     overlap = any(stop > start for (_, stop), (start, _) in itertools.pairwise(sorted(stretches)))
-    return None if overlap else copies
+    return None if overlap else list(copies)

@@ -176,8 +176,8 @@ class _Tracer(TorchDispatchMode):
             copies = copies_into(name.removeprefix("."), parameter, self.writes[key], first_names)
             if copies is not None and isinstance(parameter, nn.Parameter):
                 plain.add(key)
-                for tensor, own in copies.items():
-                    found[tensor] += own
+                for copy in copies:
+                    found[copy.tensor].append(copy)
         for name, source in self.tensors.items():
             if _storage(source) in self.worked_on or self.fills[name] - plain:
                 found.pop(first_names[name], None)

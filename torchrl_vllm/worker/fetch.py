@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import concurrent.futures
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from ..wire.transports.base import Fetcher, Transport
 
 _SILENCE_SECONDS = 1.5  # A live source says something several times a second.
 _GONE_SECONDS = 4.0  # For peers to finish what they have on its way, once an owner has died.
+_MOST_CORES, _FEW_CHUNKS = 8, 16
 _MOST_OWNERS = 64  # That are read from at the same time.
 
 
@@ -52,15 +54,19 @@ class Fetch:
         chunks = order.chunks.tolist()
         shadow.begin(order.id, order.base, chunks)
         try:
-            by_owner, lanes = self._by_owner(self._missing(chunks)), []
+            by_owner, lanes, connections = self._by_owner(self._missing(chunks)), [], order.connections
+            if order.base and shadow.came_as_deltas:  # They need little of the link, and a core at each end.
+                connections = max(
+                    1, min(len(os.sched_getaffinity(0)), _MOST_CORES, len(chunks) // _FEW_CHUNKS)
+                )
             for read in order.reads:
                 owners = by_owner.keys() & read.owners
                 if read.relays:
                     own = [chunk for chunk in chunks if shadow.partition.owner_of[chunk] in owners]
-                    groups, count = [own], order.connections
+                    groups, count = [own], connections
                 else:
                     groups = [by_owner[owner] for owner in owners]
-                    count = -(-order.connections // max(1, len(owners)))
+                    count = -(-connections // max(1, len(owners)))
                 lanes += [
                     (group[i::count], read.relays) for group in groups for i in range(min(count, len(group)))
                 ]

@@ -18,41 +18,51 @@ PAGE = 4096
 
 
 class Imprint:
-    """The sum of each parameter, and the identity of each layer's packed weights, as they are now."""
+    """The sum of each parameter, and the identity of each layer's packed weights, as they are now.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self.sums = model, _sums(model)
-        self._packed = {name: weakref.ref(packed) for name, packed in _packed(model).items()}
+    The parameters whose sums are ``known`` are not read.
+    """
+
+    def __init__(self, model: nn.Module, known: Mapping[str, int] | None = None) -> None:
+        parameters, packed = _contents(model)
+        known = known or {}
+        self._model, self.sums = (
+            model,
+            {**known, **_sums({n: p for n, p in parameters.items() if n not in known})},
+        )
+        self._packed = {name: weakref.ref(each) for name, each in packed.items()}
 
     def changed(self, but: Collection[str] = ()) -> list[str]:
         """The parameters and layers that differ since. The layers named in ``but`` are not read."""
-        sums, packed = _sums(self._model, but), _packed(self._model)
-        names = [name for name in {**self.sums, **sums} if layer_of(name) not in but]
+        parameters, packed = _contents(self._model)
+        names = [name for name in {**self.sums, **parameters} if layer_of(name) not in but]
+        sums = _sums({name: parameters[name] for name in names if name in parameters})
         return [name for name in names if sums.get(name) != self.sums.get(name)] + [
             name for name, before in self._packed.items() if before() is not packed.get(name, before)
         ]
-
-    def layers_unlike(self, sums: Mapping[str, int]) -> set[str]:
-        return {layer_of(name) for name, total in sums.items() if (self.sums.get(name, 0) - total) % 2**64}
 
 
 def layer_of(parameter: str) -> str:
     return parameter.rpartition(".")[0]
 
 
-def _packed(model: nn.Module) -> dict[str, object]:
-    found = ((name, compat.opaque_weights(layer)) for name, layer in model.named_modules())
-    return {name: packed for name, packed in found if packed is not None}
+def _contents(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, object]]:
+    """Its parameters, named as by ``named_parameters``, and its layers' packed weights. One walk is quicker."""
+    parameters, packed, seen = dict[str, torch.Tensor](), dict[str, object](), set[int]()
+    for prefix, layer in model.named_modules():
+        for key, parameter in layer._parameters.items():
+            if parameter is not None and id(parameter) not in seen and parameter.numel():
+                seen.add(id(parameter))
+                parameters[f"{prefix}.{key}" if prefix else key] = parameter
+        if (opaque := compat.opaque_weights(layer)) is not None:
+            packed[prefix] = opaque
+    return parameters, packed
 
 
-def _sums(model: nn.Module, but: Collection[str] = ()) -> dict[str, int]:
+def _sums(parameters: Mapping[str, torch.Tensor]) -> dict[str, int]:
     """One pass over the memory, where it lies. Nothing waits for a GPU before the end."""
-    sums = {
-        name: weighted_sum(_bytes_of(p.data))
-        for name, p in model.named_parameters()
-        if p.numel() and layer_of(name) not in but
-    }
-    return {name: int(total) for name, total in sums.items()}
+    sums = {name: weighted_sum(_bytes_of(parameter.data)) for name, parameter in parameters.items()}
+    return {name: int(total) % 2**64 for name, total in sums.items()}
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

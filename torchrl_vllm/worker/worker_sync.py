@@ -70,6 +70,7 @@ class WorkerSync(Endpoint):
         self._loader: Loaders | None = None
         self._patch: tuple[int, Patch] | None = None  # With the snapshot that it leads to.
         self._model_lock = threading.Lock()  # The staging thread reads the parameters for a patch.
+        self._proven: set[str] = set()  # Parameters that a patch has left just as it foresaw.
         self._sleeping_draft: Stash | None = None
         self._adapters = adapters.Adapters(worker)
         self._stash: tuple[Stash, adapters.MemoryAdapter | None] | None = None
@@ -174,17 +175,17 @@ class WorkerSync(Endpoint):
         return compat.spare_gpu_memory(self._worker) // 2
 
     def _prepare_patch(self, receiver: Receiver, request: Share) -> None:
-        self._patch, loader, imprint = None, self._loader, self._imprint
-        if not request.changed or loader is None or imprint is None or self.loaded is None:
+        self._patch, loader = None, self._loader
+        if not request.changed or loader is None or self.loaded is None:
             return
         views = receiver.staged("weights", request.id).tensors()
 
-        def source(name: str, copy: PlainCopy) -> torch.Tensor:
-            return receiver.packed(copy.view_of(views[name]))
+        def source(copy: PlainCopy) -> torch.Tensor:
+            return receiver.packed(copy.view_of(views[copy.tensor]))
 
         parameters = dict(compat.model_of(self._worker).named_parameters())
         comparison = Comparison(parameters, source, receiver.device, self._room_for_patches, receiver.tick)
-        if patch := comparison.patch(loader.plan, request.changed, loader.copies, imprint.sums):
+        if patch := comparison.patch(loader.plan, request.changed, loader.copies):
             self._patch = request.id, patch
 
     def _compare(self, checksums: TensorSums) -> list[str] | None:
@@ -265,23 +266,21 @@ class WorkerSync(Endpoint):
         shadow = receiver.staged("weights", order.weights)
         incremental = self._ballot.unanimous(order.base is not None and order.base == self.loaded)
         names = self._loader.plan.with_whole_layers(order.changed if incremental else None)
-        patch = self._patch[1] if incremental and self._patch and self._patch[0] == order.weights else None
+        number, patch = self._patch or (None, None)
+        patch = patch if incremental and number == order.weights and patch and patch.is_valid else None
         self._touch(broken)
         names = [name for name in names if patch is None or name not in patch.names]
         self._loader.load(names, receiver.staged_tensors(shadow, names), receiver.tick, patch)
-        if patch is not None and (names := self._not_as_patched(patch)):
-            self._loader.load(names, receiver.staged_tensors(shadow, names), receiver.tick)
         shadow.check()  # A worker that froze half-way may have read on in a later version.
+        if patch is not None:
+            self._imprint_after(patch)
 
-    def _not_as_patched(self, patch: Patch) -> list[str]:
-        """The tensors of layers that hold something else, as after a load by other means or a hook's change."""
-        assert self._loader is not None
-        imprint, plan = Imprint(compat.model_of(self._worker)), self._loader.plan
-        if not (layers := imprint.layers_unlike(patch.sums)):
-            self._imprint = imprint
-        return plan.with_whole_layers(
-            [name for name in patch.names if layers.intersection(plan.uses[name].layers)]
-        )
+    def _imprint_after(self, patch: Patch) -> None:
+        """A patched parameter is read until its sum has once been as foreseen: a model's hook may change it further."""
+        foreseen = {name: each.sum for name, each in patch.parameters.items()}
+        known = {name: total for name, total in foreseen.items() if name in self._proven}
+        self._imprint = imprint = Imprint(compat.model_of(self._worker), known)
+        self._proven |= {name for name, total in foreseen.items() if imprint.sums.get(name) == total}
 
     def _load_stream(self, receiver: Receiver, order: Commit, broken: ServingState) -> None:
         assert self._loader is not None and order.weights is not None and order.stream is not None
