@@ -9,7 +9,8 @@ engine's log-probabilities are compared with the trainer's. A family ends as one
   unable    transformers or vLLM cannot run the tiny model here, before any sync
 
 A second engine, started from the trainer's last weights, must agree too. Where vLLM and transformers compute
-differently even without a sync, that is the only oracle.
+differently even without a sync, that is the only oracle. Last, a hundredth of all values is changed twice, and what
+the engine then holds must equal a whole load bit for bit. ``patched`` is the share of its values in patched layers.
 
 usage: families.py [--results FILE] [--jobs N] [--table] [--gpu-layout] [MODEL_TYPE ...]
 """
@@ -25,6 +26,7 @@ import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 os.environ.update(OMP_NUM_THREADS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", HF_HUB_OFFLINE="1")
 
@@ -34,6 +36,8 @@ from tiny_configs import tiny_config
 
 from torchrl_vllm import SyncError, WeightsError
 from torchrl_vllm.engines.local import engine_defaults
+from torchrl_vllm.protocol.workers import FindForeignWeights
+from torchrl_vllm.worker.patch import Patch
 
 sys.path.append(str(Path(__file__).parent.parent / "test"))
 from helpers import VOCAB, tokenizer
@@ -83,23 +87,34 @@ def start(folder, dtype):
     if gpu_layout.VARIABLE in os.environ:
         gpu_layout.install()
     options = {"kv_cache_memory_bytes": 64 << 20} if not torch.cuda.is_available() else {}
-    return as_engine(
-        LLM(
-            folder,
-            dtype=dtype,
-            enforce_eager=True,
-            max_model_len=128,
-            max_num_seqs=4,
-            enable_prefix_caching=False,
-            **options,
-        )
-    )
+    options |= {"max_model_len": 128, "max_num_seqs": 4, "enable_prefix_caching": False}
+    llm = LLM(folder, dtype=dtype, enforce_eager=True, **options)
+    return llm, as_engine(llm)
 
 
 @torch.no_grad()
 def shake(tensor, strength):
     spread = float(tensor.float().std()) if tensor.numel() > 1 else 0.0
     tensor.add_(torch.randn_like(tensor), alpha=strength * (spread or 0.2))
+
+
+@torch.no_grad()
+def shake_few(model):
+    for tensor in changeable(model).values():
+        tensor.mul_(torch.where(torch.rand(tensor.shape) < 0.01, 1.25, 1))
+    return model
+
+
+def foreign_weights(updater):
+    return any(updater._fleet.sessions[0].take_turn(FindForeignWeights()))
+
+
+def contents(llm):
+    def read(model):
+        tensors = (*model.named_parameters(), *model.named_buffers())
+        return {name: t.detach().contiguous().view(-1).view(torch.uint8).clone() for name, t in tensors}
+
+    return llm.apply_model(read)[0]
 
 
 def changeable(model):
@@ -123,7 +138,7 @@ def first_engine(kind, folder, dtype):
         start_from = save(model, folder, "start")
         before = expected(model)
     with unable("vLLM"):
-        engine = start(start_from, dtype)
+        llm, engine = start(start_from, dtype)
         agrees = distance(scores(engine), before) < TOLERANCE
         fingerprint(engine)
     for module in model.modules():  # vLLM's transformers back end has changed the trainer's classes too.
@@ -143,7 +158,23 @@ def first_engine(kind, folder, dtype):
                 if not (agrees := worst < TOLERANCE):
                     claims[save(model, folder, name)] = fingerprint(engine)
         claims[save(model, folder, "every tensor")] = fingerprint(engine)
+        with mock.patch.object(Patch, "apply", autospec=True, side_effect=Patch.apply) as applied:
+            for _ in range(2):
+                updater.push_weights(shake_few(model))
+            assert not foreign_weights(updater), "its imprint is not what the patch foresaw"
+    held, scored = contents(llm), fingerprint(engine)
+    with vLLMRemoteWeightUpdater(engine, model, delta=False) as updater:
+        updater.push_weights()
+    if differ := [name for name, value in contents(llm).items() if not value.equal(held[name])]:
+        return {"outcome": "WRONG", "why": f"a patch left {differ[0]} unlike a load"}
+    if distance(torch.tensor(scored), torch.tensor(fingerprint(engine))) > 1e-6:
+        return {"outcome": "WRONG", "why": "a patch gave other log-probabilities than a load"}
+    patched = applied.call_args.args[0].parameters.values() if applied.called else ()
+    share = sum(each.parameter.numel() for each in patched) / sum(
+        map(torch.numel, changeable(model).values())
+    )
     found = {"outcome": "right", "tensors": len(changeable(model)), "dtype": dtype, "claims": claims}
+    found["patched"] = round(min(1, share), 2)
     return found | (
         {"oracle": "transformers", "visible": visible, "gap": worst}
         if agrees
@@ -158,7 +189,7 @@ def save(model, folder, name):
 
 
 def second_engine(folder, dtype):
-    return {"scores": fingerprint(start(folder, dtype))}
+    return {"scores": fingerprint(start(folder, dtype)[1])}
 
 
 class Unable(Exception):

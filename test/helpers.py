@@ -89,6 +89,13 @@ def perturb(model, scale=0.02):
 
 
 @torch.no_grad()
+def perturb_few(model, share=0.01):
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter) * (torch.rand_like(parameter) < share), alpha=0.2)
+    return model
+
+
+@torch.no_grad()
 def logprobs(model, tokens, temperature=1):
     ids = torch.tensor([tokens], device=next(model.parameters()).device)
     logits = model(input_ids=ids).logits[0, :-1].float() / temperature

@@ -1,6 +1,7 @@
 """Runs inside a worker, as its extension: plants faults, and notes the order of vLLM's calls."""
 
 import contextlib
+import hashlib
 import importlib.util
 from unittest import mock
 
@@ -103,6 +104,15 @@ class Spies:
     def seen(self):
         calls, self.calls[:] = list(self.calls), []
         return calls
+
+    def weights(self):
+        """Of the model and of a draft, bit for bit."""
+        models = {"": self.model_runner.get_model(), "draft.": self.model_runner.get_draft_model()}
+        return {
+            prefix + name: hashlib.sha1(tensor.contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
+            for prefix, model in models.items()
+            for name, tensor in (model.state_dict() if model else {}).items()
+        }
 
     def set_eplb(self, enabled):
         self.vllm_config.parallel_config.enable_eplb = enabled

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import toy_task
-from helpers import gap, load, own_llm, perturb, torchrun
+from helpers import gap, load, own_llm, perturb, perturb_few, torchrun
 from peft import LoraConfig, get_peft_model
 from simulated_gpu.runtime import outside
 
@@ -42,8 +42,8 @@ def exact(engine, model):
 
 
 @pytest.mark.newest
-def test_with_a_gpus_layout_only_layers_with_a_bias_are_swapped_to_load(pair):
-    assert all("qkv_proj" in name for name in pair[0].collective_rpc("layers_that_are_swapped")[0])
+def test_with_a_gpus_layout_no_layer_is_swapped_to_load(pair):
+    assert pair[0].collective_rpc("layers_that_are_swapped") == [[], []]
 
 
 @pytest.mark.newest
@@ -63,6 +63,36 @@ def test_a_pause_copies_each_workers_share_from_pinned_memory_and_nothing_else(
                 assert 0.4 < moved["pinned to device"] / size_of(model) < 0.6
             assert exact(engine, model)
         assert updater.verify()[engine] < 1e-4
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_the_pause_for_few_changes_copies_nothing_and_leaves_what_a_load_would(
+    pair, simulated, untied, transport
+):
+    (llm, engine), model = pair, load(untied).cuda()
+    with Updater(engine, model, transport=transport) as updater:
+        updater.push_weights()
+        for _ in range(3):
+            updater.push_weights(perturb_few(model))
+            assert llm.collective_rpc("last_pause") == [[{}, [1]], [{}, [2]]] and exact(engine, model)
+        assert updater.verify()[engine] < 1e-4
+    patched = llm.collective_rpc("weights")
+    with Updater(engine, model, delta=False) as updater:
+        updater.push_weights()
+    assert llm.collective_rpc("weights") == patched
+
+
+def test_a_patch_for_which_the_gpu_has_no_room_waits_on_the_host(pair, simulated, untied):
+    (llm, engine), model = pair, load(untied).cuda()
+    with Updater(engine, model) as updater:
+        updater.push_weights()
+        llm.collective_rpc("leave_room_for_patches", args=(0,))
+        updater.push_weights(perturb_few(model))
+        llm.collective_rpc("leave_room_for_patches", args=(1 << 30,))
+    for moved, _ in llm.collective_rpc("last_pause"):
+        assert 0 < sum(moved.values()) < 0.02 * size_of(model)
+    assert exact(engine, model)
 
 
 @pytest.mark.parametrize("options", [{"transport": "tcp", "staging": "none"}, {"transport": "nccl"}], ids=str)

@@ -12,6 +12,7 @@ from unittest import mock
 
 import gpu_layout
 import torch
+from spies import Spies
 
 from torchrl_vllm.worker import adapters, compat, worker_sync
 
@@ -66,7 +67,7 @@ def _prepare_pinned_adapter(*arguments):
     _prepare_adapter(*arguments)
 
 
-class Extension:
+class Extension(Spies):
     def last_pause(self):
         """The bytes that moved in it, and the devices on which this worker has a context."""
         return pauses[-1], sorted(memory.contexts)
@@ -77,6 +78,9 @@ class Extension:
         return [
             name for name, layer in layers if layer._parameters and not compat.loads_in_place(self, layer)
         ]
+
+    def leave_room_for_patches(self, size):
+        _sync_of(self)._room_for_patches = size
 
     def bytes_to_host(self):
         return memory.traffic["pageable to host"]

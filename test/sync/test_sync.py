@@ -101,7 +101,7 @@ def test_one_changed_tensor_costs_one_layer(engines, model, mode, name):
         assert all(gap(engine, model) < 1e-4 for engine in engines)
 
 
-@pytest.mark.parametrize(("delta", "low", "high"), [("auto", 0.01, 0.02), (False, 1, 1.01)])
+@pytest.mark.parametrize(("delta", "low", "high"), [("auto", 0.005, 0.0125), (False, 1, 1.01)])
 def test_a_delta_carries_only_what_changed(engines, model, delta, low, high):
     with Updater(engines, model, transport="tcp", delta=delta) as updater:
         updater.push_weights()

@@ -14,7 +14,7 @@ from torchrl_vllm.errors import NoRoomError, ResendError, TransportError
 from torchrl_vllm.protocol.ranks import Seal
 from torchrl_vllm.protocol.workers import ReadOrder, Stage, Stream
 from torchrl_vllm.trainer.owner import Owner
-from torchrl_vllm.wire import checksum, delta, fault_points, memory, segment
+from torchrl_vllm.wire import checksum, fault_points, memory, segment
 from torchrl_vllm.wire.chunk_server import ChunkServer
 from torchrl_vllm.wire.chunks import Partition, Portion
 from torchrl_vllm.wire.layout import Layout, Spec
@@ -212,16 +212,6 @@ def test_every_byte_needs_exactly_one_owner(holdings):
         Partition.of(
             Layout([Spec.of("w", torch.float32, [10])]), [torch.tensor([row]) for row in holdings], CHUNK
         )
-
-
-def test_one_percent_of_bfloat16_costs_two_percent_and_keeps_the_sign_of_zero():
-    old = torch.zeros(300_000, dtype=torch.bfloat16)
-    new = old.clone()
-    new[::100] = -0.0
-    count, payload = delta.encode(new.view(torch.uint8), old.view(torch.uint8), 2)
-    assert (count, len(payload)) == (3000, 12_020)
-    delta.apply(old.view(torch.uint8), [[0, old.nbytes]], payload, 2, count)
-    assert old.view(torch.int16).equal(new.view(torch.int16))
 
 
 @pytest.mark.parametrize("portable", [False, True])

@@ -57,7 +57,7 @@ def test_hooks_and_memory_in_vllms_order(spied, model):
                 "draft",
                 "return",
             ]
-        perturb(model.model.norm)
+        perturb(model.model.layers[0].mlp.down_proj)
         updater.push_weights()
         assert llm.collective_rpc("seen") == [update]
         llm.sleep(level=2)
@@ -69,6 +69,35 @@ def test_hooks_and_memory_in_vllms_order(spied, model):
         updater.push_weights(perturb(model))
         assert llm.collective_rpc("seen") == [[*update, "wake kv_cache"]]
         assert gap(engine, model) < 1e-4
+
+
+def test_a_kept_cache_is_not_lent_and_a_patch_runs_the_hooks_too(spied, model):
+    llm, engine = spied
+    with Updater(engine, model, cache="keep") as updater:
+        updater.push_weights()
+        llm.collective_rpc("watch")
+        perturb(model.model.norm)
+        updater.push_weights()
+        expected = ["lend, reclaimable=False", "parent's hook", "model's hook", "draft", "return"]
+        assert llm.collective_rpc("seen") == [expected if OVERLAY else ["model's hook"]]
+
+
+def test_a_value_loaded_by_other_means_does_not_outlast_a_patch(spied, model):
+    (llm, engine), norm = spied, model.model.layers[0].input_layernorm.weight.data
+    with Updater(engine, model) as updater:
+        for _ in range(3):
+            norm[0] += 0.1
+            updater.push_weights()
+        llm.collective_rpc("load_by_other_means", args=("one value",))
+        with pytest.raises(SyncError, match="input_layernorm"):
+            updater.verify()
+        norm[0] += 0.1
+        updater.push_weights()
+        patched = llm.collective_rpc("weights")
+        updater.verify()
+    with Updater(engine, model, delta=False) as updater:
+        updater.push_weights()
+    assert llm.collective_rpc("weights") == patched
 
 
 def test_the_cache_is_emptied_before_the_load_and_in_connectors_too(spied, model, monkeypatch):

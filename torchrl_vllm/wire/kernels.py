@@ -22,6 +22,9 @@ _SKIP = 255  # Among gaps: so many unchanged values, and the gap goes on.
 _ESCAPE, _NO_STEP = 0, 128  # Among steps. After the first, the new value is written out.
 
 assert sys.byteorder == "little"
+# When a CPU engine of vLLM 0.32 starts, it reads the __dict__ of every module's every attribute. This one of numba's
+# compiler would answer with a function.
+getattr(getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None), "_fntab", {})["__dict__"] = {}
 
 
 def _kernel(signature: str) -> Callable[[_Function], _Function]:

@@ -131,11 +131,11 @@ def as_drafts_worker(worker: Worker) -> Worker:
     return types.SimpleNamespace(model_runner=runner, vllm_config=worker.vllm_config, device=worker.device)
 
 
-def spare_gpu_memory(worker: Worker) -> int:
+def spare_gpu_memory(worker: Worker, device: torch.device) -> int:
     """The bytes that are free even while the engine takes its largest step."""
-    if worker.device.type != "cuda":
+    if device.type != "cuda":
         return 0
-    return max(0, torch.cuda.mem_get_info(worker.device)[0] - getattr(worker, "peak_activation_memory", 0))
+    return max(0, torch.cuda.mem_get_info(device)[0] - getattr(worker, "peak_activation_memory", 0))
 
 
 def rank_of(worker: Worker) -> int:

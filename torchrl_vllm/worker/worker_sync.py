@@ -172,7 +172,7 @@ class WorkerSync(Endpoint):
     @functools.cached_property
     def _room_for_patches(self) -> int:
         """Asked once: later, what torch has kept of earlier patches would not count as free."""
-        return compat.spare_gpu_memory(self._worker) // 2
+        return compat.spare_gpu_memory(self._worker, self._device) // 2
 
     def _prepare_patch(self, receiver: Receiver, request: Share) -> None:
         self._patch, loader = None, self._loader
