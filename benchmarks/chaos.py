@@ -3,6 +3,7 @@
     python benchmarks/chaos.py --faults 200 --kills 6 --soak 500
     python benchmarks/chaos.py --hosts --faults 100 --kills 4 --rank-kills 6
 
+Two of the modes change few values, and so send deltas, patch and keep the cache under running requests.
 It fails on a hang, on a completion that does not come from the weights that it is labelled with, and on a
 survivor that did not finish the sync. With --hosts, three engines on hosts of their own relay to each other, and
 then ranks of a sharded trainer are killed.
@@ -37,16 +38,20 @@ import torch
 from torchrl_vllm import EngineError, LocalEngine, vLLMRemoteWeightUpdater
 
 sys.path.append(str(Path(__file__).parent.parent / "test"))
-from helpers import SMALL, completion_gap, gap, load, perturb, save_tiny
+from helpers import SMALL, gap, kept_gap, load, perturb, perturb_few, save_tiny, token_gap
 
 TIMEOUT = 3.0
+KEEPING = {"cache": "keep", "in_flight": "keep", "max_context_age": 2}
+SPARSE = ("delta", "patch")
 MODES = {
     "auto": {},
     "tcp": {"transport": "tcp"},
-    "delta": {"transport": "tcp"},
+    "delta": {"transport": "tcp", **KEEPING},
+    "patch": KEEPING,
     "gloo": {"transport": "gloo"},
     "pulled stream": {"transport": "tcp", "staging": "none"},
 }
+SHARED = list(range(3, 133))  # A block of the cache, which no later version may reuse.
 ACTIONS = {"raise": 8, "cut": 8, "freeze": 2, "hang": 1}
 
 
@@ -62,8 +67,8 @@ class Campaign:
     def client(self, index):
         while not self.stop.wait(0.05):
             with contextlib.suppress(EngineError):
-                prompt = [random.randrange(3, 300) for _ in range(3)]
-                samples = self.engines[index].generate([prompt], max_tokens=3, ignore_eos=True)
+                prompt = SHARED * random.randrange(2) + [random.randrange(3, 300) for _ in range(3)]
+                samples = self.engines[index].generate([prompt], max_tokens=6, ignore_eos=True)
                 self.completions += [sample for sample in samples if sample.finish_reason != "abort"]
 
     def push(self, updater, sparse):
@@ -100,8 +105,10 @@ class Campaign:
         ) as updater:
             if phase != "agree":
                 self.heal(updater)
+                for _ in range(self.rng.randrange(3) if mode in SPARSE else 0):
+                    self.push(updater, sparse=True)
             faults.arm(self.folder, worker, phase, action)
-            report = self.push(updater, sparse=mode == "delta")
+            report = self.push(updater, sparse=mode in SPARSE)
             fired = faults.disarm(self.folder, worker, phase)  # Only one worker on a host receives.
             faults.thaw(self.folder, worker)
             assert set(report.failed) <= ({victim} if fired and action != "flip" else set()), (
@@ -146,6 +153,10 @@ class Campaign:
         for engine in self.engines:
             assert engine.version == old and gap(engine, self.versions[old]) < 1e-4
 
+    def is_right(self, completion):
+        check = kept_gap if completion.context_age else token_gap
+        return check(completion, self.versions) < 1e-4
+
     def run(self, count, kills, then=lambda: None):
         with vLLMRemoteWeightUpdater(self.engines, self.model) as updater:
             self.push(updater, sparse=False)
@@ -163,14 +174,12 @@ class Campaign:
             client.result()
         # An engine fresh from its checkpoint serves version 0 until it is added.
         checked = [completion for completion in self.completions if completion.version]
-        wrong = sum(
-            completion_gap(c, self.versions[c.version]) > 1e-4 or len(set(c.token_versions)) > 1
-            for c in checked
-        )
+        wrong = sum(not self.is_right(completion) for completion in checked)
         return {
             "faults": self.injected.total(),
             "kinds": len(self.injected),
             "completions": len(checked),
+            "from_kept_cache": sum(completion.context_age > 0 for completion in checked),
             "wrong": wrong,
             "slowest_sync_seconds": {action: round(cost, 2) for action, cost in self.costs.items()},
         }
@@ -192,12 +201,12 @@ def soak(engine, model, syncs):
         }
 
     growth = {}
-    for mode in ("auto", "tcp", "gloo"):
+    for mode in ("auto", "tcp", "gloo", *SPARSE):
         with vLLMRemoteWeightUpdater(engine, model, **MODES[mode]) as updater:
             for number in range(20 + syncs):
                 if number == 20:
                     before = usage()
-                updater.push_weights(perturb(model, 0.001))
+                updater.push_weights(perturb_few(model) if mode in SPARSE else perturb(model, 0.001))
             growth[mode] = {key: value - before[key] for key, value in usage().items()}
     return growth
 

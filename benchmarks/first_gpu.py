@@ -28,6 +28,7 @@ WHEELS = [
     "hoptorch",
     "cloudpickle",
     "xxhash",
+    "zstandard",
     "pytest-timeout",
 ]
 WITH_THEIR_DEPENDENCIES = ["aiohttp", "msgspec", "pydantic"]
@@ -35,6 +36,7 @@ TESTS = {
     "test/wire/test_wire.py": "streams, checksums and NCCL",
     "test/gpu/test_copies.py": "pinning, snapshots, a worker's slices and IPC",
     "test/worker/test_imprint.py": "a worker's checksum of its weights",
+    "test/worker/test_patch.py": "finding and scattering a patch",
     "test/gpu/test_trainer.py": "the trainer's step; capture of full, LoRA and sharded weights",
     "test/objectives/test_actor.py": "the actor's gradient",
     "test/gpu/test_replay.py": "rows for the replay buffer",

@@ -1,6 +1,7 @@
 """One of eight workers loads its share of some layers of a 70B model onto its GPU. Needs only torch, and a GPU.
 
 The floor is one pinned copy of as many bytes. The baseline hands the loaders the mapped version as it is.
+Then a hundredth of the values changes, and is patched in.
 """
 
 import json
@@ -9,8 +10,11 @@ import time
 import torch
 from wire import seconds
 
-from torchrl_vllm.wire.layout import Layout, Spec
+from torchrl_vllm.wire.layout import Layout, Manifest, Spec
+from torchrl_vllm.wire.plan import LoadPlan
 from torchrl_vllm.wire.segment import Segment
+from torchrl_vllm.worker.copies import PlainCopy
+from torchrl_vllm.worker.patch import Comparison
 from torchrl_vllm.worker.upload import Uploader
 
 WORKERS = 8
@@ -57,12 +61,33 @@ def main():
     ours = seconds(lambda: load(uploader.tensors(mapped.views(layout), boxes.items())))
     pinned = torch.zeros(layout.nbytes // WORKERS, dtype=torch.uint8).pin_memory()
     floor = seconds(lambda: pinned.to(device, non_blocking=True))
+
+    views, copies = mapped.views(layout), {}
+    for name, (shape, _) in shapes.items():
+        own = live[name]
+        copies[name] = [PlainCopy(name, f"{name}.w", own.numel(), 0, tuple(own.shape), (shape[1], 1), 0)]
+    staged.data.view(torch.int16)[torch.randint(layout.nbytes // 2, (layout.nbytes // 200,))] += 1
+    uploader.prepare(mapped, layout, boxes)
+    parameters = {f"{name}.w": torch.nn.Parameter(own, requires_grad=False) for name, own in live.items()}
+    comparison = Comparison(
+        parameters,
+        lambda copy: uploader.packed(copy.view_of(views[copy.tensor])),
+        device,
+        1 << 30,
+        lambda: None,
+    )
+    plan, patches = LoadPlan.whole(Manifest(layout.specs)), []
+    comparing = seconds(lambda: patches.append(comparison.patch(plan, list(shapes), copies)))
+    assert len(patches[-1].parameters) == len(shapes)
+    patching = seconds(patches[-1].apply)
     figures = {
         "pause_GB_per_s": len(pinned) / ours / 1e9,
         "pause_over_floor": ours / floor,
         "pause_over_baseline": ours / baseline,
         "packing_over_pause": packing / ours,
         "first_pinning_over_pause": first / ours,
+        "comparing_over_pause": comparing / ours,
+        "patch_over_pause": patching / ours,
     }
     print(json.dumps({name: round(value, 2) for name, value in figures.items()}))
 

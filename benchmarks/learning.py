@@ -64,12 +64,14 @@ def run(folder, seed, kills, flags, rounded=False):
             kill_each_role(folder, process)
         assert process.wait(24 * 3600) == 0
     lines = metrics(folder)
+    rollouts = [json.loads(line) for line in (folder / "completions.jsonl").read_text().split("\n")[:-1]]
     return {
         "seed": seed,
         **json.loads((folder / "summary.json").read_text()),
         "quarters": [round(reward, 2) for reward in quarters(lines)],
         "changed_share": round(statistics.median(line.get("changed_share", 0) for line in lines), 4),
         "most_staleness": max(line["staleness"] for line in lines),
+        "from_kept_cache": round(statistics.fmean("context_age" in each for each in rollouts), 2),
         "step_seconds": round(statistics.median(line["seconds"] for line in lines), 1),
         "seconds": round(time.monotonic() - start),
     }

@@ -1,9 +1,11 @@
-"""The baselines for ``weight_sync.py``, in the same engine process as our own path."""
+"""The baselines for ``weight_sync.py`` and ``sparse_sync.py``, in the same engine process as our own path."""
 
 import contextlib
 import math
+import time
 from datetime import timedelta
 
+import faults  # noqa: F401 - it lays the weights out as on a GPU, if that is asked for.
 import torch
 import torch.distributed as dist
 
@@ -65,6 +67,14 @@ class Peers:
         with self._reloaded() as model:
             model.load_weights(iter(self.peer_held))
 
+    def peer_sparse_disk(self, folder, version):
+        """vLLM's own back end, from 0.36 on."""
+        if version == 1:
+            self.init_weight_transfer_engine({"patch_dir": folder})
+        self.start_weight_update()
+        self.update_weights({"version": version})
+        self.finish_weight_update()
+
     def peer_disk(self, path):
         from safetensors.torch import load_file
 
@@ -122,6 +132,20 @@ class BenchEngine(Engine):
 
     def floor(self):
         self._call("peer_floor").result()
+
+    def sparse_disk(self, old, new, folder, version):
+        """Returns the seconds paused, and the bytes of the patch."""
+        from vllm.distributed.weight_transfer.sparse_disk_engine import SparseWeightPatch, save_sparse_patches
+
+        patches = []
+        for name, tensor in new.items():
+            places = (tensor.view(torch.int16) != old[name].view(torch.int16)).view(-1).nonzero().view(-1)
+            patches.append(
+                SparseWeightPatch(name, places.int(), tensor.view(-1)[places], tuple(tensor.shape))
+            )
+        size, began = save_sparse_patches(patches, folder, version).stat().st_size, time.perf_counter()
+        self._call("peer_sparse_disk", folder, version).result()
+        return time.perf_counter() - began, size
 
     def from_disk(self, model, path):
         from safetensors.torch import save_file

@@ -1,6 +1,7 @@
 """What a sync of few changes costs: its bytes, its encoding, its pause, and the generation around it.
 
     python benchmarks/sparse_sync.py [CASE ...] [--repeats 15]
+    USE_HUB_KERNELS=NO PYTHONPATH=.venv/newest python benchmarks/sparse_sync.py sparse_disk    # after make test-newest
 
 Prints one JSON line for each case; times are medians, in seconds. The model is SmolLM2-135M in bfloat16, and the
 changes are those of real AdamW steps on float32 weights. Engines are laid out as on a GPU unless a case says otherwise.
@@ -8,9 +9,12 @@ changes are those of real AdamW steps on float32 weights. Engines are laid out a
 
 import argparse
 import asyncio
+import collections
 import itertools
+import os
 import random
 import statistics
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,10 +23,10 @@ from weight_sync import MODEL, OPTIONS, TEXT, assert_serves, load, race, say, se
 # isort: split
 import gpu_layout
 import torch
+from peers import BenchEngine
 
 from torchrl_vllm import EnginePool, LocalEngine
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
-from torchrl_vllm.sync import planner
 from torchrl_vllm.wire.chunks import Portion, holding_all
 from torchrl_vllm.wire.layout import Layout, Spec
 from torchrl_vllm.wire.messages import HEADER, ChunkRequest
@@ -30,6 +34,7 @@ from torchrl_vllm.wire.segment import Segment
 from torchrl_vllm.wire.snapshot import Snapshot
 
 AS_ON_A_GPU = {"worker_extension_cls": "faults.Hooks", "env": {gpu_layout.VARIABLE: "1"}}
+CORES = min(8, len(os.sched_getaffinity(0)))
 ONE_PERCENT, THREE_PERCENT = 7e-6, 1.5e-5  # Learning rates.
 
 
@@ -64,10 +69,9 @@ def snapshot_of(tensors):
     return snapshot
 
 
-def encoded(new, old, threads=None):
-    """The bytes on the wire. By default with a thread for each connection, as an owner has when one host reads."""
+def encoded(new, old, threads=CORES):
+    """The bytes on the wire. A host asks for deltas over a connection for each core, and each has a thread."""
     chunks = list(range(-(-new.portion.nbytes >> 20)))
-    threads = threads or planner.connections(len(chunks), 1)
 
     def lane(first):
         parts = new.outgoing(ChunkRequest(1, 1, chunks[first::threads]), old)
@@ -83,7 +87,7 @@ def copier(size):
 
 
 def sizes(repeats):
-    """A peer's format has a 32-bit index and the 16-bit value for each change."""
+    """verl's format, TRL's and vLLM's have a 32-bit index and the 16-bit value for each change."""
     for rate in (ONE_PERCENT, THREE_PERCENT):
         shares, each = [], []
         for old, new in itertools.pairwise(steps(rate, 10)):
@@ -136,6 +140,39 @@ def pause(repeats):
                     share_of_pause=times["sparse_pause"] / times["dense_pause"],
                     copies=times["sparse"] / times["copy"],
                 )
+
+
+def sparse_disk(repeats):
+    """One engine takes the same changes in both ways. For ours, it pulls them over TCP."""
+    versions, model = two_versions(), load(torch.bfloat16)
+    turns, found = itertools.cycle(versions), collections.defaultdict(list)
+    os.environ.update(AS_ON_A_GPU["env"])
+    options = {"dtype": "bfloat16", "weight_transfer_config": {"backend": "sparse_disk"}, **OPTIONS}
+    with BenchEngine(MODEL, **options) as engine, tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        old = dict(load(torch.bfloat16).named_parameters())
+        for version, new in enumerate(itertools.islice(turns, 2 + repeats), 1):
+            began = time.perf_counter()
+            paused, size = engine.sparse_disk(old, old := new, folder, version)
+            for name, value in (
+                ("theirs", time.perf_counter() - began),
+                ("their_pause", paused),
+                ("their_bytes", size),
+            ):
+                found[name].append(value)
+        model.load_state_dict(old, strict=False)
+        assert_serves(engine, model, 0.25)
+        with Updater(engine, model, transport="tcp") as updater:
+            for report in map(updater.push_weights, itertools.islice(turns, 2 + repeats)):
+                for name, value in (
+                    ("ours", report.seconds),
+                    ("our_pause", report.stall_seconds),
+                    ("our_bytes", report.bytes_sent),
+                ):
+                    found[name].append(value)
+    say(
+        "against vLLM's sparse_disk",
+        **{name: statistics.median(values[2:]) for name, values in found.items()},
+    )
 
 
 def long_engine():
@@ -211,10 +248,10 @@ def episodes(repeats):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (sizes, encoding, pause, generation, episodes)}
+    cases = {case.__name__: case for case in (sizes, encoding, pause, sparse_disk, generation, episodes)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
-    for chosen in options.cases or cases:
+    for chosen in options.cases or [case for case in cases if case != "sparse_disk"]:
         cases[chosen](options.repeats)

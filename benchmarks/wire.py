@@ -12,7 +12,6 @@ import torch
 from torchrl_vllm.wire import checksum
 from torchrl_vllm.wire.chunks import Portion, holding_all
 from torchrl_vllm.wire.layout import Layout, Spec
-from torchrl_vllm.wire.messages import ChunkRequest
 from torchrl_vllm.wire.segment import Segment
 from torchrl_vllm.wire.snapshot import Snapshot
 
@@ -43,16 +42,13 @@ if __name__ == "__main__":
     tensors = {str(index): part for index, part in enumerate(whole.chunk(64))}
     layout = Layout(Spec.of(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
     portion = Portion(layout, holding_all(layout.specs), 1 << 20)
-    old, new, spare = (Snapshot(1, portion, Segment.create(layout.nbytes)) for _ in range(3))
-    old = fill(old, tensors)
-    whole[torch.randint(len(whole), (len(whole) // 100,))] += 1
-    new, host = fill(new, tensors), torch.zeros(whole.shape, dtype=whole.dtype)
+    spare = Snapshot(1, portion, Segment.create(layout.nbytes))
+    host = torch.zeros(whole.shape, dtype=whole.dtype)
     copy = seconds(lambda: host.copy_(whole))
     parts = {
         "snapshot": lambda: fill(spare, tensors),
         "checksum": lambda: checksum.checksum(whole),
         "portable_checksum": lambda: checksum.checksum(whole, portable=True),
-        "delta": lambda: list(new.outgoing(ChunkRequest(1, 1, list(range(layout.nbytes >> 20))), old)),
     }
     ratios = {f"{name}_over_copy": round(seconds(part) / copy, 2) for name, part in parts.items()}
     print(json.dumps({"device": DEVICE, "copy_to_host_seconds": round(copy, 4), **ratios}))

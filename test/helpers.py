@@ -215,6 +215,44 @@ def token_gap(completion, models):
     return max(abs(float(expected[version][step]) - value) for step, (version, value) in steps)
 
 
+@torch.no_grad()
+def from_kept_cache(tokens, readers):
+    """The log-probability of each token after the first. ``readers`` has the model that reads the one before it."""
+    from transformers import DynamicCache
+
+    cache, found, start = DynamicCache(), [], 0
+    for model, run in itertools.groupby(readers):
+        stop = start + len(list(run))
+        logits = model(
+            input_ids=torch.tensor([tokens[start:stop]]), past_key_values=cache, use_cache=True
+        ).logits
+        found.append(
+            logits[0].log_softmax(-1).gather(-1, torch.tensor(tokens[start + 1 : stop + 1])[:, None])[:, 0]
+        )
+        start = stop
+    return torch.cat(found)
+
+
+def kept_gap(completion, models, block=128):
+    """As token_gap, where a token may come from the cache of those before it, since any sync that emptied that.
+
+    If the request waited through a sync, its first block may be as old as it says.
+    """
+    tokens, count = completion.prompt_token_ids + completion.token_ids, len(completion.token_ids)
+    own, gaps = [completion.version] * (len(tokens) - count - 1) + completion.token_versions, []
+    older = [
+        v
+        for v in models
+        if 0 < completion.version - v <= completion.context_age and len(tokens) - count > block
+    ]
+    for versions in (own, *([v] * block + own[block:] for v in older)):
+        for emptied in set(versions):
+            expected = from_kept_cache(tokens, [models[max(v, emptied)] for v in versions])[-count:]
+            off = (expected - torch.tensor(completion.logprobs)).abs()
+            gaps.append(off.where(torch.tensor(completion.token_versions) >= emptied, torch.inf))
+    return float(torch.stack(gaps).amin(0).max())
+
+
 def row_gap(row, models, temperature=1):
     """The same for an episode's row."""
     tokens, versions = row["tokens", "full"].tolist(), row["token_versions"][1:]

@@ -80,7 +80,7 @@ class Extension(Spies):
         ]
 
     def leave_room_for_patches(self, size):
-        _sync_of(self)._room_for_patches = size
+        _sync_of(self)._patcher.room = size
 
     def bytes_to_host(self):
         return memory.traffic["pageable to host"]

@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import completion_gap, gap, load, logprobs, perturb, row_gap, wait_until
+from helpers import completion_gap, from_kept_cache, gap, load, logprobs, perturb, row_gap, wait_until
 from peft import LoraConfig, get_peft_model
-from transformers import DynamicCache
 
 from torchrl_vllm import EnginePool, ParameterServer
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
@@ -48,18 +47,6 @@ class Versions(dict):
         version = self.updater.push_weights().version
         self[version] = copy.deepcopy(self.updater.model)
         return version
-
-
-@torch.no_grad()
-def from_kept_cache(tokens, models):
-    """The log-probability of each token after the first, where ``models`` has who reads the one before it."""
-    cache, found = DynamicCache(), []
-    for place, model in enumerate(models):
-        logits = model(
-            input_ids=torch.tensor([[tokens[place]]]), past_key_values=cache, use_cache=True
-        ).logits
-        found.append(float(logits[0, -1].log_softmax(-1)[tokens[place + 1]]))
-    return torch.tensor(found)
 
 
 def outlasting(engine, versions, syncs):

@@ -39,8 +39,9 @@ class _UnusedModel:
 class vLLMPolicy(vLLMWrapper):
     """A TorchRL policy that generates on vLLM engines, with ``vLLMWrapper``'s options and output keys.
 
-    It also writes ``finish_reason``, and ``weight_version``: the version that generated each sample's first
-    token, as the engine reports it. Requests go through an :class:`EnginePool`. Copies use the same engines.
+    It also writes ``finish_reason``, ``context_age``, and ``weight_version``: the version that generated each
+    sample's first token, as the engine reports it. Requests go through an :class:`EnginePool`. Copies use the same
+    engines.
 
     In history mode, ``("tokens", "full")`` ends with whatever the template puts after the reply, masked off,
     and the next turn's prompt extends it. Those tokens have log-probabilities if the prompt's do.

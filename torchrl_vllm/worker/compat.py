@@ -108,6 +108,14 @@ def cache_usage(engine: LLMEngine) -> float | None:
     return None if core is None else float(core.scheduler.kv_cache_manager.usage)
 
 
+def has_steps_under_way(engine: LLMEngine) -> bool:
+    """Whether results of scheduled tokens are yet to be taken. A core in another process waits for them itself."""
+    core = getattr(engine.engine_core, "engine_core", None)
+    return core is not None and any(
+        batch.total_num_scheduled_tokens for _, batch, _ in core.batch_queue or ()
+    )
+
+
 def model_of(worker: Worker) -> VllmModel:
     return worker.model_runner.get_model()
 

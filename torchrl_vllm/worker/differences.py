@@ -13,7 +13,7 @@ from . import imprint
 logger = logging.getLogger("torchrl_vllm")
 
 PIECE_BYTES = 16 << 20
-"""The most that is compared at once. A GPU needs about twice that while it generates."""
+"""The most that is compared at once. A GPU needs about four times that while it generates."""
 
 
 class Scatter(NamedTuple):
@@ -80,7 +80,7 @@ class DeviceComparer:
         try:
             new = new.to(live.device, non_blocking=True).to(live.dtype).reshape(-1).view(target.dtype)
             differs = new != target
-            if int(differs.count_nonzero()) > min(most, PIECE_BYTES // 16):
+            if int(differs.sum(dtype=torch.int32)) > min(most, PIECE_BYTES // 16):
                 return None
             places = differs.nonzero().view(-1)
             values = new[places]

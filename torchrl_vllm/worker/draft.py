@@ -51,6 +51,7 @@ class Loaders:
             why = f"it {problems[0]}" if loader.plan.uses else "the trainer has none of its tensors"
             self.plan = dataclasses.replace(self.plan, stale_draft=why)
             return
+        loader.keep_step = keep_step
         self._draft, uses = loader, dict(self.plan.uses)
         specs = manifest.by_name()
         for name, use in loader.plan.uses.items():

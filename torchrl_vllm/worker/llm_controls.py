@@ -8,6 +8,7 @@ from ..errors import EngineError
 from ..net.messages import decode, to_text
 from ..protocol.engine import CommitTurn, InFlight, TakeTurn, WorkerCall, WorkerState
 from ..protocol.state import WORKER_METHOD, Condition, ServingState
+from . import compat
 from .commit import commit
 from .generation import Generation
 
@@ -53,6 +54,9 @@ class LLMControls:
         # The cache stays asleep, or is emptied first, so that the load has its memory to work in.
         self._wake({"weights"})
         if keep_cache:
+            # Or a token that the old weights have sampled would come out under the new label.
+            while self._generation.running and compat.has_steps_under_way(self._engine):
+                self._generation.step()
             return
         if not self._engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise EngineError("it could not drop its prefix cache")

@@ -35,12 +35,11 @@ from ..wire import fault_points
 from ..wire.checksum import matches
 from . import adapters, compat
 from .ballot import Ballot
-from .copies import PlainCopy
 from .draft import Loaders, draft_layers
 from .endpoint import Endpoint
 from .imprint import Imprint
 from .loader import Stash
-from .patch import Comparison, Patch
+from .patcher import Patcher
 from .receiver import Receiver
 from .rescue import announce, rescue, restore
 
@@ -68,9 +67,8 @@ class WorkerSync(Endpoint):
         self.pristine = True
         self._worker = worker
         self._loader: Loaders | None = None
-        self._patch: tuple[int, Patch] | None = None  # With the snapshot that it leads to.
+        self._patcher = Patcher(worker, self._device)
         self._model_lock = threading.Lock()  # The staging thread reads the parameters for a patch.
-        self._proven: set[str] = set()  # Parameters that a patch has left just as it foresaw.
         self._sleeping_draft: Stash | None = None
         self._adapters = adapters.Adapters(worker)
         self._stash: tuple[Stash, adapters.MemoryAdapter | None] | None = None
@@ -116,7 +114,8 @@ class WorkerSync(Endpoint):
 
     def forget(self) -> None:
         """Make the next sync load everything."""
-        self.loaded, self.pristine, self._patch = None, False, None
+        self.loaded, self.pristine = None, False
+        self._patcher.forget()
 
     def introduce(self) -> tuple[int, str, ModelInfo]:
         if self._paused_server or self._lent_server:
@@ -169,24 +168,10 @@ class WorkerSync(Endpoint):
         problem = adapters.adapter_problem(self._worker, request.adapter) if request.adapter else None
         return Agreement(loader.plan, problem)
 
-    @functools.cached_property
-    def _room_for_patches(self) -> int:
-        """Asked once: later, what torch has kept of earlier patches would not count as free."""
-        return compat.spare_gpu_memory(self._worker, self._device) // 2
-
     def _prepare_patch(self, receiver: Receiver, request: Share) -> None:
-        self._patch, loader = None, self._loader
-        if not request.changed or loader is None or self.loaded is None:
-            return
-        views = receiver.staged("weights", request.id).tensors()
-
-        def source(copy: PlainCopy) -> torch.Tensor:
-            return receiver.packed(copy.view_of(views[copy.tensor]))
-
-        parameters = dict(compat.model_of(self._worker).named_parameters())
-        comparison = Comparison(parameters, source, receiver.device, self._room_for_patches, receiver.tick)
-        if patch := comparison.patch(loader.plan, request.changed, loader.copies):
-            self._patch = request.id, patch
+        self._patcher.forget()
+        if request.changed and self._loader is not None and self.loaded is not None:
+            self._patcher.prepare(receiver, request.id, request.changed, self._loader)
 
     def _compare(self, checksums: TensorSums) -> list[str] | None:
         if not (self.pristine and self._loader and self._receiver) or self._checkpoint_was_rewritten():
@@ -266,21 +251,13 @@ class WorkerSync(Endpoint):
         shadow = receiver.staged("weights", order.weights)
         incremental = self._ballot.unanimous(order.base is not None and order.base == self.loaded)
         names = self._loader.plan.with_whole_layers(order.changed if incremental else None)
-        number, patch = self._patch or (None, None)
-        patch = patch if incremental and number == order.weights and patch and patch.is_valid else None
+        patch = self._patcher.prepared(order.weights) if incremental else None
         self._touch(broken)
         names = [name for name in names if patch is None or name not in patch.names]
         self._loader.load(names, receiver.staged_tensors(shadow, names), receiver.tick, patch)
         shadow.check()  # A worker that froze half-way may have read on in a later version.
         if patch is not None:
-            self._imprint_after(patch)
-
-    def _imprint_after(self, patch: Patch) -> None:
-        """A patched parameter is read until its sum has once been as foreseen: a model's hook may change it further."""
-        foreseen = {name: each.sum for name, each in patch.parameters.items()}
-        known = {name: total for name, total in foreseen.items() if name in self._proven}
-        self._imprint = imprint = Imprint(compat.model_of(self._worker), known)
-        self._proven |= {name for name, total in foreseen.items() if imprint.sums.get(name) == total}
+            self._imprint = self._patcher.imprint_after(patch)
 
     def _load_stream(self, receiver: Receiver, order: Commit, broken: ServingState) -> None:
         assert self._loader is not None and order.weights is not None and order.stream is not None
@@ -293,7 +270,8 @@ class WorkerSync(Endpoint):
         collections.deque(tensors, maxlen=0)  # A broadcast goes on with what only others need.
 
     def trainer_lost(self) -> None:
-        self._paused_server, self._patch = self._paused_server or self._lent_server, None
+        self._patcher.forget()
+        self._paused_server = self._paused_server or self._lent_server
         try:
             if self._lent_server is not None:
                 restore(self._lent_server)
