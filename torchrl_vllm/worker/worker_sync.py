@@ -89,9 +89,8 @@ class WorkerSync(Endpoint):
         return WorkerState(self.state, sampling=fields, asleep=self._weights_asleep, unfit=unfit)
 
     def _sleep_and_forget(self, level: int = 1) -> object:
-        if (
-            level > 1 and not self._weights_asleep
-        ):  # vLLM discards a draft too, and no sync may bring that back.
+        # vLLM discards a draft too, and no sync may bring that back.
+        if level > 1 and not self._weights_asleep:
             self._sleeping_draft = Stash(draft_layers(self._worker).values())
         with self._model_lock:
             self.forget()
