@@ -34,6 +34,8 @@ class Imprint:
 
     def changed(self, but: Collection[str] = ()) -> list[str]:
         """The parameters and layers that differ since. The layers named in ``but`` are not read."""
+        if not self._packed and all(layer_of(name) in but for name in self.sums):
+            return []
         parameters, packed = _contents(self._model)
         names = [name for name in {**self.sums, **parameters} if layer_of(name) not in but]
         sums = _sums({name: parameters[name] for name in names if name in parameters})

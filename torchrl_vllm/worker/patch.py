@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from .imprint import layer_of
 
 # A parameter is loaded instead if more than this share changed, unless that is only a few values.
 _MOST_CHANGED, _FEW = 1 / 8, 1 << 13
+_LEAST_PATCHED = 1 / 4  # Of what changed. With less, the sync gets longer and its pause hardly shorter.
 
 
 class ParameterPatch(NamedTuple):
@@ -92,6 +94,8 @@ class Comparison:
         names = plan.with_whole_layers(changed)
         plain = {name for name in names if name in copies and all(map(self._fits, copies[name]))}
         plain -= set(plan.with_whole_layers(set(names) - plain))
+        if _size(plan, plain) < _LEAST_PATCHED * _size(plan, names):
+            return None
         filling: dict[str, list[PlainCopy]] = collections.defaultdict(list)
         for copy in (copy for name in plain for copy in copies[name]):
             filling[copy.parameter].append(copy)
@@ -153,6 +157,10 @@ class Comparison:
                 self.tick()
         total = comparer.sum_of(live) + sum(scatter.added for scatter in scatters)
         return ParameterPatch(parameter, live.data_ptr(), scatters, total % 2**64)
+
+
+def _size(plan: LoadPlan, names: Iterable[str]) -> int:
+    return sum(math.prod(stop - start for start, stop in plan.uses[name].box) for name in names)
 
 
 @functools.cache
