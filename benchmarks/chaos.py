@@ -26,6 +26,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import faults
+import gpu_layout
 import hosts
 
 if __name__ == "__main__" and "--hosts" in sys.argv:
@@ -190,13 +191,13 @@ def soak(engine, model, syncs):
 
     def usage():
         time.sleep(0.3)
-        both = [psutil.Process(), psutil.Process(engine.pid)]
+        family = [psutil.Process(), own := psutil.Process(engine.pid), *own.children(recursive=True)]
         return {
-            "mb": sum(process.memory_info().rss for process in both) >> 20,
-            "descriptors": sum(process.num_fds() for process in both),
-            "threads": sum(process.num_threads() for process in both),
+            "mb": sum(process.memory_info().rss for process in family) >> 20,
+            "descriptors": sum(process.num_fds() for process in family),
+            "threads": sum(process.num_threads() for process in family),
             "segments": sum(
-                "memfd:torchrl" in m.path for process in both for m in process.memory_maps(False)
+                "memfd:torchrl" in m.path for process in family for m in process.memory_maps(False)
             ),
         }
 
@@ -230,11 +231,12 @@ if __name__ == "__main__":
         cluster = stack.enter_context(hosts.Cluster()) if options.hosts else None
 
         def start(size):
+            settings = faults.options(folder)
+            if size > 1:  # The other has its weights packed, and is not patched.
+                settings["env"][gpu_layout.VARIABLE] = "1"
             if cluster is None:
-                return stack.enter_context(
-                    LocalEngine(path, size, dtype="float32", **SMALL, **faults.options(folder))
-                )
-            engine, pid = cluster.host().call("engine", path, size, **faults.options(folder)).result()
+                return stack.enter_context(LocalEngine(path, size, dtype="float32", **SMALL, **settings))
+            engine, pid = cluster.host().call("engine", path, size, **settings).result()
             engine.pid = pid
             return engine
 
@@ -247,5 +249,5 @@ if __name__ == "__main__":
         outcome = campaign.run(options.faults, options.kills, kill_ranks)
         print(json.dumps(outcome), flush=True)
         if cluster is None:
-            print(json.dumps(soak(campaign.engines[0], campaign.model, options.soak)))
+            print(json.dumps(soak(campaign.engines[1], campaign.model, options.soak)))
     raise SystemExit(outcome["wrong"] > 0)

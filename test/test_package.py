@@ -17,7 +17,7 @@ ENGINE = "close generate score sleep stats version wake_up log_path"
 API = {
     "Completion": (
         "text token_ids logprobs version token_versions finish_reason prompt_token_ids prompt_logprobs "
-        "top_logprobs top_prompt_logprobs cached_tokens routed_experts engine",
+        "top_logprobs top_prompt_logprobs cached_tokens routed_experts engine context_age",
         "",
     ),
     "Engine": ("", ENGINE),

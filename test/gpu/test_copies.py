@@ -13,6 +13,8 @@ from torchrl_vllm.wire.layout import Layout, Spec
 from torchrl_vllm.wire.pinning import whole_pages
 from torchrl_vllm.wire.segment import Segment
 from torchrl_vllm.wire.snapshot import Snapshot
+from torchrl_vllm.worker.boxed import Boxed
+from torchrl_vllm.worker.draft import _host_copy
 from torchrl_vllm.worker.upload import Uploader
 
 on_a_gpu = pytest.mark.gpu(1)
@@ -144,3 +146,11 @@ def test_another_process_maps_a_snapshot_on_the_gpu(cuda):
     later, _ = snapshot_of(tensors, DeviceSegment, 6)
     assert later.changes(snapshot) == ["rows"]
     assert later.count_changes(snapshot) == pytest.approx(512 * 2048, rel=0.01)
+
+
+@pytest.mark.gpu(1)
+def test_a_drafts_tensor_that_comes_early_waits_on_the_host(cuda):
+    part = torch.arange(6.0, device=cuda).view(2, 3)
+    held = _host_copy(Boxed.of(part, ((2, 4), (0, 3)), (4, 3)))
+    part.zero_()
+    assert held.shape == (4, 3) and held.part.is_cpu and held.part.view(-1).tolist() == [*range(6)]

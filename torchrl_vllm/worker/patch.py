@@ -131,9 +131,10 @@ class Comparison:
                     found[name] = patch
 
         if self.device.type == "cuda":
-            with torch.cuda.stream(stream := _side_stream(self.device)):
+            with torch.cuda.stream(
+                _side_stream(self.device)
+            ):  # Reading a parameter's sum waits for its scatters.
                 work(DeviceComparer(self.room))
-            stream.synchronize()
             return found
         for _ in loading_kernels():
             self.tick()
