@@ -13,6 +13,7 @@ from ..net.frames import memory_of
 from . import delta, fault_points
 from .checksum import checksum_of_parts
 from .chunks import Partition
+from .compiled import expect_deltas
 from .memory import check_memory
 from .messages import ChunkHeader, ChunkRequest
 from .segment import DIRTY, Segment
@@ -31,6 +32,7 @@ class Shadow:
     """
 
     def __init__(self, partition: Partition) -> None:
+        expect_deltas(partition.layout)
         self.partition = partition
         self.segment = Segment.create(partition.layout.nbytes, sparse=True)
         self.id, self._base = DIRTY, DIRTY

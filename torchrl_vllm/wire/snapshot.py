@@ -14,7 +14,7 @@ from ..errors import WeightsError
 from . import boxes, delta
 from .checksum import checksum, checksum_of_parts
 from .chunks import Held, Portion
-from .compiled import loading_kernels
+from .compiled import expect_deltas, loading_kernels
 from .layout import Box
 from .messages import ChunkHeader, ChunkRequest
 from .segment import DIRTY, Segment
@@ -174,6 +174,8 @@ class Snapshot:
 
     def outgoing(self, request: ChunkRequest, base: Snapshot | None) -> Iterator[Outgoing | None]:
         """The chunks in order, as deltas where that is cheaper; and None now and then while one is not ready."""
+        if request.boxes is None:
+            expect_deltas(self.portion.layout)
         for chunk in request.chunks:
             start, stop = self.portion.bounds(chunk)
             while not self._has(stop):
