@@ -88,11 +88,13 @@ def test_a_patch_for_which_the_gpu_has_no_room_waits_on_the_host(pair, simulated
     with Updater(engine, model) as updater:
         updater.push_weights()
         llm.collective_rpc("leave_room_for_patches", args=(0,))
-        updater.push_weights(perturb_few(model))
+        model.lm_head.weight.data[:, 0] += 1
+        updater.push_weights()
         llm.collective_rpc("leave_room_for_patches", args=(1 << 30,))
-    for moved, _ in llm.collective_rpc("last_pause"):
-        assert 0 < sum(moved.values()) < 0.02 * size_of(model)
-    assert exact(engine, model)
+    moved = sum(sum(own.values()) for own, _ in llm.collective_rpc("last_pause"))
+    assert moved == (4 + 4) * len(model.lm_head.weight) and exact(
+        engine, model
+    )  # A place and a value for each.
 
 
 @pytest.mark.parametrize("options", [{"transport": "tcp", "staging": "none"}, {"transport": "nccl"}], ids=str)
