@@ -193,14 +193,8 @@ class HTTPBackend:
             ServerAccess(self.address, self.api_key, timeout, before, controls.resting, uncertain)
         )
         began = time.monotonic()
-        after = commit(
-            controls,
-            before,
-            in_flight_for(request, before),
-            load,
-            request.shared,
-            request.state.keeps_cache_of(before),
-        )
+        in_flight, keep_cache = in_flight_for(request, before), request.state.keeps_cache_of(before)
+        after = commit(controls, before, in_flight, load, request.shared, keep_cache)
         stall = time.monotonic() - began
         workers.watch_pause(None)
         return after, stall

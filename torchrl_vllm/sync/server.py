@@ -196,9 +196,8 @@ def _bring_up_to(version: Version | None, engine: Engine, publisher: Publisher) 
     has_it = version and any(
         s.error is None and s.holds(version.weights.id) for s in fleet.sessions_of(engine)
     )
-    if not has_it or engine.status(fleet.options.timeout).state != ServingState(
-        number, max_age=fleet.options.max_age
-    ):
+    wanted = ServingState(number, max_age=fleet.options.max_age)
+    if not has_it or engine.status(fleet.options.timeout).state != wanted:
         with fleet.taking_on(engine):
             if not publisher.catch_up(engine, version):
                 raise EngineError(f"{engine!r} is at version {engine.version}, past the server's {number}.")

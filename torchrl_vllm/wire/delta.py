@@ -57,17 +57,14 @@ def encode(new: np.ndarray, old: np.ndarray, width: int) -> tuple[int, torch.Ten
     own, values = _workspace, len(new) // width
     most = int(MOST_CHANGED * values)
     if len(own.places) < most or len(own.symbols) < _most_symbols(values, width, most):
-        own.places, own.symbols = (
-            np.empty(most, np.int64),
-            np.empty(_most_symbols(values, width, most), np.uint8),
-        )
+        own.places = np.empty(most, np.int64)
+        own.symbols = np.empty(_most_symbols(values, width, most), np.uint8)
     count, end = kernels.describe(new, old, width, own.places[:most], own.symbols)
     if count <= 0:
         return None if count else (0, torch.empty(0, dtype=torch.uint8))
     # Each frame gets a code of its own.
-    steps, rest = (
-        own.compressor.compress(part.data) for part in (own.symbols[:count], own.symbols[count:end])
-    )
+    steps = own.compressor.compress(own.symbols[:count].data)
+    rest = own.compressor.compress(own.symbols[count:end].data)
     delta = bytearray(_LENGTH.pack(len(steps))) + steps + rest
     return (count, torch.frombuffer(delta, dtype=torch.uint8)) if len(delta) < len(new) else None
 
@@ -82,10 +79,8 @@ def apply(target: np.ndarray, spans: list[list[int]], delta: torch.Tensor, width
         return
     from . import kernels
 
-    corrupt, values = (
-        ResendError("a delta was corrupted in transit"),
-        sum(size for _, size in spans) // max(1, width),
-    )
+    corrupt = ResendError("a delta was corrupted in transit")
+    values = sum(size for _, size in spans) // max(1, width)
     if width not in (1, 2, 4, 8) or not 0 < count <= values:
         raise corrupt
     data, symbols = delta.numpy().data, bytearray()

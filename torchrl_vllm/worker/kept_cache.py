@@ -8,7 +8,6 @@ present one, unless it brings an earlier one of ours that is young enough.
 from __future__ import annotations
 
 import functools
-import inspect
 import re
 from typing import TYPE_CHECKING
 
@@ -33,10 +32,12 @@ def install() -> None:
     """A vLLM that lacks one of the methods is refused at the engine's start."""
     from vllm.v1.engine.core import EngineCore
 
-    if not all(hasattr(EngineCore, name) for name in OF_THE_CORE):
+    if hasattr(EngineCore, "_torchrl_vllm_emptied") or not all(
+        hasattr(EngineCore, name) for name in OF_THE_CORE
+    ):
         return
-    preprocess = inspect.unwrap(EngineCore.preprocess_add_request)
-    relabel = inspect.unwrap(EngineCore.set_weight_version)
+    EngineCore._torchrl_vllm_emptied = 0  # No block is older than this version.
+    preprocess, relabel = EngineCore.preprocess_add_request, EngineCore.set_weight_version
 
     @functools.wraps(preprocess)
     def preprocess_salted(core: EngineCore, request: EngineCoreRequest) -> object:
@@ -71,7 +72,7 @@ def salt(request: EngineCoreRequest, state: ServingState) -> None:
 
 def _bound_age(core: EngineCore, state: ServingState) -> None:
     """If a running request's context would get too old, all compute theirs again. vLLM cannot do so for one."""
-    emptied = getattr(core, "_torchrl_vllm_emptied", 0)  # No block is older than this version.
+    emptied = core._torchrl_vllm_emptied
     if not state.max_age:
         emptied = state.version
     elif state.serving:

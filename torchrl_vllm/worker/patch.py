@@ -103,9 +103,8 @@ class Comparison:
         dense = [copy.tensor for name in filling.keys() - found.keys() for copy in filling[name]]
         plain -= set(plan.with_whole_layers(dense))
         layers = {layer for name in plain for layer in plan.uses[name].layers}
-        return (
-            Patch(plain, layers, {n: p for n, p in found.items() if layer_of(n) in layers}) if plain else None
-        )
+        parameters = {name: patch for name, patch in found.items() if layer_of(name) in layers}
+        return Patch(plain, layers, parameters) if plain else None
 
     def _fits(self, copy: PlainCopy) -> bool:
         live = self.parameters.get(copy.parameter)
@@ -131,9 +130,8 @@ class Comparison:
                     found[name] = patch
 
         if self.device.type == "cuda":
-            with torch.cuda.stream(
-                _side_stream(self.device)
-            ):  # Reading a parameter's sum waits for its scatters.
+            # Nothing is left on this stream: reading a parameter's sum waits for its scatters.
+            with torch.cuda.stream(_side_stream(self.device)):
                 work(DeviceComparer(self.room))
             return found
         for _ in loading_kernels():
