@@ -41,7 +41,7 @@ class Spies:
         if how == "one value":
             block.input_layernorm.weight.data[3] += 2**-6
         else:
-            layer = block.mlp.down_proj
+            layer = getattr(block.mlp.down_proj, "base_layer", block.mlp.down_proj)
             layer.weight.data = (
                 torch.randn(layer.output_size, layer.input_size, dtype=layer.params_dtype) / 50
             )

@@ -9,8 +9,10 @@ import pytest
 import torch
 from helpers import completion_gap, from_kept_cache, gap, load, logprobs, perturb, row_gap, wait_until
 from peft import LoraConfig, get_peft_model
+from tensordict import TensorDict, lazy_stack
+from torchrl.modules.llm import Tokens
 
-from torchrl_vllm import EnginePool, ParameterServer
+from torchrl_vllm import EnginePool, ParameterServer, vLLMPolicy
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 from torchrl_vllm.protocol.state import Condition, ServingState
 from torchrl_vllm.worker import kept_cache
@@ -49,17 +51,23 @@ class Versions(dict):
         return version
 
 
-def outlasting(engine, versions, syncs):
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(engine.generate, [[5, 6, 7]] * 8, max_tokens=250, ignore_eos=True)
-        wait_until(lambda: engine.status(5).load)
-        for _ in range(syncs):
-            for _ in range(3):  # These run beside the long requests, which thereby get on.
-                engine.generate([[5]], max_tokens=2)
-            versions.push()
-        completion = running.result(60)[0]
-    assert len(set(completion.token_versions)) == 1 + syncs
-    return completion
+def outlasting(engine, versions, syncs, generate=None):
+    """The first of eight long samples, with tokens from before and after each sync. It may take several tries."""
+    generate = generate or (
+        lambda: vars(engine.generate([[5, 6, 7]] * 8, max_tokens=250, ignore_eos=True)[0])
+    )
+    for _ in range(5):
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(generate)
+            wait_until(lambda running=running: running.done() or engine.stats()["running"])
+            for _ in range(syncs):
+                for _ in range(3):  # These run beside the long requests, which thereby get on.
+                    engine.generate([[5]], max_tokens=2)
+                versions.push()
+            sample = running.result(60)
+        if len(set(map(int, sample["token_versions"]))) == 1 + syncs:
+            return types.SimpleNamespace(**dict(sample.items()))
+    raise AssertionError("No request outlasted the syncs.")
 
 
 def test_a_running_request_reports_what_it_sampled_from_with_its_old_cache(trained):
@@ -169,6 +177,15 @@ def test_the_parameter_server_keeps_it_too(engines, model):
             assert server.publish(perturb(model)) == server.pull(engine) == server.pull(engine)
             turn(episode, messages)
         assert episode.finish(0)[0]["context_age"] == 1 and gap(engine, model) < 1e-4
+
+
+def test_a_policys_row_says_that_it_outlasted_a_sync(engines, model):
+    engine, sampling = engines[0], {"max_new_tokens": 250, "ignore_eos": True}
+    policy = vLLMPolicy(engine, input_mode="tokens", return_token_versions=True, generate_kwargs=sampling)
+    rows = lazy_stack([TensorDict(tokens=Tokens(prompt=torch.tensor([5, 6, 7]))) for _ in range(8)])
+    with Updater(engine, model, cache="keep", in_flight="keep") as updater:
+        (versions := Versions(updater, model)).push()
+        assert outlasting(engine, versions, 1, lambda: policy(rows.clone())[0]).context_age == 1
 
 
 def test_salts_keep_clients_and_images_apart():

@@ -39,9 +39,8 @@ class _UnusedModel:
 class vLLMPolicy(vLLMWrapper):
     """A TorchRL policy that generates on vLLM engines, with ``vLLMWrapper``'s options and output keys.
 
-    It also writes ``finish_reason``, ``context_age``, and ``weight_version``: the version that generated each
-    sample's first token, as the engine reports it. Requests go through an :class:`EnginePool`. Copies use the same
-    engines.
+    It also writes ``finish_reason``, and ``weight_version``: the version that generated each sample's first
+    token, as the engine reports it. Requests go through an :class:`EnginePool`. Copies use the same engines.
 
     In history mode, ``("tokens", "full")`` ends with whatever the template puts after the reply, masked off,
     and the next turn's prompt extends it. Those tokens have log-probabilities if the prompt's do.
@@ -51,7 +50,7 @@ class vLLMPolicy(vLLMWrapper):
         generate_kwargs: TorchRL's generation options, or any field of ``vllm.SamplingParams``.
             ``prompt_logprobs=None`` lets the engines use their prefix caches. ``logprobs=k`` with k above 1
             also writes ``top_token_ids`` and ``top_log_probs``: the k likeliest tokens at each generated one.
-        return_token_versions: Also write ``token_versions``, the version of each generated token. A request
+        return_token_versions: Also write ``token_versions``, one for each new token, and ``context_age``. A request
             that is interrupted then goes on from its tokens. Without it, it starts again under one version.
         retokenize: In history mode, make ``full`` the tokens of the rendered history even where those differ
             from the sampled ones, which are then masked off. A trainer in history mode needs this. With False,
@@ -131,7 +130,8 @@ class vLLMPolicy(vLLMWrapper):
         self.engines: list[Engine] = self._pool.engines
         template = {"chat_template": self.chat_template, "chat_template_name": self.chat_template_name}
         self._turns = Turns(tokenizer, template, retokenize)
-        self._stamps = ["weight_version", "context_age", *["token_versions"] * return_token_versions]
+        self._stamps = ["weight_version"]
+        self._stamps += ["token_versions", "context_age"] if return_token_versions else []
         self._stamps += ["top_token_ids", "top_log_probs"] if self._top and self.generate else []
         self._stamps += ["finish_reason"] if self.generate else []
         self.out_keys = [*self.out_keys, *self._stamps]
@@ -170,12 +170,12 @@ class vLLMPolicy(vLLMWrapper):
         width = max(len(sample.token_versions) for sample in samples)
         for row, sample in zip(rows, samples, strict=True):
             row.set("weight_version", torch.tensor(sample.version))
-            row.set("context_age", torch.tensor(sample.context_age))
             if self.generate:
                 row.set("finish_reason", sample.finish_reason)
             if "token_versions" in self._stamps:
                 filler = [-1] * (width - len(sample.token_versions)) if self._padded else []
                 row.set("token_versions", torch.tensor(sample.token_versions + filler, dtype=torch.long))
+                row.set("context_age", torch.tensor(sample.context_age))
             if "top_token_ids" in self._stamps:
                 row.update(_likeliest(sample, self._top, width if self._padded else len(sample.token_ids)))
             if self.input_mode == "history" and not self.generate:
