@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import math
+import mmap
+import os
 import random
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -235,6 +237,17 @@ def test_a_segment_is_checked_for_room_and_identity(monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 10**9)
     with pytest.raises(NoRoomError, match=r"needs 2\.0 GB"):
         segment.Segment.create(2 * 10**9)
+
+
+def test_a_fork_that_lets_go_of_a_segment_keeps_its_own_memory():
+    made = segment.Segment.create(1 << 24)
+    if not (pid := os.fork()):
+        own = [mmap.mmap(-1, 1 << 22) for _ in range(256)]  # Some come to lie where the segment was.
+        del made
+        for each in own:
+            each[0] = 1
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,11 @@ from .pinning import Pins
 _HEADER = mmap.PAGESIZE
 DIRTY = 0
 
+# A fork has our maps' objects without their memory. If it freed one, it would unmap whatever it has put there since.
+_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_inherited: list[mmap.mmap] = []
+os.register_at_fork(after_in_child=lambda: _inherited.extend(_maps))
+
 
 def host_id() -> str:
     """Equal for processes that can open each other's segments and share a network stack."""
@@ -56,6 +61,7 @@ class Segment:
             fd, 0, flags=mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0), prot=protection
         )
         self._map.madvise(mmap.MADV_DONTFORK)
+        _maps.add(self._map)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             self.data = torch.frombuffer(self._map, dtype=torch.uint8)[_HEADER:]
