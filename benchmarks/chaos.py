@@ -39,7 +39,7 @@ import torch
 from torchrl_vllm import EngineError, LocalEngine, vLLMRemoteWeightUpdater
 
 sys.path.append(str(Path(__file__).parent.parent / "test"))
-from helpers import SMALL, gap, kept_gap, load, perturb, perturb_few, save_tiny, token_gap
+from helpers import SMALL, completion_gap, gap, kept_gap, load, perturb, perturb_few, save_tiny
 
 TIMEOUT = 3.0
 KEEPING = {"cache": "keep", "in_flight": "keep", "max_context_age": 2}
@@ -155,8 +155,11 @@ class Campaign:
             assert engine.version == old and gap(engine, self.versions[old]) < 1e-4
 
     def is_right(self, completion):
-        check = kept_gap if completion.context_age else token_gap
-        return check(completion, self.versions) < 1e-4
+        """Only one that went on from a kept cache may have several versions."""
+        if completion.context_age:
+            return kept_gap(completion, self.versions) < 1e-4
+        has_one_version = len(set(completion.token_versions)) <= 1
+        return has_one_version and completion_gap(completion, self.versions[completion.version]) < 1e-4
 
     def run(self, count, kills, then=lambda: None):
         with vLLMRemoteWeightUpdater(self.engines, self.model) as updater:
