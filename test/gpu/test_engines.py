@@ -92,9 +92,8 @@ def test_a_patch_for_which_the_gpu_has_no_room_waits_on_the_host(pair, simulated
         updater.push_weights()
         llm.collective_rpc("leave_room_for_patches", args=(1 << 30,))
     moved = sum(sum(own.values()) for own, _ in llm.collective_rpc("last_pause"))
-    assert moved == (4 + 4) * len(model.lm_head.weight) and exact(
-        engine, model
-    )  # A place and a value for each.
+    assert moved == (4 + 4) * len(model.lm_head.weight)  # A place and a value for each.
+    assert exact(engine, model)
 
 
 @pytest.mark.parametrize("options", [{"transport": "tcp", "staging": "none"}, {"transport": "nccl"}], ids=str)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .layout import Box, Manifest
+from .layout import Box, Manifest, enclose
 
 
 class Use(NamedTuple):
@@ -17,6 +17,13 @@ class Use(NamedTuple):
     box: Box
     dtype: torch.dtype
     layers: tuple[str, ...]
+
+    def beside(self, other: Use | None, unrounded: torch.dtype) -> Use:
+        """Both uses of one tensor. If they keep different dtypes, it must come ``unrounded``."""
+        if other is None:
+            return self
+        dtype = self.dtype if self.dtype == other.dtype else unrounded
+        return Use(enclose(self.box, other.box), dtype, tuple(sorted({*self.layers, *other.layers})))
 
 
 @dataclass(frozen=True, eq=False)

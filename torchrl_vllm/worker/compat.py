@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from vllm import LLMEngine, SamplingParams
     from vllm.logprobs import Logprob
     from vllm.model_executor.models import VllmModel
+    from vllm.v1.engine.core import EngineCore
 
 Worker = Any
 """vLLM's worker. Its class depends on the platform."""
@@ -102,15 +103,19 @@ def returns_experts(engine: LLMEngine) -> bool:
     return bool(getattr(outputs, "enable_return_routed_experts", False))
 
 
+def _core_in_process(engine: LLMEngine) -> EngineCore | None:
+    return getattr(engine.engine_core, "engine_core", None)
+
+
 def cache_usage(engine: LLMEngine) -> float | None:
     """The share of the KV cache that running requests hold; None if the scheduler is in another process."""
-    core = getattr(engine.engine_core, "engine_core", None)
+    core = _core_in_process(engine)
     return None if core is None else float(core.scheduler.kv_cache_manager.usage)
 
 
 def has_steps_under_way(engine: LLMEngine) -> bool:
     """Whether results of scheduled tokens are yet to be taken. A core in another process waits for them itself."""
-    core = getattr(engine.engine_core, "engine_core", None)
+    core = _core_in_process(engine)
     return core is not None and any(
         batch.total_num_scheduled_tokens for _, batch, _ in core.batch_queue or ()
     )

@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import torch
 from torch import nn
 
-from ..wire.layout import Manifest, enclose
-from ..wire.plan import Use
+from ..wire.layout import Manifest
 from . import compat
 from .boxed import Boxed
 from .loader import Loader
@@ -46,18 +45,16 @@ class Loaders:
             return
         borrowed = dict(draft.named_modules()).keys() - draft_layers(worker).keys()
         loader = Loader(compat.as_drafts_worker(worker), manifest, borrowed)
-        problems = [*loader.plan.problems, *(f"gets only part of {name}" for name in loader.incomplete)]
-        if not loader.plan.uses or problems:
-            why = f"it {problems[0]}" if loader.plan.uses else "the trainer has none of its tensors"
+        if not loader.plan.uses or loader.problems:
+            why = f"it {loader.problems[0]}" if loader.plan.uses else "the trainer has none of its tensors"
             self.plan = dataclasses.replace(self.plan, stale_draft=why)
             return
         loader.keep_step = keep_step
         self._draft, uses = loader, dict(self.plan.uses)
         specs = manifest.by_name()
         for name, use in loader.plan.uses.items():
-            other = uses.get(name, use._replace(layers=()))
-            dtype = use.dtype if use.dtype == other.dtype else specs[name].dtype
-            uses[name] = Use(enclose(use.box, other.box), dtype, (*other.layers, _DRAFT))
+            own = use._replace(layers=(_DRAFT,))
+            uses[name] = own.beside(uses.get(name), specs[name].dtype)
         self.plan, self.feeds = dataclasses.replace(self.plan, uses=uses), loader.feeds | self.feeds
 
     def load(

@@ -320,10 +320,7 @@ def _run(worker: compat.Worker, specs: dict[str, Spec], borrowed: Collection[str
             dtype,
             tuple(sorted({target.rpartition(".")[0] for target, _ in filled})),
         )
-        if first := uses.get(spec.name):
-            same = use.dtype if use.dtype == first.dtype else spec.dtype
-            use = Use(enclose(use.box, first.box), same, tuple(sorted({*first.layers, *use.layers})))
-        uses[spec.name] = use
+        uses[spec.name] = use.beside(uses.get(spec.name), spec.dtype)
         feeds[spec.name].append(name)
 
     partial = {}

@@ -120,7 +120,7 @@ class WorkerExtension:
                     yield spec.name, tensor
 
         tensors = arrivals()
-        problems = loader.plan.problems + [f"gets only a part of {name}" for name in loader.incomplete]
+        problems = loader.problems
         try:
             if not problems:
                 sync_of(self).forget()

@@ -26,10 +26,8 @@ class Imprint:
     def __init__(self, model: nn.Module, known: Mapping[str, int] | None = None) -> None:
         parameters, packed = _contents(model)
         known = known or {}
-        self._model, self.sums = (
-            model,
-            {**known, **_sums({n: p for n, p in parameters.items() if n not in known})},
-        )
+        self._model = model
+        self.sums = {**known, **_sums({n: p for n, p in parameters.items() if n not in known})}
         self._packed = {name: weakref.ref(each) for name, each in packed.items()}
 
     def changed(self, but: Collection[str] = ()) -> list[str]:

@@ -44,9 +44,10 @@ class Loader:
         }
 
     @property
-    def incomplete(self) -> list[str]:
-        """Parameters that lack at least a sixteenth, which is more than padding leaves out."""
-        return [name for name, share in self.plan.partial.items() if share <= 15 / 16]
+    def problems(self) -> list[str]:
+        """The plan's, and each parameter that lacks at least a sixteenth, which is more than padding leaves out."""
+        incomplete = [name for name, share in self.plan.partial.items() if share <= 15 / 16]
+        return self.plan.problems + [f"gets only a part of {name}" for name in incomplete]
 
     @torch.no_grad()
     def load(
