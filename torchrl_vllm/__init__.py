@@ -9,6 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .auditing.report import AuditReport as AuditReport
+    from .auditing.run import audit as audit
     from .collectors.episodes import EpisodeCollector as EpisodeCollector
     from .collectors.policy import vLLMPolicy as vLLMPolicy
     from .engines.base import Engine as Engine
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from .errors import EngineError as EngineError
     from .errors import EpisodeError as EpisodeError
     from .errors import ReplayError as ReplayError
+    from .errors import StoreError as StoreError
     from .errors import SyncError as SyncError
     from .errors import WeightsError as WeightsError
     from .objectives.actor import TokenActor as TokenActor
@@ -38,6 +41,7 @@ __version__ = "0.2.0"
 
 
 _MODULES = {
+    "AuditReport": "auditing.report",
     "Completion": "engines.completion",
     "ConfigError": "errors",
     "Engine": "engines.base",
@@ -55,10 +59,12 @@ _MODULES = {
     "RemoteReplayBuffer": "replay.client",
     "ReplayBufferNode": "replay.node",
     "ReplayError": "errors",
+    "StoreError": "errors",
     "SyncError": "errors",
     "SyncReport": "sync.report",
     "TokenActor": "objectives.actor",
     "WeightsError": "errors",
+    "audit": "auditing.run",
     "micro_batches": "objectives.batches",
     "vLLMPolicy": "collectors.policy",
     "vLLMRemoteWeightUpdater": "updater",

@@ -1,4 +1,4 @@
-"""torchrl-vllm train | export | sweep | check | replay"""
+"""torchrl-vllm train | audit | export | follow | sweep | check | replay"""
 
 from __future__ import annotations
 
@@ -22,10 +22,13 @@ _USAGE = """\
 usage: torchrl-vllm COMMAND [--help]
 
   train    train a model with GRPO
-  export   turn a checkpoint of train into a folder for from_pretrained
+  audit    explain the gap between a run's trainer and its engines
+  export   turn a checkpoint, or a version in a store, into a folder for from_pretrained
+  follow   keep running vLLM servers on a store's newest version
   sweep    search hyperparameters on Ray
   check    test weight sync for a model on this hardware, or on a running server
   replay   serve a replay buffer, or show one's statistics"""
+_MODEL_HELP = "a model whose configuration and tokenizer to use; by default those of the published one"
 
 
 def _train(arguments: list[str]) -> int:
@@ -47,17 +50,77 @@ def _train(arguments: list[str]) -> int:
 
 
 def _export(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("torchrl-vllm export", description="Turn a checkpoint into a model.")
-    parser.add_argument(
-        "checkpoint", type=Path, help="a checkpoint-N folder, or a run's output_dir for its last"
+    parser = argparse.ArgumentParser(
+        "torchrl-vllm export", description="Turn a checkpoint, or a version in a store, into a model."
     )
+    parser.add_argument("source", help="a checkpoint-N folder, a run's output_dir for its last, or a store")
     parser.add_argument("target", type=Path, help="a new folder for from_pretrained, with LoRA merged")
+    parser.add_argument("--version", type=int, help="of a store; by default its newest")
+    parser.add_argument("--model", help=_MODEL_HELP)
     options = parser.parse_args(arguments)
-    from .recipes.export import export
-
+    source = Path(options.source)
+    is_store = "://" in options.source or (
+        (source / "versions").is_dir() and not (source / "checkpoint.json").exists()
+    )
     with explaining_full_disk(options.target):
-        export(options.checkpoint, options.target)
+        if is_store or options.version is not None or options.model:
+            from .store.export import export as export_version
+
+            export_version(options.source, options.version, options.target, options.model)
+        else:
+            from .recipes.export import export
+
+            export(source, options.target)
     return 0
+
+
+def _follow(arguments: list[str]) -> int:
+    def in_flight(text: str) -> str | float:
+        return text if text in ("wait", "abort", "keep") else float(text)
+
+    parser = argparse.ArgumentParser(
+        "torchrl-vllm follow",
+        description="Keep running vLLM servers on a store's newest version, until Ctrl-C.",
+    )
+    parser.add_argument("store", help="a folder, or a URL such as s3://bucket/run")
+    parser.add_argument("urls", nargs="+", metavar="url", help="of a vllm serve")
+    parser.add_argument("--api_key", "--api-key", help="the servers'; by default VLLM_API_KEY")
+    parser.add_argument(
+        "--in_flight",
+        "--in-flight",
+        type=in_flight,
+        default="wait",
+        help="for running requests: wait, abort, keep, or seconds to wait",
+    )
+    parser.add_argument("--cache", default="drop", choices=["drop", "keep"])
+    parser.add_argument("--timeout", type=float, default=120.0, help="seconds, for an engine or the store")
+    options = parser.parse_args(arguments)
+    from .follow import run
+
+    with contextlib.suppress(KeyboardInterrupt):
+        run(**vars(options))
+    return 0
+
+
+def _audit(arguments: list[str]) -> int:
+    from .protocol.engine import PRECISIONS
+
+    parser = argparse.ArgumentParser(
+        "torchrl-vllm audit", description="Why do the trainer's log-probabilities differ from the engines'?"
+    )
+    parser.add_argument("run", type=Path, help="the output_dir of a run that has a store")
+    parser.add_argument("--store", help="where that is now, if it has moved")
+    parser.add_argument(
+        "--step", type=int, nargs="+", dest="steps", help="by default four, from first to last"
+    )
+    parser.add_argument("--precision", choices=PRECISIONS, help="the engines'; by default as the store says")
+    parser.add_argument("--model", help=_MODEL_HELP)
+    parser.add_argument("--device", help="such as cuda:1; by default a GPU if there is one")
+    parser.add_argument("--plot", type=Path, help="by default a new audit.png in the run's folder")
+    options = parser.parse_args(arguments)
+    from .recipes.audited import run
+
+    return run(**vars(options))
 
 
 def _sweep(arguments: list[str]) -> int:
@@ -134,7 +197,8 @@ def _replay(arguments: list[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
-    commands = {"train": _train, "export": _export, "sweep": _sweep, "check": _check, "replay": _replay}
+    commands = {"train": _train, "audit": _audit, "export": _export, "follow": _follow}
+    commands |= {"sweep": _sweep, "check": _check, "replay": _replay}
     if command not in commands:
         print(__version__ if command == "--version" else _USAGE)
         return 0 if command in ("-h", "--help", "--version") else 2

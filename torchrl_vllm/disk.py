@@ -7,7 +7,7 @@ import errno
 import fcntl
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
@@ -28,8 +28,33 @@ def sync_tree(folder: Path) -> None:
         sync(path)
 
 
+def make_folder(path: Path) -> None:
+    """With its parents."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        try:
+            path.mkdir(exist_ok=True)
+        except FileExistsError:
+            raise NotADirectoryError(errno.ENOTDIR, f"{path} is not a folder") from None
+        sync(path.parent)
+
+
+def draft_of(pattern: str) -> str:
+    """The pattern of what a kill leaves of a file whose name has this one."""
+    return rf"\.{pattern}\.[0-9a-f]{{8}}"
+
+
 def replace_bytes(path: Path, data: bytes, mode: int = 0o666) -> None:
     """A reader finds the old content or the new, never a part."""
+    _write(path, data, mode, os.replace)
+
+
+def create_bytes(path: Path, data: bytes) -> None:
+    """Likewise. Raises FileExistsError if there is such a file."""
+    _write(path, data, 0o666, os.link)
+
+
+def _write(path: Path, data: bytes, mode: int, publish: Callable[[Path, Path], None]) -> None:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
@@ -37,10 +62,9 @@ def replace_bytes(path: Path, data: bytes, mode: int = 0o666) -> None:
             file.write(data)
             file.flush()
             os.fsync(fd)
-        os.replace(draft, path)
-    except BaseException:
+        publish(draft, path)
+    finally:
         draft.unlink(missing_ok=True)
-        raise
     sync(path.parent)
 
 

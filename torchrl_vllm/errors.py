@@ -24,6 +24,10 @@ class SyncError(RuntimeError):
     """Too few engines took a sync, a trainer rank failed, or an engine failed verification."""
 
 
+class StoreError(SyncError):
+    """A store of versions is unreachable, full, damaged or another writer's, or lacks a version."""
+
+
 class ReplayError(RuntimeError):
     """A replay node is unreachable, out of disk space, or cannot use its directory."""
 
@@ -61,6 +65,7 @@ _PORTABLE: tuple[type[Exception], ...] = (
     TransportError,
     ResendError,
     NoRoomError,
+    StoreError,
     SyncError,
     EngineDiedError,
     EngineError,

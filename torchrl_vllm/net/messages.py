@@ -50,6 +50,7 @@ class MisfitError(ValueError):
     """A message is not what its class says."""
 
     def __init__(self, problem: object) -> None:
+        self.problem = problem
         super().__init__(
             f"A message does not fit ({problem}). Use the same release of torchrl-vllm at both ends."
         )

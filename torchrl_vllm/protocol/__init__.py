@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-VERSION = 6
+VERSION = 7
 """Both ends must have the same."""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -12,6 +13,10 @@ from .state import ServingState
 
 InFlight = Literal["wait", "abort", "keep"] | float
 """What a commit does with running requests; a number is the seconds to wait before it keeps the rest."""
+
+
+PRECISIONS = ("float32", "float16", "bfloat16", "8-bit", "4-bit")
+"""In which an engine may compute, the finest first."""
 
 
 class EngineInfo(Struct):
@@ -39,6 +44,18 @@ class EngineInfo(Struct):
     generated_tokens: int = 0
     sampling: list[str] | None = None
     adapter_problem: str | None = None
+
+    @property
+    def precision(self) -> str:
+        """A method of quantization whose name does not say may have four bits."""
+        if self.quantization:
+            return "8-bit" if "8" in self.quantization else "4-bit"
+        return self.dtype.removeprefix("torch.")
+
+
+def coarsest(precisions: Iterable[str]) -> str:
+    """Empty if none is known."""
+    return max((each for each in precisions if each in PRECISIONS), key=PRECISIONS.index, default="")
 
 
 class Describe(Request[EngineInfo]):

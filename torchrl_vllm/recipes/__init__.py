@@ -10,5 +10,5 @@ have a ``reward_process``, and wait in the replay node as ``stored_groups``. The
 ``learner`` applies one of the ``losses`` within its ``memory``.
 
 ``metrics`` and ``evaluation`` go to ``progress``, ``plots`` and the other ``outputs``, which the ``inventory``
-lists. ``export`` makes a model of a checkpoint.
+lists. ``export`` makes a model of a checkpoint. With a store, some rows are kept to be ``audited``.
 """

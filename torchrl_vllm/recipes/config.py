@@ -196,7 +196,19 @@ def make_config(*layers: Mapping[str, Any]) -> Config:
     if config.evaluation.samples_per_prompt > 1 and not config.evaluation_temperature:
         raise ConfigError("Greedy samples are all alike. Raise evaluation.temperature, or take one sample.")
     _check_loss(config)
+    _check_store(config)
     return config
+
+
+def _check_store(config: Config) -> None:
+    if config.keep_versions and config.store is None:
+        raise ConfigError("keep_versions is for a store. Set store too, or keep_checkpoints for checkpoints.")
+    if config.store is not None and not config.sync.enabled:
+        raise ConfigError("With sync.enabled false there are no versions to store. Leave store out.")
+    if config.store is not None:
+        from ..store.objects import location
+
+        location(config.store)
 
 
 def _check_loss(config: Config) -> None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
-from .. import disk
 from ..errors import ConfigError, loading_model, require
 from ..textfiles import read_record
+from ..trainer.export import check_is_new, drafting, save_merged
 from .keys import Config, LoraKeys
 from .outputs import FORMAT, LABEL, LABEL_FORMAT
 
@@ -24,18 +23,18 @@ def _describe(path: Path) -> tuple[Path, dict[str, Any]]:
             last = run / record.get("folder", f"checkpoint-{record['step']}")
             if run == path or last == path.resolve():
                 return last, record
-    raise ConfigError(f"{path} is not a whole checkpoint. Name a run's output_dir, or a checkpoint-N in it.")
+    raise ConfigError(
+        f"{path} is not a whole checkpoint. Name a run's output_dir, a checkpoint-N in it, or a store."
+    )
 
 
 def export(path: Path, target: Path) -> None:
     checkpoint, record = _describe(path)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ConfigError(f"{target} exists and would be overwritten. Name a new folder.")
+    check_is_new(target)
     require("transformers", "vllm")
     import torch
     from transformers import AutoTokenizer
 
-    from ..trainer.export import save_merged
     from .loading import load_model
 
     model = load_model(
@@ -57,12 +56,8 @@ def export(path: Path, target: Path) -> None:
         state = get_fp32_state_dict_from_zero_checkpoint(str(checkpoint), "state", True, lazy_mode=True)
         for name, tensor in trained.items():
             tensor.copy_(state[name].contiguous())
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
-        (draft := Path(scratch, "model")).mkdir()
+    with drafting(target) as draft:
         save_merged(model, draft, write=True)
         with loading_model(record["model"]):
             AutoTokenizer.from_pretrained(record["model"]).save_pretrained(draft)
-        disk.sync_tree(draft)
-        draft.rename(target)
     print(f"Wrote step {record['step']} to {target}")

@@ -14,6 +14,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from .. import SyncReport, vLLMRemoteWeightUpdater
+from ..bars import others_bars_hidden
 from ..disk import explaining_full_disk
 from ..errors import loading_model, require
 from ..net.messages import Json
@@ -24,7 +25,7 @@ from .keys import Config
 from .leader import Leader
 from .learner import Learner, sharding_of
 from .loading import uses_bfloat16
-from .progress import Progress, others_bars_hidden
+from .progress import Progress
 from .ranks import Ranks, joined
 from .task import Task
 
@@ -84,6 +85,7 @@ class Run:
         if self._resumed["step"]:
             self._learner.load(Path(config.output_dir, self._resumed["folder"]))
         self._on_first(lambda first: first.start(self._plan.engine_options))
+        stored = ranks.from_first(ranks.on_first(lambda: leader.open_store() if leader else 0)) or 0
         in_flight, cache = config.sync.in_flight, config.sync.cache
         self._updater = stack.enter_context(
             vLLMRemoteWeightUpdater(
@@ -94,10 +96,12 @@ class Run:
                 in_flight=("keep" if self._async else "wait") if in_flight == "auto" else in_flight,
                 cache=("keep" if self._async else "drop") if cache == "auto" else cache,
                 min_engines=0 if self._async else 1,  # The supervisor replaces them.
-                first_version=max(1, self._resumed["version"]),
+                first_version=max(stored + 1, self._resumed["version"]),
                 timeout=config.sync.timeout,
             )
         )
+        if config.store is not None and not leader:  # Its part in what the first rank publishes.
+            self._to_store = stack.enter_context(vLLMRemoteWeightUpdater([], timeout=config.sync.timeout))
         self._version, self._sync_seconds = 0, 0.0
         self._changed: float | None = None
         self._syncing: Future[SyncReport] | None = None
@@ -206,12 +210,23 @@ class Run:
             self._syncing = self._updater.push_weights(wait=False)
             self._syncing.add_done_callback(functools.partial(self._after_background_sync, step))
             self._version += 1
+            self._store()
         elif self._config.sync.enabled:
             self._push()
 
     def _push(self) -> None:
         self._synced(report := self._updater.push_weights())
         self._note(report)
+        self._store()
+
+    def _store(self) -> None:
+        if self._config.store is None:
+            return
+        self._on_first(lambda first: first.archive.wait_for_room())
+        if self._leader:
+            self._leader.archive.publish_as(self._version, self._learner.model)
+        else:
+            self._to_store.push_weights(self._learner.model)
 
     def _finish_sync(self) -> None:
         if self._syncing is not None:

@@ -179,6 +179,10 @@ class Config:
     eval_every: NonNegativeInt = _key(0, "steps between evaluations; 0 evaluates only before and after")
     checkpoint_every: PositiveInt = _key(6, "steps between checkpoints")
     keep_checkpoints: PositiveInt = _key(1, "how many of the last checkpoints stay")
+    store: str | None = _key(
+        None, "a folder, or a URL such as s3://bucket/run, for each version of the weights; audit needs it"
+    )
+    keep_versions: PositiveInt | None = _key(None, "how many of the last versions stay there; by default all")
     show_completions: NonNegativeInt = _key(2, "how many to print at the first step and at each checkpoint")
     loggers: list[Literal["csv", "tensorboard", "wandb"]] = _key([], "where metrics go besides metrics.jsonl")
     ray_address: str | None = _key(

@@ -17,9 +17,10 @@ from .. import EngineError, EpisodeError, RemoteReplayBuffer, SyncReport, vLLMRe
 from ..net.messages import Json
 from ..net.threads import background
 from ..objectives.rows import TRAINED
+from ..parameter_server import Archive
 from ..rollouts.sampling import check_logprobs
 from ..sync.verify import rounding_gap
-from . import evaluation, format1, metrics
+from . import audited, evaluation, format1, metrics
 from .feed import PATIENCE_SECONDS, Arrival, Feed
 from .keys import Config
 from .losses import weighed
@@ -86,6 +87,15 @@ class Leader:
         self._rollouts = Rollouts(config, self._tokenizer, self.supervisor.engines, task.rewards, task.agent)
         stack.callback(self._rollouts.close)
 
+    def open_store(self) -> int:
+        """Returns the newest version that is there already."""
+        config = self._config
+        if config.store is None:
+            return 0
+        archive = Archive(self.supervisor.engines, config.store, config.keep_versions, config.sync.timeout)
+        self.archive = self._stack.enter_context(archive)
+        return archive.version
+
     def start_collecting(self, updater: vLLMRemoteWeightUpdater) -> None:
         prompts = self._position.training
         if self._is_async:
@@ -112,6 +122,9 @@ class Leader:
         minibatches = [
             weighed(self._config, self._episodes(arrivals[first::count])) for first in range(count)
         ]
+        if self._config.store is not None:
+            rows = [row for arrival in arrivals for own in arrival.group.episodes for row in own]
+            self.outputs.log_for_audit(audited.lines_for(self._config, rows, step, version))
         line = self._describe(arrivals, replaced, step, version)
         self._check_some_succeed(arrivals, any(any(arrival.group.episodes) for arrival in arrivals), step)
         if replaced and not all(a.group.has_advantage for a in arrivals) and not self._warned_of_replacements:

@@ -32,6 +32,7 @@ FORMAT = 2
 """Of ``checkpoint.json``. Format 1 counted batches where this has ``position``: see ``format1.py``."""
 LABEL, LABEL_FORMAT = "torchrl-vllm.json", 1
 """In a checkpoint, once it is whole: what it was trained from."""
+AUDITED = "audit_rows.jsonl"
 _FILES = (
     *("checkpoint.json", "metrics.jsonl", "summary.json", "processes.json"),
     *("timeline.json", "timeline.png", "reward.png"),
@@ -42,6 +43,8 @@ _INCIDENTAL = (
     "eval_every",
     "evaluation",
     "keep_checkpoints",
+    "store",
+    "keep_versions",
     "show_completions",
     "output_dir",
     "ray_address",
@@ -257,7 +260,10 @@ class Outputs:
         disk.replace_text(self.folder / "metrics.jsonl", "".join(f"{json.dumps(x)}\n" for x in self.lines))
         self._completions = self._inventory.register("completions.jsonl")
         self._evaluations = self._inventory.register("evaluations.jsonl")
-        for path in (self._completions, self._evaluations):
+        self._logs = [self._completions, self._evaluations]
+        if self._config.store is not None or self._inventory.free_name(AUDITED) in self._inventory:
+            self._logs.append(self._inventory.register(AUDITED))
+        for path in self._logs:
             _cut_after(path, self.resumed["step"])
         for name in self._config.loggers:
             (self.folder / name).mkdir(exist_ok=True)
@@ -282,6 +288,9 @@ class Outputs:
                 prompt = as_messages(record["prompt"])[-1].get("content")
                 reward = "None" if record["reward"] is None else f"{record['reward']:.3g}"
                 say(f"  {prompt!r:.120} -> {record['completion']!r:.200}  reward {reward}")
+
+    def log_for_audit(self, records: list[Json]) -> None:
+        _append(self._logs[-1], records)
 
     def log_evaluation(self, step: int, groups: list[list[Json]]) -> None:
         """In place of any earlier one of this step."""
@@ -325,9 +334,8 @@ class Outputs:
         earlier = self._pointer.get("kept", [self._pointer["folder"]]) if self._pointer else []
         kept = [*earlier, checkpoint.name][-self._config.keep_checkpoints :]
         self._inventory.finish(checkpoint)
-        disk.sync(self.folder / "metrics.jsonl")
-        disk.sync(self._completions)
-        disk.sync(self._evaluations)
+        for path in (self.folder / "metrics.jsonl", *self._logs):
+            disk.sync(path)
         if step == self._config.steps:  # A start that has only the outputs left to write draws it from this.
             self.write_json("timeline.json", sorted(self._spans))
         self._point(step=step, folder=checkpoint.name, kept=kept, **state)

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Iterator
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -18,18 +17,6 @@ def say(text: str) -> None:
     """Above the bar, if there is one."""
     tqdm.write(text, sys.stdout)
     sys.stdout.flush()
-
-
-@contextlib.contextmanager
-def others_bars_hidden() -> Iterator[None]:
-    """Those of transformers would fill a log file with their updates."""
-    from transformers.utils import logging as others
-
-    with contextlib.ExitStack() as stack:
-        if others.is_progress_bar_enabled() and not sys.stderr.isatty():
-            others.disable_progress_bar()
-            stack.callback(others.enable_progress_bar)
-        yield
 
 
 class Progress(contextlib.ExitStack):

@@ -77,6 +77,7 @@ def pack(group: Group, note: Note, records: list[Json]) -> TensorDictBase:
         slot["lengths"] = torch.tensor([len(row[TOKENS]) for row in own], dtype=torch.int64)
         if age := max((int(row["context_age"]) for row in own), default=0):
             record = {**record, "context_age": age}
+        record = {**record, "engines": [row["engine"] for row in own]}
         slots.append(TensorDict({**slot, "group": key, "about": json.dumps([note, record], default=str)}))
     return lazy_stack(slots)
 
@@ -91,6 +92,8 @@ def unpack(batch: TensorDictBase) -> list[StoredGroup]:
         columns |= {"temperature": slot["temperature"], "advantage": slot["advantage"].view(-1, 1, 1)}
         rows = [{name: parts[n].clone() for name, parts in columns.items()} for n in range(len(lengths))]
         age = torch.tensor(record.get("context_age", 0))
+        for row, engine in zip(rows, record.pop("engines", ()), strict=False):
+            row["engine"] = engine
         group.episodes.append([TensorDict({**row, "context_age": age}) for row in rows])
         group.records.append(record)
     return list(groups.values())

@@ -6,5 +6,6 @@ of the ``versions``, and the ``publisher`` hands that to ``delivery``. ``routes`
 ``staging``, with the ``planner`` for relays, or ``streams``. ``retries`` judges a failure, and the caller gets a
 ``report``.
 
-``verify`` proves the result. ``server`` is the parameter server's process, which uses the same publisher.
+``verify`` proves the result. ``server`` is the parameter server's process, which uses the same publisher;
+``store_servers`` are those that write a store, or follow one.
 """

@@ -6,5 +6,6 @@ that is not needed only hears the ``outcomes``. A ``source`` reads the model: it
 ``capture`` copies this rank's part, and its ``owner`` serves that between calls. A ``fingerprint`` shows that an
 adapter's base is unchanged.
 
-``probe`` scores tokens for a verification, and ``export`` saves the same tensors as a checkpoint.
+``probe`` scores tokens for a verification, and ``export`` saves the same tensors as a checkpoint. ``about`` tells a
+store what else a checkpoint needs.
 """
