@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 import types
+import urllib.request
 from datetime import timedelta
 from pathlib import Path
 
@@ -48,6 +49,35 @@ def engine(path, size=1, **options):
     options = {"dtype": "float32", **helpers.SMALL, **options}
     started = here.running.enter_context(torchrl_vllm.LocalEngine(path, size, host=here.address, **options))
     return started, started.pid
+
+
+def follow(model, url, environment, versions, **options):
+    """An engine that follows the store, and the seconds of its commits from a server without one."""
+    os.environ.update(environment)
+    here.engine, _ = engine(model, **options)
+    versions, commits = torch.load(versions), []
+    with torchrl_vllm.ParameterServer([here.engine]) as server:
+        for tensors in versions * 6:
+            version, began = server.publish(tensors), time.time()
+            commits.append(has_version(version) - began)
+    here.running.enter_context(torchrl_vllm.ParameterServer([here.engine], follow=url))
+    return here.engine, commits[4:]
+
+
+def has_version(version):
+    """When the engine was first seen with it."""
+    deadline = time.time() + 300
+    while here.engine.version < version:
+        assert time.time() < deadline
+        time.sleep(0.004)
+    return time.time()
+
+
+def download(url):
+    began = time.perf_counter()
+    with urllib.request.urlopen(url, timeout=60) as reply:
+        reply.read()
+    return time.perf_counter() - began
 
 
 def replay_node(capacity):

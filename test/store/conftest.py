@@ -3,7 +3,7 @@ import secrets
 import pytest
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def s3_server():
     from s3_mock import S3
 

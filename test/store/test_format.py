@@ -95,7 +95,7 @@ def test_an_object_that_is_harmed_is_named_and_spoils_only_what_needs_it(tmp_pat
 
 
 def test_a_reader_gets_around_a_damaged_delta_by_a_later_whole_version(tmp_path):
-    versions = fill(tmp_path, steps(12, share=0.2))
+    versions = fill(tmp_path, steps(12, share=0.3, values=20_000))
     reader = StoreReader(tmp_path)
     whole = next(record for record in map(reader.record, range(2, 13)) if record.whole)
     held = reader.rebuild(whole.name.version - 1)

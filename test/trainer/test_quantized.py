@@ -10,9 +10,10 @@ from compressed_tensors.quantization import QuantizationScheme
 from helpers import PROBES, gap, load, own_llm, perturb, save_tiny
 from safetensors.torch import save_file
 
-from torchrl_vllm import SyncError, WeightsError
+from torchrl_vllm import SyncError, WeightsError, audit
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 from torchrl_vllm.net.messages import encode
+from torchrl_vllm.parameter_server import Archive
 from torchrl_vllm.trainer.quantize import Quantizer
 from torchrl_vllm.trainer.source import Source
 from torchrl_vllm.wire.layout import Spec
@@ -186,3 +187,20 @@ def test_a_worker_that_fails_leaves_no_other_in_a_collective(tmp_path):
         llm.collective_rpc("sabotage", args=("nothing",))
         updater.push_weights()
         assert gap(engine, save_quantized(None, model, "int8 by channel")) < TOLERANCE
+
+
+@pytest.mark.slow
+def test_the_audit_tells_quantization_from_other_weights(start_engines, tmp_path):
+    path, store = save_tiny(tmp_path / "model"), tmp_path / "store"
+    save_quantized(tmp_path / "model", model := load(path), "int8 by channel")
+    with (
+        start_engines((path, 1, {})) as [engine],
+        Updater(engine) as updater,
+        Archive([engine], str(store), None, 60) as archive,
+    ):
+        archive.publish_as(updater.push_weights(perturb(model)).version, model)
+        honest = engine.generate(PROBES, n=8, max_tokens=24, ignore_eos=True)
+        archive.publish_as(updater.push_weights(perturb(copy.deepcopy(model), 0.05)).version, model)
+        foreign = engine.generate(PROBES, n=8, max_tokens=24, ignore_eos=True)
+    assert audit(honest, store).causes == audit(honest, store, precision="8-bit").causes == ["numerics"]
+    assert audit(foreign, store, precision="8-bit").causes[0] == "something else served"

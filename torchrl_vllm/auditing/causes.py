@@ -24,7 +24,7 @@ CAUSES = (STALENESS, KEPT_CACHE, NUMERICS, SAMPLING, SOMETHING_ELSE)
 NOTHING = rounding_gap(["torch.float32"], quantized=False, on_gpu=False)
 """A mean gap that is not worth a word."""
 _IN_FLOAT32 = rounding_gap(["torch.float32"], quantized=False, on_gpu=True)
-_FEWEST_TOKENS, _STANDARD_ERRORS = 16, 5.0
+_FEWEST_TOKENS, _STANDARD_ERRORS, _LEAST_CHANCE = 16, 5.0, 1e-8
 
 
 def size(values: Tensor) -> float:
@@ -67,8 +67,8 @@ class Diagnosis:
         engines = [rollout.engine for rollout in self._rollouts]
         for (engine, version), own in _groups(list(zip(engines, tokens.version.tolist(), strict=True))):
             self._find_other_weights(engine, version, own)
-        for (engine, _), own in samplers:
-            self._check_draws(engine, own)
+        for (engine, temperature), own in samplers:
+            self._check_draws(engine, temperature, own)
         self.parts[NUMERICS] = -self._left
 
     def _take(self, cause: str, own: Tensor, values: Tensor) -> None:
@@ -92,7 +92,7 @@ class Diagnosis:
         settings = sampler.fit(self._logits.at(fitted), temperature, excess)
         rest = size(excess - self._logits.at(fitted).shift(settings, temperature))
         # Among so many settings some fit by chance, and a higher temperature imitates wrong weights a little.
-        least_gain = max(0.1 + 2 / math.sqrt(len(fitted)), 0.5 * (rest > self._most_rounding(fitted)))
+        least_gain = max(0.1 + 2 / math.sqrt(len(fitted)), 0.75 * (rest > self._most_rounding(fitted)))
         if rest > (1 - least_gain) * size(excess):
             return
         self._take(SAMPLING, own, self._logits.at(own).shift(settings, temperature))
@@ -100,7 +100,7 @@ class Diagnosis:
             self._most_rounding(fitted) < rest < 0.1 * size(excess)
         ):  # The settings lie between two that we try.
             self._take_the_rest(SAMPLING, plain)
-        found = ", ".join(f"{name}={value:g}" for name, value in settings.beside(temperature).items())
+        found = settings.describe(temperature)
         self.findings[SAMPLING].append(
             f"{_who(engine)} reported log-probabilities under {found}, and the trainer takes the model's own at a "
             f"temperature of {temperature:g}."
@@ -148,20 +148,24 @@ class Diagnosis:
         is_plain = size((self._left - step)[own]) < 0.05 * size(self._left[own])
         return is_plain or float(gains.mean() / gains.std()) * math.sqrt(len(own)) > _STANDARD_ERRORS
 
-    def _check_draws(self, engine: str, own: Tensor) -> None:
+    def _check_draws(self, engine: str, temperature: float, own: Tensor) -> None:
         """An engine may report the model's own log-probabilities, and still draw from others. That leaves no gap."""
         tokens = self._tokens
         own = own[self.parts[SOMETHING_ELSE][own] == 0]
         if len(own) < _FEWEST_TOKENS or self.parts[SAMPLING][own].any():
             return
+        cut, chance = sampler.tightest_cut(self._logits.at(own), temperature)
         luck = (tokens.exact + tokens.entropy)[own]
         spread = math.sqrt(max(tokens.variance[own].sum(), luck.square().sum()))
-        if abs(luck.sum()) > _STANDARD_ERRORS * spread and abs(luck.mean()) > size(
-            (tokens.reported - tokens.exact)[own]
-        ):
-            how = "likelier" if luck.sum() > 0 else "less likely"
-            self.findings[SAMPLING].append(
-                f"{_who(engine)} reported the model's own log-probabilities but did not draw from them: its tokens are "
-                f"{abs(luck.mean()):.2g} nats {how} than the model's would be. That adds no gap, and still "
-                "biases the gradient."
-            )
+        gap = size((tokens.reported - tokens.exact)[own])
+        if chance < math.log(_LEAST_CHANCE):
+            how = f"all its tokens lie within {cut.describe(temperature)}"
+        elif abs(luck.sum()) > _STANDARD_ERRORS * spread and abs(luck.mean()) > gap:
+            way = "likelier" if luck.sum() > 0 else "less likely"
+            how = f"its tokens are {abs(luck.mean()):.2g} nats {way} than the model's would be"
+        else:
+            return
+        self.findings[SAMPLING].append(
+            f"{_who(engine)} reported the model's own log-probabilities but did not draw from them: {how}. That adds "
+            "no gap, and still biases the gradient."
+        )

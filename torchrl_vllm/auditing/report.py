@@ -78,7 +78,7 @@ class AuditReport:
             )
         lines.append("")
         for line in self.verdict.splitlines():
-            lines += textwrap.wrap(line, 100, subsequent_indent="  ")
+            lines += textwrap.wrap(line, 100, subsequent_indent="  ", break_on_hyphens=False)
         if self.worst:
             lines += [
                 "",

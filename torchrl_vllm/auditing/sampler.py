@@ -11,6 +11,7 @@ from torch import Tensor
 
 _EXACT, _BINS = 512, 256
 _FITTED_TOKENS = 192
+_MOST_RULED_OUT = 0.03  # Rounding moves the edge of a cut.
 _PRICE = 1.15  # Each setting must cut the error by this factor.
 
 _TOP_K = (*range(1, 65), 80, 100, 128, 200, 256, 500)
@@ -24,6 +25,7 @@ _CUTS = [  # Of top_k, top_p and min_p.
     ),
     *((0, 1.0, least) for least in (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)),
 ]
+_PRICES = _PRICE ** torch.tensor([(k > 0) + (p < 1) + (least > 0) for k, p, least in _CUTS])
 _BENDS = {
     "temperature": [n / 20 for n in range(1, 41)],
     "repetition_penalty": [1.0, 1.02, 1.03, 1.05, 1.1, 1.15, 1.2, 1.25, 1.3, 1.4, 1.5, 2.0],
@@ -47,6 +49,9 @@ class SamplerSettings(NamedTuple):
         """Those that differ from plain sampling at that temperature."""
         pairs = zip(self._fields, self, SamplerSettings(temperature), strict=True)
         return {name: own for name, own, plain in pairs if not math.isclose(own, plain, rel_tol=1e-6)}
+
+    def describe(self, temperature: float) -> str:
+        return ", ".join(f"{name}={value:g}" for name, value in self.beside(temperature).items())
 
 
 class Logits(NamedTuple):
@@ -85,9 +90,14 @@ class Logits(NamedTuple):
     def at(self, index: Tensor) -> Logits:
         return Logits(*(column[index] for column in self))
 
-    def log_probs(self, settings: SamplerSettings, cuts: Sequence[tuple[int, float, float]] = ()) -> Tensor:
-        """A column for each of these cuts, or one for the settings' own."""
-        top_k, top_p, min_p = torch.tensor(cuts or [settings[-3:]], dtype=torch.float32).T
+    def log_probs(self, settings: SamplerSettings) -> Tensor:
+        return self.under_cuts(settings, [settings[-3:]])[0][:, 0]
+
+    def under_cuts(
+        self, settings: SamplerSettings, cuts: Sequence[tuple[float, ...]]
+    ) -> tuple[Tensor, Tensor]:
+        """A column for each, in place of the settings' own: the log-probabilities, and which tokens it rules out."""
+        top_k, top_p, min_p = torch.tensor(cuts, dtype=torch.float32).T
         values, penalty = self.values, settings.repetition_penalty
         values = values.where(~self.seen, torch.where(values > 0, values / penalty, values * penalty))
         values = (
@@ -105,24 +115,27 @@ class Logits(NamedTuple):
         edge = torch.searchsorted(masses, wanted := (kept * top_p).contiguous()).clamp(max=last)
         kept = masses.gather(1, edge).where((counts.gather(1, edge) == 1) & (top_p < 1), wanted)
         edge = torch.searchsorted(-ordered, -(ordered[:, :1] + min_p.log()), right=True) - 1
-        return values[:, :1] - kept.minimum(masses.gather(1, edge)).log()
+        kept = kept.minimum(masses.gather(1, edge))
+        likelier = (ordered.exp() * counts * (ordered > values[:, :1])).sum(1, keepdim=True)
+        return values[:, :1] - kept.log(), (likelier > kept - 1e-6) & (kept < 1 - 1e-5)
 
     def shift(self, settings: SamplerSettings, temperature: float) -> Tensor:
         """What they add to the log-probabilities of plain sampling."""
-        return (self.log_probs(settings) - self.log_probs(SamplerSettings(temperature)))[:, 0]
+        return self.log_probs(settings) - self.log_probs(SamplerSettings(temperature))
 
 
 def fit(logits: Logits, temperature: float, excess: Tensor) -> SamplerSettings:
     """The fewest settings whose shift is near ``excess``. One at a time is varied, each with its best cut."""
     some = torch.arange(0, len(excess), -(-len(excess) // _FITTED_TOKENS))
     logits, plain = logits.at(some), SamplerSettings(temperature)
-    reported = excess[some, None] + logits.log_probs(plain)
-    prices = _PRICE ** torch.tensor([(k > 0) + (p < 1) + (least > 0) for k, p, least in _CUTS])
+    reported = (excess[some] + logits.log_probs(plain))[:, None]
 
     def with_best_cut(settings: SamplerSettings) -> tuple[float, SamplerSettings]:
         bends = SamplerSettings(*settings[:-3])
-        errors = (logits.log_probs(bends, _CUTS) - reported).abs().mean(0) + 1e-5
-        costs = errors * prices * _PRICE ** len(bends.beside(temperature))
+        log_probs, ruled_out = logits.under_cuts(bends, _CUTS)
+        errors = (log_probs - reported).abs().mean(0) + 1e-5
+        errors[ruled_out.float().mean(0) > _MOST_RULED_OUT] = math.inf
+        costs = errors * _PRICES * _PRICE ** len(bends.beside(temperature))
         return float(costs.min()), SamplerSettings(*settings[:-3], *_CUTS[costs.argmin()])
 
     cost, best = with_best_cut(plain)
@@ -137,3 +150,11 @@ def fit(logits: Logits, temperature: float, excess: Tensor) -> SamplerSettings:
             break
         cost, best = better
     return best
+
+
+def tightest_cut(logits: Logits, temperature: float) -> tuple[SamplerSettings, float]:
+    """That all of these tokens lie within; and the logarithm of the chance that they would do so unasked."""
+    log_probs, ruled_out = logits.under_cuts(SamplerSettings(temperature), _CUTS)
+    chances = (log_probs[:, :1] - log_probs).sum(0).where(~ruled_out.any(0), 0)
+    best = int((chances / _PRICES).argmin())
+    return SamplerSettings(temperature, 1.0, 0.0, 0.0, *_CUTS[best]), float(chances[best])
