@@ -106,7 +106,7 @@ def bare_download(host, size):
 
 
 def follower():
-    """The poll ends when the follower first gets the new manifest. The commit is that from a server without a store."""
+    """The poll ends when the follower has the newest manifest. The commit is that from a server without a store."""
     versions, url, moments = two_versions(), f"s3://{s3_mock.BUCKET}/run", {}
     with hosts.Cluster() as cluster, s3_mock.S3(cluster.address) as s3, tempfile.NamedTemporaryFile() as file:
         os.environ.update(environment := s3_mock.environment(s3.endpoint))
@@ -120,14 +120,14 @@ def follower():
             if path.endswith(f"/{moments.get('version', 0):012d}.json") and (
                 method == "PUT" or "PUT" in moments
             ):
-                moments.setdefault(method, time.time())
+                moments[method] = time.time()
 
         with ParameterServer(store=url) as writer:
             writer._floor = 12  # The engine has had those.
             for _ in range(2):
                 host.call("has_version", version := writer.publish(next(turns))).result()
             s3.after = note
-            for rate in ("20mbit", "100mbit", "1000mbit"):
+            for rate in ("20mbit", "100mbit", "300mbit", "1000mbit"):
                 host.shape(rate)
                 found = {"poll": [], "after_poll": [], "wire": []}
                 for _ in range(8):

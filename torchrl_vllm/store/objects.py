@@ -52,7 +52,10 @@ def location(url: str | os.PathLike[str]) -> str:
 
 
 def in_parallel(work: Callable[[int], object], count: int) -> None:
-    """For each number below ``count``, a few at a time. After a failure no more begin, and all have ended."""
+    """For each number below ``count``. After a failure no more begin, and all have ended.
+
+    They go in three waves or more, so that work on the first overlaps the transfer of the others.
+    """
     numbers, failures = iter(range(count)), list[Exception]()
 
     def lane(_: int) -> None:
@@ -62,7 +65,7 @@ def in_parallel(work: Callable[[int], object], count: int) -> None:
             except Exception as error:
                 failures.append(error)
 
-    at_once(lane, range(min(count, _AT_ONCE)))
+    at_once(lane, range(min(-(-count // 3), _AT_ONCE)))
     if failures:
         raise failures[0]
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from ..errors import NoRoomError, ResendError, StoreError
-from ..net.threads import background
 from ..wire import delta
 from ..wire.checksum import checksum_of_parts
 from ..wire.compiled import expect_deltas, loading_kernels
@@ -156,7 +155,7 @@ class StoreReader:
         return Rebuilt(name, chain.model, layout, data)
 
     def _read_part(self, chain: Chain, layout: Layout, part: int, target: np.ndarray) -> None:
-        chunks = {n: target[n * CHUNK_BYTES : (n + 1) * CHUNK_BYTES] for n in records.chunks_in(layout, part)}
+        chunks = records.chunks_in(layout, part)
         for record in chain.steps:
             is_first = record is chain.steps[0]
             kind = "whole" if is_first and chain.start is None else "delta"
@@ -164,25 +163,25 @@ class StoreReader:
             if len(parts) != records.count_parts(layout):
                 shown = self.objects.shown(records.manifest_of(record.name.version))
                 raise records.damaged(shown, "it has too few parts, or too many")
-            fetching = background(self.objects.read, name, parts[part].size + 1)
-            if is_first and chain.start is not None:  # While the delta is on its way.
-                old = chain.start.data.numpy()
-                for number, chunk in chunks.items():
-                    chunk[:] = old[number * CHUNK_BYTES : (number + 1) * CHUNK_BYTES]
-            if (data := fetching.result()) is None:
+            if (data := self.objects.read(name, parts[part].size + 1)) is None:
                 raise self._missing(name, chain.steps[-1].name.version)
             try:
                 if StoredPart.of(data) != parts[part]:
                     raise ValueError("it does not match its checksum")
-                _apply(data, chunks, check=record is chain.steps[-1])
+                old = chain.start.data.numpy() if is_first and chain.start else None
+                _apply(data, chunks, target, old, check=record is chain.steps[-1])
             except (ValueError, struct.error, ResendError) as error:
                 raise records.damaged(self.objects.shown(name), error) from None
 
 
-def _apply(data: bytes, chunks: dict[int, np.ndarray], check: bool) -> None:
-    """Only the last step's result need be checked: a wrong byte before it stays wrong, or is replaced."""
+def _apply(data: bytes, chunks: range, target: np.ndarray, old: np.ndarray | None, check: bool) -> None:
+    """Each chunk is copied from ``old``, changed and checked while it is in the processor's cache.
+
+    Only the last step's result need be checked: a wrong byte before it stays wrong, or is replaced.
+    """
     offset = 0
-    for number, chunk in chunks.items():
+    for number in chunks:
+        chunk = target[span := slice(number * CHUNK_BYTES, (number + 1) * CHUNK_BYTES)]
         header = ChunkHeader.unpack(data[offset : offset + HEADER.size])
         if header.chunk != number or not 0 <= header.size <= len(chunk):
             raise ValueError("its chunks are not those of its place")
@@ -190,7 +189,9 @@ def _apply(data: bytes, chunks: dict[int, np.ndarray], check: bool) -> None:
         offset += HEADER.size + header.size
         if not header.width:
             chunk[:] = payload
-        elif header.changes:
+        elif old is not None:
+            chunk[:] = old[span]
+        if header.width and header.changes:
             list(loading_kernels())
             delta.apply(chunk, [[0, len(chunk)]], torch.tensor(payload), header.width, header.changes)
         if check and checksum_of_parts([chunk.data]) != header.checksum:
