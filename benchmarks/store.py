@@ -181,7 +181,8 @@ def newcomer():
                     objects.write(str(path.relative_to(store)), path.read_bytes())
             before = s3.sent
             with ParameterServer(follow=objects.url) as server:
-                sent, [process] = s3.sent - before, psutil.Process().children()
+                sent = s3.sent - before
+                [process] = (c for c in psutil.Process().children() if "run_server" in " ".join(c.cmdline()))
                 assert digest(server.weights()) == digests[step - 1]
                 peak = next(
                     line

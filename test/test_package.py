@@ -40,8 +40,8 @@ API = {
         ENGINE,
     ),
     "ParameterServer": (
-        "engines namespace host transport in_flight cache max_context_age timeout",
-        "close publish pull subscribe version",
+        "engines store follow dtype keep_versions namespace host transport in_flight cache max_context_age timeout",
+        "close publish pull subscribe version weights",
     ),
     "RemoteReplayBuffer": (
         "address batch_size prefetch shard transform direct timeout",
@@ -54,6 +54,8 @@ API = {
     ),
     "SyncReport": ("version seconds stall_seconds bytes_sent failed bytes_relayed phases changed_share", ""),
     "TokenActor": ("model temperature", "device get_dist"),
+    "AuditReport": ("", "plot"),
+    "audit": ("rows store version temperature precision sample model device", ""),
     "micro_batches": ("rows actor max_tokens max_rows group", ""),
     "vLLMPolicy": (
         "engines generate_kwargs return_token_versions timeout retokenize kwargs",
@@ -65,7 +67,16 @@ API = {
         "add_engine as_scheme close engines last_report push_weights remove_engine verify",
     ),
     **dict.fromkeys(
-        ["ConfigError", "EngineError", "EpisodeError", "ReplayError", "SyncError", "WeightsError"], ("", "")
+        [
+            "ConfigError",
+            "EngineError",
+            "EpisodeError",
+            "ReplayError",
+            "StoreError",
+            "SyncError",
+            "WeightsError",
+        ],
+        ("", ""),
     ),
 }
 

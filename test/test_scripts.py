@@ -56,6 +56,7 @@ TUTORIALS = {
     # Untrained, it gets about 0.1. Which episodes meet which version is a matter of timing.
     "plot_6_agent": r"reward: 0\.[0-4]\d* -> (0\.3[5-9]|0\.[4-9]|1\.0)",
     "plot_7_own_loop": r"reward: 0\.[0-4]\d* -> (0\.[6-9]|1\.0)",
+    "plot_8_audit": r"(?s)\[\]\n.*\['staleness'\]\n.*top_k=5.*are those of version 3",
 }
 
 

@@ -15,10 +15,13 @@ import torch
 import toy_task
 import yaml
 from helpers import is_gone, load, run_python, torchrun, wait_until
+from safetensors.torch import load_file
+from store_parts import same
 from warm import COLD
 
 from torchrl_vllm.cli import main
 from torchrl_vllm.replay.protocol import CLAIM_SECONDS
+from torchrl_vllm.store.reader import StoreReader
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +103,8 @@ def test_it_learns_cleans_up_on_ctrl_c_and_resumes(arguments, tmp_path, untied, 
     assert main([*arguments[2:], "--lora.rank=4"]) == 2 and "another output_dir" in capsys.readouterr().err
 
 
-def test_async_on_ray_outlives_an_engine_a_collector_and_the_node(arguments, tmp_path):
+def test_async_on_ray_outlives_an_engine_a_collector_and_the_node(arguments, tmp_path, capsys):
+    arguments += [f"--store={tmp_path / 'store'}"]
     with started(tmp_path, *arguments, "--mode=async", "--steps=40", "--ray_address=local") as (
         process,
         reach,
@@ -111,6 +115,12 @@ def test_async_on_ray_outlives_an_engine_a_collector_and_the_node(arguments, tmp
     lines = metrics(tmp_path)
     assert len(lines) == 40 and rise(lines) > 0.3
     assert 0 < max(line["staleness"] for line in lines) <= 2
+    assert main(["audit", str(tmp_path / "out")]) == 0
+    assert (
+        "Nothing is broken" in (said := capsys.readouterr().out)
+        and "Staleness:" in said
+        and "Numerics:" not in said
+    )
 
 
 def test_a_run_outlasts_a_pause_that_is_longer_than_a_claim(arguments, tmp_path):
@@ -143,8 +153,9 @@ sys.exit(main(sys.argv[1:]))
     assert [line["step"] for line in metrics(tmp_path)] == list(range(1, 7))
 
 
-def test_lora_under_torchrun_with_fsdp2(arguments, tmp_path, untied):
-    torchrun(*arguments, "--steps=4", "--lora.rank=8")
+def test_lora_under_torchrun_with_fsdp2(arguments, tmp_path, untied, capsys):
+    torchrun(*arguments, "--steps=4", "--lora.rank=8", f"--store={tmp_path / 'store'}")
+    assert main(["audit", str(tmp_path / "out")]) == 0 and "Nothing found" in capsys.readouterr().out
     assert [line["logprob_gap"] < 1e-4 for line in metrics(tmp_path)] == [True] * 4
     before, after = (
         load(path).model.layers[0].mlp.up_proj.weight for path in (untied, tmp_path / "out" / "model")
@@ -159,7 +170,11 @@ def test_zero3_under_accelerate_launch(arguments, tmp_path, untied, port):
         "--main_process_ip=127.0.0.1",
         f"--main_process_port={port}",
     ]
-    run_python(*launch, *arguments, "--steps=3", env={"DS_ACCELERATOR": "cpu"})
+    run_python(
+        *launch, *arguments, "--steps=3", f"--store={tmp_path / 'store'}", env={"DS_ACCELERATOR": "cpu"}
+    )
+    stored = StoreReader(tmp_path / "store").rebuild(4).tensors()
+    assert same(stored, load_file(tmp_path / "out" / "model" / "model.safetensors"))
     assert [line["logprob_gap"] < 1e-4 for line in metrics(tmp_path)] == [True] * 3
     assert json.loads((tmp_path / "out" / "checkpoint.json").read_text())["layout"] == "zero3 on 2 ranks"
     trained = load(tmp_path / "out" / "model")

@@ -220,7 +220,8 @@ class Leader:
                 "At step %d, the log-probabilities of fresh rollouts disagree with the trainer's by %.3g nats a "
                 "token, where rounding explains %g. The gradient is off by as much. The likely causes: the engines "
                 "serve other weights than the trainer's (torchrl-vllm check tests that), or they run with a logits "
-                "processor, speculative decoding, a quantized KV cache or another configuration of the model.",
+                "processor, speculative decoding, a quantized KV cache or another configuration of the model. With a "
+                "store, torchrl-vllm audit tells which.",
                 step,
                 gap,
                 allowed,
