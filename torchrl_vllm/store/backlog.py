@@ -15,7 +15,7 @@ _PAUSE_SECONDS = 1.0
 _FAILING_SECONDS = 5.0  # For a refusal, such as a full disk's. A store that is away has the whole timeout.
 
 
-class Backlog:
+class StoreBacklog:
     """``notify`` gets a sentence for the user, whenever something new goes wrong."""
 
     def __init__(self, writer: StoreWriter, notify: Callable[[str], object]) -> None:

@@ -17,7 +17,7 @@ from ..net.threads import spawn
 from ..protocol.engine import coarsest
 from ..protocol.parameter_server import AboutModel, Announce, OpenedVersion, OpenStore
 from ..protocol.state import ServingState
-from ..store.backlog import Backlog
+from ..store.backlog import StoreBacklog
 from ..store.reader import Rebuilt, StoreReader
 from ..store.records import StoredModel
 from ..store.writer import StoreWriter, Unstored
@@ -71,7 +71,7 @@ class StoringServer(_ServerWithStore):
 
     def open_store(self) -> None:
         self._writer = writer = StoreWriter(self._store, self._keep)
-        self._backlog = Backlog(writer, self._notices.append)
+        self._backlog = StoreBacklog(writer, self._notices.append)
         if not writer.newest:
             return
         self.state = ServingState(writer.newest)
