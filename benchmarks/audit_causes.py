@@ -2,7 +2,8 @@
 
     python benchmarks/audit_causes.py [--dtype bfloat16] [--repeats 3]
 
-Prints one JSON line for each case. Each repeat has new steps and new samples: 16 episodes of 64 tokens.
+Prints one JSON line for each case. Steps have the demo's learning rate. Each repeat has new ones, and 16 new rows
+with 64 sampled tokens for each case.
 """
 
 import argparse
@@ -25,11 +26,12 @@ from torchrl_vllm import EnginePool, LocalEngine, audit
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 from torchrl_vllm.auditing.causes import KEPT_CACHE, NUMERICS, SAMPLING, SOMETHING_ELSE, STALENESS
 from torchrl_vllm.parameter_server import Archive
+from torchrl_vllm.recipes.keys import DEMO_LR
 
 TOPICS = "rivers bread chess sleep maps bees glass rain iron music ships salt bridges moss clocks wool"
 
 
-def cases(pool, step):
+def cases(pool, model, step):
     """Each has its name, its causes, its rows and the trainer's version."""
 
     def play(between=None, **sampling):
@@ -65,14 +67,16 @@ def cases(pool, step):
     yield "one step of staleness", [STALENESS], clean, first + 1
     yield "that and top_p=0.9", [STALENESS, SAMPLING], cut, first + 1
     yield "that and a kept cache", [STALENESS, KEPT_CACHE], kept, first + 1
-    missed = step(is_missed=True)
+    served = copy.deepcopy(model)
+    missed = step(served)
     yield "a missed step", [SOMETHING_ELSE], play(), missed
-    yield "that and top_p=0.9 too", [SOMETHING_ELSE, SAMPLING], sample(top_p=0.9), missed
+    *_, missed = (step(served) for _ in range(15))
+    yield "16 missed steps", [SOMETHING_ELSE], play(), missed
 
 
 def main(dtype, repeats):
     model, found = load(), collections.defaultdict(list)
-    optimizer = torch.optim.AdamW(model.parameters(), 7e-6, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), DEMO_LR, fused=True)
     batches = itertools.cycle(torch.tensor(AutoTokenizer.from_pretrained(MODEL).encode(TEXT)).split(64)[:-1])
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(tempfile.TemporaryDirectory())
@@ -86,8 +90,8 @@ def main(dtype, repeats):
         )
         archive = stack.enter_context(Archive([engine], store, None, 120))
 
-        def step(is_missed=False):
-            served, batch = copy.deepcopy(model) if is_missed else model, next(batches)[None]
+        def step(served=model):
+            batch = next(batches)[None]
             model(input_ids=batch, labels=batch).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -95,7 +99,7 @@ def main(dtype, repeats):
             return version
 
         for _ in range(repeats):
-            for name, planted, rows, version in list(cases(pool, step)):
+            for name, planted, rows, version in list(cases(pool, model, step)):
                 began, report = time.perf_counter(), audit(rows, store, version=version)
                 wanted = {*planted, *[NUMERICS] * (dtype != "float32")}
                 found[name].append((set(report.causes) == wanted, report, time.perf_counter() - began))

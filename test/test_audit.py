@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import random
+import re
 
 import pytest
 import torch
@@ -194,13 +195,23 @@ def test_rounding_a_missed_step_and_foreign_weights_alone_and_beside_sampling(pr
     assert set((report := run.audit(cut, version=version)).causes) == {SAMPLING, *rounding}
     assert "top_p=0.8," in report.verdict
     assert set((report := run.audit(missed, version=version + 1)).causes) == {ELSE, *rounding}
-    assert (
-        f"said version {version + 1}, but its log-probabilities are those of version {version}."
-        in report.verdict
+    assert re.search(
+        f"said version {version + 1}, but its log-probabilities are .* version {version}\\.", report.verdict
     )
     assert set((report := run.audit(honest + foreign)).causes) == {STALE, ELSE, *rounding}
     assert report.verdict.count("said version") == 1 and f"said version {version + 2}" in report.verdict
     assert ELSE in run.audit(foreign_and_cut).causes
+
+
+def test_an_engine_that_is_stuck_shows_although_rounding_hides_each_step(processed, start):
+    run = start(processed["bfloat16"])
+    stuck, direction = copy.deepcopy(run.model), [2e-5 * torch.randn_like(p) for p in run.model.parameters()]
+    for _ in range(30):
+        for parameter, change in zip(run.model.parameters(), direction, strict=True):
+            parameter.data += change
+        run.step(0, served=stuck)
+    report = run.audit(run.generate())
+    assert ELSE in report.causes and "are nearer to version" in report.verdict
 
 
 @pytest.mark.parametrize("padded", [False, True])

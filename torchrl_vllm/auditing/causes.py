@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..sync.verify import rounding_gap
 from . import sampler
-from .rescoring import Rescored, neighbours
+from .rescoring import Rescored, rivals
 from .rollouts import Rollout
 from .sampler import Logits
 
@@ -118,17 +118,17 @@ class Diagnosis:
             self._take_the_rest(KEPT_CACHE, aged)
 
     def _find_other_weights(self, engine: str, version: int, own: Tensor) -> None:
-        tokens, how = self._tokens, ""
+        tokens, plain, how = self._tokens, own[~self._tokens.is_aged[own]], ""
+        steps = dict(zip(rivals(self._kept, version), (tokens.rivals - tokens.exact[:, None]).T, strict=True))
         most = self._most_rounding(own) + _IN_FLOAT32 + 0.1 * size(self.parts[SAMPLING][own])
-        for number, scores in zip(
-            neighbours(self._kept, version), (tokens.earlier, tokens.later), strict=True
-        ):
-            step = scores - tokens.exact
-            if number and not how and self._is_nearer(own[~tokens.is_aged[own]], step):
-                self._take(SOMETHING_ELSE, own, step[own])
-                how = (
-                    f"{'are those of' if size(self._left[own]) <= most else 'are nearer to'} version {number}"
-                )
+        if nearer := [number for number, step in steps.items() if self._is_nearer(plain, step)]:
+            number, before = (
+                min(nearer, key=lambda n: size((self._left - steps[n])[plain])),
+                size(self._left[plain]),
+            )
+            self._take(SOMETHING_ELSE, own, steps[number][own])
+            how = f"are {'those of' if size(self._left[plain]) < 0.05 * before else 'nearer to'} version {number}"
+            most = self._most_rounding(own) + NOTHING
         if (rest := size(self._left[own])) > most:
             self._take_the_rest(SOMETHING_ELSE, own)
             how = how or f"are {rest:.2g} nats off, where rounding explains at most {most:.2g}"
@@ -136,6 +136,12 @@ class Diagnosis:
             self.findings[SOMETHING_ELSE].append(
                 f"{_who(engine)} said version {version}, but its log-probabilities {how}."
             )
+
+    def hidden_step(self) -> float | None:
+        """What one step changes in these tokens, if that is too little to be told from their rounding."""
+        step = size(self._tokens.rivals[:, :2] - self._tokens.exact[:, None])
+        count = len(self._left) / len(self._tokens.version.unique())
+        return step if 0 < step * math.sqrt(count) < 2 * _STANDARD_ERRORS * size(self._rounding) else None
 
     def _is_nearer(self, own: Tensor, step: Tensor) -> bool:
         """Over many tokens this shows a missed step that rounding hides in each. Replies that are alike count once."""

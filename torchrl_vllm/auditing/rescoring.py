@@ -28,7 +28,7 @@ _TOKENS_OF_A_ROW = 256  # Their logits are in memory together.
 
 
 class Rescored(NamedTuple):
-    """A value for each audited token. Those from ``reported`` to ``oldest`` are log-probabilities, or NaN.
+    """A value for each audited token. Those from ``reported`` to ``oldest`` are log-probabilities.
 
     Attributes:
         row: The place of its rollout in the sample.
@@ -37,8 +37,7 @@ class Rescored(NamedTuple):
         trainer: Under the trainer's version.
         rounded: Under its own, in the engine's precision.
         cached: Under its own, from the cache that each earlier version computed.
-        earlier: Under the version before its own.
-        later: Under the one after.
+        rivals: A column for each of its version's :func:`rivals`.
         oldest: Under the oldest that may have computed its context.
         is_aged: Whether any of its context may come from an older version.
         entropy: Of the distribution of ``exact``.
@@ -53,18 +52,22 @@ class Rescored(NamedTuple):
     trainer: Tensor
     rounded: Tensor
     cached: Tensor
-    earlier: Tensor
-    later: Tensor
+    rivals: Tensor
     oldest: Tensor
     is_aged: Tensor
     entropy: Tensor
     variance: Tensor
 
 
-def neighbours(kept: Sequence[int], version: int) -> tuple[int, int]:
-    """The versions before and after one of these; 0 for none."""
+def rivals(kept: Sequence[int], version: int) -> list[int]:
+    """What an engine may have served in its place: the next, the last, and ever older ones back to the first.
+
+    Each version gets as many, and those near each other share the older ones.
+    """
     place = bisect.bisect_left(kept, version)
-    return kept[place - 1] if place else 0, kept[place + 1] if place + 1 < len(kept) else 0
+    strides = [4**power for power in range(1, math.ceil(math.log(len(kept), 4)) + 1)]
+    places = [place + 1, place - 1, *((place - stride // 2) // stride * stride for stride in strides)]
+    return [kept[max(0, min(each, len(kept) - 1))] for each in places]
 
 
 class RowScorer:
@@ -89,7 +92,7 @@ class RowScorer:
         is_rising = bool((self._readers.diff() >= 0).all())
         can_replay = rollout.context_age and len(readers) > 1 and is_rising and readers.issubset(kept)
         self._replayed = readers if can_replay else set()
-        around = {other for version in self.own for other in neighbours(kept, version) if other}
+        around = {other for version in self.own for other in rivals(kept, version)}
         self.wanted = self.own | around | self._replayed | {trainer, self._oldest}
         self._by_version: dict[int, Tensor] = {}
         self._rounded, self._cached, self._entropy, self._variance = torch.full(
@@ -133,12 +136,9 @@ class RowScorer:
         self._rounded[own] = self._log_probs(logits, places)[1]
 
     def result(self, row: int) -> tuple[Rescored, Logits]:
-        def under(versions: list[int]) -> Tensor:
-            scores = self._by_version
-            return torch.tensor([scores[v][n] if v else math.nan for n, v in enumerate(versions)])
-
-        own = self._versions.tolist()
-        exact, around = under(own), [neighbours(self._kept, version) for version in own]
+        own, scores = self._versions.tolist(), {v: values.tolist() for v, values in self._by_version.items()}
+        exact = torch.tensor([scores[version][n] for n, version in enumerate(own)])
+        others = [[scores[v][n] for v in rivals(self._kept, version)] for n, version in enumerate(own)]
         tokens = Rescored(
             row=torch.full((len(own),), row),
             position=self._places,
@@ -148,8 +148,7 @@ class RowScorer:
             trainer=self._by_version[self._trainer],
             rounded=exact.where(self._rounded.isnan(), self._rounded),
             cached=exact.where(self._cached.isnan() | ~self._is_aged, self._cached),
-            earlier=under([before for before, _ in around]),
-            later=under([after for _, after in around]),
+            rivals=torch.tensor(others),
             oldest=self._by_version[self._oldest],
             is_aged=self._is_aged,
             entropy=self._entropy,

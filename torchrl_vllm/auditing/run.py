@@ -118,7 +118,7 @@ def _verdict(causes: list[str], diagnosis: Diagnosis, oldest: int, precision: st
     lines = [
         f"Something is wrong: {' and '.join(faults)}."
         if faults
-        else "Nothing is broken: the engines served the versions that they named."
+        else "Nothing is broken, as far as these tokens show."
     ]
     sentences = {
         STALENESS: (
@@ -133,6 +133,11 @@ def _verdict(causes: list[str], diagnosis: Diagnosis, oldest: int, precision: st
         more = [f"There are {len(found) - _FINDINGS} more like these."] if len(found) > _FINDINGS else []
         text = sentences.get(cause) or " ".join([*found[:_FINDINGS], *more, _ADVICE[cause]])
         lines.append(f"{cause.capitalize()}: {text}")
+    if not faults and (step := diagnosis.hidden_step()):
+        lines.append(
+            f"One step changes these tokens by {step:.1g} nats, so their rounding could hide a few missed ones. "
+            "updater.verify() shows even one."
+        )
     return lines
 
 
