@@ -39,6 +39,7 @@ TESTS = {
     "test/worker/test_patch.py": "finding and scattering a patch",
     "test/gpu/test_trainer.py": "the trainer's step; capture of full, LoRA and sharded weights",
     "test/objectives/test_actor.py": "the actor's gradient",
+    "test/gpu/test_audit.py": "the audit's scoring",
     "test/gpu/test_replay.py": "rows for the replay buffer",
 }
 BENCHMARKS = ["wire", "gpu_pause", "gpu_step"]

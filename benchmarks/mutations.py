@@ -31,6 +31,7 @@ COPIES, TRAINER, ENGINES, REPLAY = (
 TESTS = {
     "wire": [COPIES, "test/wire/test_wire.py", ENGINES],
     "worker": [ENGINES, COPIES, "test/wire/test_wire.py"],
+    "auditing": ["test/gpu/test_audit.py"],
     "net": [REPLAY, TRAINER],
     "replay": [REPLAY],
     "objectives": [TRAINER],

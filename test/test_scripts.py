@@ -7,7 +7,7 @@ import runpy
 
 import first_gpu
 import pytest
-from helpers import ROOT, gap, load, run_python, snippets
+from helpers import ROOT, gap, load, logprobs, run_python, snippets
 from objective_parts import mixed_rows
 from recipe_parts import rewards_of
 
@@ -85,6 +85,16 @@ def test_the_manuals_agent(engines, model):
 def test_the_manuals_loop(tied):
     exec(snippets("objectives", "python")[0], names := {"model": load(tied), "rows": mixed_rows()})
     assert names["share"] == 1 and names["model"].lm_head.weight.grad.any()
+
+
+def test_the_manuals_store_and_audit(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(snippets("store", "python")[0], names := {"model": model, "engines": []})
+    assert names["tensors"]["model.norm.weight"].equal(model.model.norm.weight.bfloat16())
+    reported = logprobs(model.bfloat16(), tokens := list(range(5, 25))).tolist()
+    names["rows"] = torchrl_vllm.Completion("", tokens[1:], reported, 1, [1] * 19, "stop", tokens[:1], None)
+    exec(snippets("audit", "python")[0], names)
+    assert names["report"].causes == ["numerics"]
 
 
 def test_moving_from_trl(engines, tied, tmp_path, monkeypatch):

@@ -10,6 +10,8 @@ import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from .errors import StoreError
+
 
 def sync(path: Path) -> None:
     """Force a file, or a folder's list of names, to disk."""
@@ -83,7 +85,8 @@ def explaining_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if isinstance(error, KeyboardInterrupt) or not any(sign in str(error) for sign in signs):
+        is_clear = isinstance(error, KeyboardInterrupt | StoreError)  # A store names its own place.
+        if is_clear or not any(sign in str(error) for sign in signs):
             raise
         raise DiskFullError(
             f"No space left on the disk of {folder}, or its quota is used up. Free some, and run the same command: "

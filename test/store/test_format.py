@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tarfile
+import threading
 import time
 from pathlib import Path
 
@@ -101,6 +102,18 @@ def test_a_reader_gets_around_a_damaged_delta_by_a_later_whole_version(tmp_path)
     held = reader.rebuild(whole.name.version - 1)
     (tmp_path / whole.name.part("delta", 0)).write_bytes(b"?")
     assert same(reader.rebuild(whole.name.version, held).tensors(), versions[whole.name.version])
+
+
+def test_a_folder_that_is_away_is_waited_for_and_one_that_was_emptied_gets_a_whole_version(tmp_path):
+    first, second, third = steps(3)
+    with writing(store := tmp_path / "store") as write:
+        write(first)
+        threading.Timer(0.5, store.rename(tmp_path / "away").rename, [store]).start()
+        write(second)
+        assert holds(store, {1: first, 2: second}) and not StoreReader(store).record(2).whole
+        shutil.rmtree(store / "versions")
+        write(third)
+    assert holds(store, {3: third})
 
 
 def forge(path, change):

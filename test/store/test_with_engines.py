@@ -83,6 +83,21 @@ def test_the_command_keeps_a_server_on_the_newest_version_through_kills(server, 
     assert follower.returncode == 0 and gap(http_engine, model) < 1e-4
 
 
+@pytest.mark.slow
+def test_an_engine_that_was_lost_need_not_wait_for_the_next_version(engines, model, tmp_path, caplog):
+    engine = engines[0]
+    with ParameterServer(store=tmp_path) as writer, ParameterServer([engine], follow=tmp_path, timeout=2):
+        writer._floor = engine.version
+        os.kill(engine.pid, signal.SIGSTOP)
+        try:
+            version = writer.publish(model)
+            wait_until(lambda: f"Version {version} did not reach engine 0" in caplog.text)
+        finally:
+            os.kill(engine.pid, signal.SIGCONT)
+        wait_until(lambda: engine.version == version)
+    assert gap(engine, model) < 1e-4
+
+
 def test_a_writer_takes_back_an_engine_that_is_ahead_of_its_store(engines, model, tmp_path):
     engine = engines[0]
     with ParameterServer([engine], store=tmp_path) as writer:

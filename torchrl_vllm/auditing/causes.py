@@ -161,8 +161,8 @@ class Diagnosis:
         if len(own) < _FEWEST_TOKENS or self.parts[SAMPLING][own].any():
             return
         cut, chance = sampler.tightest_cut(self._logits.at(own), temperature)
-        luck = (tokens.exact + tokens.entropy)[own]
-        spread = math.sqrt(max(tokens.variance[own].sum(), luck.square().sum()))
+        luck, variance = self._logits.at(own).luck(temperature)
+        spread = math.sqrt(max(variance.sum(), luck.square().sum()))
         gap = size((tokens.reported - tokens.exact)[own])
         if chance < math.log(_LEAST_CHANCE):
             how = f"all its tokens lie within {cut.describe(temperature)}"

@@ -40,8 +40,6 @@ class Rescored(NamedTuple):
         rivals: A column for each of its version's :func:`rivals`.
         oldest: Under the oldest that may have computed its context.
         is_aged: Whether any of its context may come from an older version.
-        entropy: Of the distribution of ``exact``.
-        variance: Of that one's log-probabilities.
     """
 
     row: Tensor
@@ -55,8 +53,6 @@ class Rescored(NamedTuple):
     rivals: Tensor
     oldest: Tensor
     is_aged: Tensor
-    entropy: Tensor
-    variance: Tensor
 
 
 def rivals(kept: Sequence[int], version: int) -> list[int]:
@@ -95,26 +91,19 @@ class RowScorer:
         around = {other for version in self.own for other in rivals(kept, version)}
         self.wanted = self.own | around | self._replayed | {trainer, self._oldest}
         self._by_version: dict[int, Tensor] = {}
-        self._rounded, self._cached, self._entropy, self._variance = torch.full(
-            (4, len(self._places)), math.nan
-        )
+        self._rounded, self._cached = torch.full((2, len(self._places)), math.nan)
         self._logits: list[tuple[Tensor, Logits]] = []
         self._cache: Cache | None = None
 
-    def _log_probs(self, logits: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-        """Of all tokens, and of the one at each place."""
+    def _log_probs(self, logits: Tensor, places: Tensor) -> Tensor:
         everything = (logits / self.rollout.temperature).log_softmax(-1)
-        return everything, everything.gather(1, self._tokens[places, None])[:, 0].cpu()
+        return everything.gather(1, self._tokens[places, None])[:, 0].cpu()
 
     def score(self, number: int, model: PreTrainedModel) -> None:
         logits, _ = _run(model, self._tokens[: self._places[-1]], self._places - 1, use_cache=False)
-        everything, self._by_version[number] = self._log_probs(logits, self._places)
+        self._by_version[number] = self._log_probs(logits, self._places)
         if number in self.own:
             own = self._versions == number
-            probabilities, surprise = everything[own].exp(), -everything[own].clamp(min=-1e4)
-            entropy = (probabilities * surprise).sum(1)
-            self._entropy[own] = entropy.cpu()
-            self._variance[own] = (probabilities * (surprise - entropy[:, None]) ** 2).sum(1).cpu()
             places, starts = self._places[own].tolist(), self._reply_starts[own].tolist()
             self._logits.append((own.nonzero()[:, 0], Logits.of(logits[own], self._tokens, places, starts)))
         if number in self._replayed:
@@ -128,12 +117,12 @@ class RowScorer:
         wanted = self._places[own] - 1 - read[0]
         logits, cache = _run(model, self._tokens[read], wanted, use_cache=True, past_key_values=self._cache)
         self._cache = None if number == max(self._replayed) else cache
-        self._cached[own] = self._log_probs(logits, self._places[own])[1]
+        self._cached[own] = self._log_probs(logits, self._places[own])
 
     def score_rounded(self, number: int, model: PreTrainedModel) -> None:
         places = self._places[own := self._versions == number]
         logits, _ = _run(model, self._tokens[: places[-1]], places - 1, use_cache=False)
-        self._rounded[own] = self._log_probs(logits, places)[1]
+        self._rounded[own] = self._log_probs(logits, places)
 
     def result(self, row: int) -> tuple[Rescored, Logits]:
         own, scores = self._versions.tolist(), {v: values.tolist() for v, values in self._by_version.items()}
@@ -151,8 +140,6 @@ class RowScorer:
             rivals=torch.tensor(others),
             oldest=self._by_version[self._oldest],
             is_aged=self._is_aged,
-            entropy=self._entropy,
-            variance=self._variance,
         )
         indices, parts = zip(*self._logits, strict=True)
         return tokens, Logits(*map(torch.cat, zip(*parts, strict=True))).at(torch.cat(indices).argsort())
@@ -162,7 +149,6 @@ def _run(
     model: PreTrainedModel, tokens: Tensor, places: Tensor, **options: object
 ) -> tuple[Tensor, Cache | None]:
     """The logits at these places alone, where the model can leave the others out."""
-    places = places.to(tokens.device)
     if can_choose := "logits_to_keep" in inspect.signature(model.forward).parameters:
         options["logits_to_keep"] = places
     output = model(input_ids=tokens[None], **options)

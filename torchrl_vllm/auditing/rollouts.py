@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 
 from ..engines.completion import Completion
 from ..objectives.rows import LOG_PROBS, REAL, TOKENS
@@ -14,6 +14,8 @@ from ..rollouts.groups import Group
 from ..rollouts.rows import NOT_SAMPLED
 
 Rows: TypeAlias = "TensorDictBase | Completion | Group | Rollout | Iterable[Rows]"
+Columns = tuple[list[int], list[float], list[int]]
+"""Tokens, their log-probabilities and their versions."""
 
 
 class Rollout(NamedTuple):
@@ -38,8 +40,7 @@ def rollouts_in(rows: Rows, temperature: float) -> Iterator[Rollout]:
     if isinstance(rows, Rollout):
         yield rows
     elif isinstance(rows, Completion):
-        prompt = rows.prompt_token_ids
-        own = _after(prompt, rows.token_ids, rows.logprobs, rows.token_versions)
+        own = _after(rows.prompt_token_ids, (rows.token_ids, rows.logprobs, rows.token_versions))
         yield Rollout(*own, temperature or 1.0, rows.context_age, rows.engine, None)
     elif isinstance(rows, Group):
         if (own_rows := rows.rows()) is not None:
@@ -55,51 +56,49 @@ def rollouts_in(rows: Rows, temperature: float) -> Iterator[Rollout]:
         )
 
 
-def _after(
-    prompt: list[int], sampled: list[int], log_probs: list[float], versions: list[int]
-) -> tuple[list[int], list[float], list[int]]:
-    return prompt + sampled, [0.0] * len(prompt) + log_probs, [NOT_SAMPLED] * len(prompt) + versions
+def _after(prompt: list[int], reply: Columns) -> Columns:
+    tokens, log_probs, versions = reply
+    return prompt + tokens, [0.0] * len(prompt) + log_probs, [NOT_SAMPLED] * len(prompt) + versions
 
 
 def _of_row(row: TensorDictBase, temperature: float) -> Rollout:
-    def values(key: str | tuple[str, str]) -> torch.Tensor:
-        if (found := row.get(key, None)) is None:
-            raise ValueError(
-                f"A row has no {key}. An audit needs its tokens, log-probabilities and versions."
-            )
-        return found.cpu()
-
-    real = row.get(REAL, None)
-    if row.get(("tokens", "response"), None) is None:  # An episode's.
-        columns = [values(key) for key in (TOKENS, LOG_PROBS, "token_versions")]
-        if len({column.shape for column in columns}) > 1 or columns[0].ndim != 1:
-            raise ValueError(
-                f"A row's {TOKENS}, {LOG_PROBS} and token_versions must have one value for each token."
-            )
-        tokens, log_probs, versions = (
-            (c if real is None else c[real.cpu().bool()]).tolist() for c in columns
-        )
-    else:
-        prompt, response = values(("tokens", "prompt")), values(("tokens", "response"))
-        if real is not None and len(real) == len(prompt) + len(response) and not real.all():
-            in_prompt, in_response = real.cpu().bool().split([len(prompt), len(response)])
-            prompt, response = prompt[in_prompt], response[in_response]
-        stamps = (
-            values("token_versions")
-            if "token_versions" in row
-            else values("weight_version").expand(len(response))
-        )
-        reported = values(("log_probs", "response"))[: len(response)].tolist()
-        tokens, log_probs, versions = _after(
-            prompt.tolist(), response.tolist(), reported, stamps[: len(response)].tolist()
-        )
+    is_episodes = row.get(("tokens", "response"), None) is None
     trainer = row.get("trainer_version", None)
     return Rollout(
-        tokens,
-        log_probs,
-        versions,
-        float(row.get("temperature", temperature)) or 1.0,
-        int(row.get("context_age", 0)),
-        str(row["engine"]) if "engine" in row else "",
-        None if trainer is None else int(trainer),
+        *(_of_episode(row) if is_episodes else _of_policy(row)),
+        temperature=float(row.get("temperature", temperature)) or 1.0,
+        context_age=int(row.get("context_age", 0)),
+        engine=str(row["engine"]) if "engine" in row else "",
+        trainer_version=None if trainer is None else int(trainer),
+    )
+
+
+def _column(row: TensorDictBase, key: NestedKey) -> torch.Tensor:
+    if (found := row.get(key, None)) is None:
+        raise ValueError(f"A row has no {key}. An audit needs its tokens, log-probabilities and versions.")
+    return found
+
+
+def _of_episode(row: TensorDictBase) -> Columns:
+    tokens, log_probs, versions = (_column(row, key) for key in (TOKENS, LOG_PROBS, "token_versions"))
+    if tokens.ndim != 1 or not tokens.shape == log_probs.shape == versions.shape:
+        raise ValueError(
+            f"A row's {TOKENS}, {LOG_PROBS} and token_versions must have one value for each token."
+        )
+    real = row.get(REAL, torch.ones_like(tokens)).bool()
+    return tokens[real].tolist(), log_probs[real].tolist(), versions[real].tolist()
+
+
+def _of_policy(row: TensorDictBase) -> Columns:
+    """Its prompt is padded on the left, and its reply on the right."""
+    prompt, reply = _column(row, ("tokens", "prompt")), _column(row, ("tokens", "response"))
+    if (real := row.get(REAL, None)) is not None and len(real) == len(prompt) + len(reply):
+        in_prompt, in_reply = real.bool().split([len(prompt), len(reply)])
+        prompt, reply = prompt[in_prompt], reply[in_reply]
+    versions = row.get("token_versions", None)
+    if versions is None:
+        versions = _column(row, "weight_version").expand(len(reply))
+    log_probs = _column(row, ("log_probs", "response"))
+    return _after(
+        prompt.tolist(), (reply.tolist(), log_probs[: len(reply)].tolist(), versions[: len(reply)].tolist())
     )

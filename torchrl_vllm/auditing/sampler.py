@@ -119,6 +119,13 @@ class Logits(NamedTuple):
         likelier = (ordered.exp() * counts * (ordered > values[:, :1])).sum(1, keepdim=True)
         return values[:, :1] - kept.log(), (likelier > kept - 1e-6) & (kept < 1 - 1e-5)
 
+    def luck(self, temperature: float) -> tuple[Tensor, Tensor]:
+        """By how much each token's log-probability exceeds the one to expect of a draw; and the variance of that."""
+        values = self.values / temperature
+        masses = (values + self.counts.log()).softmax(1)
+        values = values - (masses * values).sum(1, keepdim=True)
+        return values[:, 0], (masses * values.square()).sum(1)
+
     def shift(self, settings: SamplerSettings, temperature: float) -> Tensor:
         """What they add to the log-probabilities of plain sampling."""
         return self.log_probs(settings) - self.log_probs(SamplerSettings(temperature))

@@ -53,6 +53,7 @@ class WritersClaim:
 
     def __init__(self, objects: Objects) -> None:
         self._objects, self._ending = objects, threading.Event()
+        objects.make_root()
         earlier = self._numbers()
         if earlier:
             self._outwait(earlier[-1])

@@ -95,6 +95,10 @@ class Objects:
 
         return self._request("list", folder, listed, [])
 
+    def make_root(self) -> None:
+        if self._is_folder:
+            self._request("make", "", lambda path: disk.make_folder(Path(path)))
+
     def write(self, name: str, data: bytes) -> None:
         self._request("write", name, lambda path: self._put(path, data, replace=True))
 
@@ -112,6 +116,10 @@ class Objects:
 
     def _put(self, path: str, data: bytes, replace: bool) -> None:
         if self._is_folder:
+            if not os.path.lexists(
+                self.url
+            ):  # As when a mount is away. One that we made would soon be hidden.
+                raise ConnectionError("the store's folder is gone")
             disk.make_folder(Path(path).parent)
             (disk.replace_bytes if replace else disk.create_bytes)(Path(path), data)
         else:

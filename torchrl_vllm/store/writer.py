@@ -60,6 +60,8 @@ class StoreWriter:
 
     def write(self, version: Unstored) -> None:
         record, chain = self._as_delta(version), self._chain
+        if record and not self._reader.has(self.newest):  # Somebody has emptied the store.
+            record = None
         if record and chain:
             chain = Chain(None, [*chain.steps, _sized(record)], version.model)
         if record is None or chain is None or _is_too_long(chain, version.snapshot.portion.nbytes):

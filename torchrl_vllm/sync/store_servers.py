@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import threading
 import time
@@ -10,7 +11,7 @@ from collections.abc import Mapping
 import torch
 
 from ..engines.base import Engine
-from ..errors import EngineError, NoRoomError, StoreError, SyncError, WeightsError
+from ..errors import NoRoomError, StoreError
 from ..net import rpc
 from ..net.frames import parse_dtype
 from ..net.threads import spawn
@@ -27,7 +28,7 @@ from .options import Options
 from .server import WeightServer
 from .session import Session
 
-MOST_UNSTORED = 4
+_MOST_UNSTORED = 4
 _POLL_SECONDS = 0.2  # Between two requests for the next number.
 _LISTING_SECONDS = 3.0  # Numbers may leap, which only a listing shows.
 _RETRY_SECONDS = 30.0  # For a version that could not be read, which may cost a model's bytes each time.
@@ -41,8 +42,8 @@ class _ServerWithStore(WeightServer):
     def handlers(self) -> rpc.Handlers:
         return {**super().handlers(), OpenStore: lambda _, caller: caller.run(self.open_store)}
 
-    def open_store(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def open_store(self) -> None: ...
 
     def _load(self, number: int, start: Rebuilt | None) -> tuple[Rebuilt, Snapshot]:
         """Into the server's own memory."""
@@ -85,7 +86,7 @@ class StoringServer(_ServerWithStore):
             super()._publish(writer.newest, rebuilt.model.tensors, snapshot)
 
     def announce(self, request: Announce) -> None:
-        self._backlog.wait(MOST_UNSTORED - 1)
+        self._backlog.wait(_MOST_UNSTORED - 1)
         super().announce(request)
 
     def _engines(self) -> list[Engine]:
@@ -116,7 +117,8 @@ class StoringServer(_ServerWithStore):
     def _publish(self, number: int, manifest: Manifest, snapshot: Snapshot) -> None:
         """Tensors that come without a model keep what is known of theirs."""
         told = self._announced.about
-        about = told if told.config else self._about
+        is_the_same = self._latest is not None and self._latest.contract.manifest == manifest
+        about = self._about if is_the_same and not told.config else told
         precisions = [told.precision, *(engine.info.precision for engine in self._engines())]
         config = about.config or self._engines_config
         name = about.name or next((engine.info.tokenizer for engine in self._engines()), "")
@@ -178,13 +180,11 @@ class FollowingServer(_ServerWithStore):
                 return
             try:
                 self._held, snapshot = self._load(newest, self._held)
-            except StoreError:
+            except StoreError:  # Retention may have overtaken it, and then there is a newer one.
                 self._failed, self._failed_at = newest, time.monotonic()
                 if (newest := self._store.newest()) == self._failed:
                     raise
-                self._held, snapshot = self._load(
-                    newest, self._held
-                )  # Retention may have overtaken the first try.
+                self._held, snapshot = self._load(newest, self._held)
             self._publish(newest, self._held.model.tensors, snapshot)
 
     @property
@@ -218,7 +218,7 @@ class FollowingServer(_ServerWithStore):
         fleet = self._subscribers.fleet
         for engine in list(fleet.engines):
             if not any(session.error is None for session in fleet.sessions_of(engine)):
-                with contextlib.suppress(EngineError, SyncError, WeightsError):
+                with contextlib.suppress(Exception):  # The next version's delivery says why.
                     super().deliver_latest(engine, subscribe=True)
 
     def deliver_latest(self, engine: Engine, subscribe: bool) -> int:
