@@ -187,7 +187,7 @@ def test_rounding_a_missed_step_and_foreign_weights_alone_and_beside_sampling(pr
     rounding = {NUMERICS} if dtype == "bfloat16" else set()
     honest, cut, version = run.generate(), run.generate(top_p=0.8), run.engine.version
     run.step(0.0003, served=copy.deepcopy(run.model))
-    missed = run.generate()
+    missed, missed_and_cut = run.generate(), run.generate(top_k=20)
     run.step(served=perturb_few(copy.deepcopy(run.model), 0.02))
     foreign, foreign_and_cut = run.generate(), run.generate(top_k=2)
     assert set((report := run.audit(honest, version=version)).causes) == rounding
@@ -200,6 +200,7 @@ def test_rounding_a_missed_step_and_foreign_weights_alone_and_beside_sampling(pr
     )
     assert set((report := run.audit(honest + foreign)).causes) == {STALE, ELSE, *rounding}
     assert report.verdict.count("said version") == 1 and f"said version {version + 2}" in report.verdict
+    assert set(run.audit(missed_and_cut, version=version + 1).causes) == {ELSE, SAMPLING, *rounding}
     assert ELSE in run.audit(foreign_and_cut).causes
 
 

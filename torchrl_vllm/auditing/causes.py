@@ -25,6 +25,7 @@ NOTHING = rounding_gap(["torch.float32"], quantized=False, on_gpu=False)
 """A mean gap that is not worth a word."""
 _IN_FLOAT32 = rounding_gap(["torch.float32"], quantized=False, on_gpu=True)
 _FEWEST_TOKENS, _STANDARD_ERRORS, _LEAST_CHANCE = 16, 5.0, 1e-8
+_PLAIN = 0.05  # A version that leaves so little of a gap needs no statistics.
 
 
 def size(values: Tensor) -> float:
@@ -96,10 +97,6 @@ class Diagnosis:
         if rest > (1 - least_gain) * size(excess):
             return
         self._take(SAMPLING, own, self._logits.at(own).shift(settings, temperature))
-        if (
-            self._most_rounding(fitted) < rest < 0.1 * size(excess)
-        ):  # The settings lie between two that we try.
-            self._take_the_rest(SAMPLING, plain)
         found = settings.describe(temperature)
         self.findings[SAMPLING].append(
             f"{_who(engine)} reported log-probabilities under {found}, and the trainer takes the model's own at a "
@@ -118,24 +115,30 @@ class Diagnosis:
             self._take_the_rest(KEPT_CACHE, aged)
 
     def _find_other_weights(self, engine: str, version: int, own: Tensor) -> None:
-        tokens, plain, how = self._tokens, own[~self._tokens.is_aged[own]], ""
-        steps = dict(zip(rivals(self._kept, version), (tokens.rivals - tokens.exact[:, None]).T, strict=True))
-        most = self._most_rounding(own) + _IN_FLOAT32 + 0.1 * size(self.parts[SAMPLING][own])
-        if nearer := [number for number, step in steps.items() if self._is_nearer(plain, step)]:
-            number, before = (
-                min(nearer, key=lambda n: size((self._left - steps[n])[plain])),
-                size(self._left[plain]),
-            )
-            self._take(SOMETHING_ELSE, own, steps[number][own])
-            how = f"are {'those of' if size(self._left[plain]) < 0.05 * before else 'nearer to'} version {number}"
-            most = self._most_rounding(own) + NOTHING
-        if (rest := size(self._left[own])) > most:
+        how = self._find_rival(version, own)
+        rest, rounding = size(self._left[own]), self._most_rounding(own) + NOTHING
+        if rest > rounding and not how and rest < 0.1 * size(self.parts[SAMPLING][own]):
+            self._take_the_rest(SAMPLING, own)  # The settings lie between two that we try.
+        elif rest > (most := rounding if how else rounding + _IN_FLOAT32):
             self._take_the_rest(SOMETHING_ELSE, own)
             how = how or f"are {rest:.2g} nats off, where rounding explains at most {most:.2g}"
         if how:
-            self.findings[SOMETHING_ELSE].append(
-                f"{_who(engine)} said version {version}, but its log-probabilities {how}."
-            )
+            sentence = f"{_who(engine)} said version {version}, but its log-probabilities {how}."
+            self.findings[SOMETHING_ELSE].append(sentence)
+
+    def _find_rival(self, version: int, own: Tensor) -> str:
+        """Says which other version explains these tokens better, if one does."""
+        tokens, plain = self._tokens, own[~self._tokens.is_aged[own]]
+        steps = dict(zip(rivals(self._kept, version), (tokens.rivals - tokens.exact[:, None]).T, strict=True))
+        rests = {
+            n: size((self._left - step)[plain]) for n, step in steps.items() if self._is_nearer(plain, step)
+        }
+        if not rests:
+            return ""
+        number = min(rests, key=lambda n: rests[n])
+        is_plain = rests[number] < _PLAIN * size(self._left[plain])
+        self._take(SOMETHING_ELSE, own, steps[number][own])
+        return f"are {'those of' if is_plain else 'nearer to'} version {number}"
 
     def hidden_step(self) -> float | None:
         """What one step changes in these tokens, if that is too little to be told from their rounding."""
@@ -145,13 +148,11 @@ class Diagnosis:
 
     def _is_nearer(self, own: Tensor, step: Tensor) -> bool:
         """Over many tokens this shows a missed step that rounding hides in each. Replies that are alike count once."""
-        own = torch.tensor(
-            [int(own[same[0]]) for _, same in _groups(self._tokens.exact[own].round(decimals=5).tolist())]
-        )
+        own = own[[int(same[0]) for _, same in _groups(self._tokens.exact[own].round(decimals=5).tolist())]]
         if len(own) < _FEWEST_TOKENS // 2 or size(step[own]) <= NOTHING:
             return False
         gains = self._left[own].abs() - (self._left - step)[own].abs()
-        is_plain = size((self._left - step)[own]) < 0.05 * size(self._left[own])
+        is_plain = size((self._left - step)[own]) < _PLAIN * size(self._left[own])
         return is_plain or float(gains.mean() / gains.std()) * math.sqrt(len(own)) > _STANDARD_ERRORS
 
     def _check_draws(self, engine: str, temperature: float, own: Tensor) -> None:
