@@ -204,6 +204,24 @@ def test_rounding_a_missed_step_and_foreign_weights_alone_and_beside_sampling(pr
     assert ELSE in run.audit(foreign_and_cut).causes
 
 
+def test_a_trainer_whose_steps_the_engine_rounds_away(processed, start):
+    run = start(processed["bfloat16"])
+    run.model.bfloat16().float()
+    run.step(0)
+    rows, stored = run.generate(), copy.deepcopy(run.model)
+    for parameter in run.model.parameters():  # Too little for bfloat16, and all one way.
+        parameter.data *= 1 + 2**-9.5
+    assert all(
+        p.bfloat16().equal(q.bfloat16())
+        for p, q in zip(run.model.parameters(), stored.parameters(), strict=True)
+    )
+    report = run.audit(rows, trainer=run.model)
+    assert report.causes == [NUMERICS] and report.gap == pytest.approx(mean_gap(rows, run.model), rel=1e-3)
+    assert (
+        "The trainer is" in report.verdict and "The trainer is" not in run.audit(rows, trainer=stored).verdict
+    )
+
+
 def test_an_engine_that_is_stuck_shows_although_rounding_hides_each_step(processed, start):
     run = start(processed["bfloat16"])
     stuck, direction = copy.deepcopy(run.model), [2e-5 * torch.randn_like(p) for p in run.model.parameters()]

@@ -55,7 +55,7 @@ API = {
     "SyncReport": ("version seconds stall_seconds bytes_sent failed bytes_relayed phases changed_share", ""),
     "TokenActor": ("model temperature", "device get_dist"),
     "AuditReport": ("", "plot"),
-    "audit": ("rows store version temperature precision sample model device", ""),
+    "audit": ("rows store version trainer temperature precision sample model device", ""),
     "micro_batches": ("rows actor max_tokens max_rows group", ""),
     "vLLMPolicy": (
         "engines generate_kwargs return_token_versions timeout retokenize kwargs",

@@ -91,7 +91,8 @@ def test_the_manuals_store_and_audit(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(snippets("store", "python")[0], names := {"model": model, "engines": []})
     assert names["tensors"]["model.norm.weight"].equal(model.model.norm.weight.bfloat16())
-    reported = logprobs(model.bfloat16(), tokens := list(range(5, 25))).tolist()
+    model.save_pretrained("rounded")
+    reported = logprobs(load(tmp_path / "rounded", dtype="bfloat16"), tokens := list(range(5, 25))).tolist()
     names["rows"] = torchrl_vllm.Completion("", tokens[1:], reported, 1, [1] * 19, "stop", tokens[:1], None)
     exec(snippets("audit", "python")[0], names)
     assert names["report"].causes == ["numerics"]

@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from helpers import gap, load
+from helpers import gap, load, logprobs
 
 from torchrl_vllm import ConfigError
 from torchrl_vllm.cli import main
@@ -28,7 +28,8 @@ def test_a_run_that_dies_and_moves_has_nothing_to_find(keys, tmp_path, http_engi
     train(config)
     last, rows = http_engine.version, (out / "audit_rows.jsonl").read_text().splitlines()
     assert list(StoreReader(config.store).newest_first()) == list(range(last, last - 7, -1))
-    assert [json.loads(row)["step"] for row in rows] == sorted([1, 2, 3, 4] * 8)
+    # The rollouts of step 3 outlived the first start, whose versions no longer count.
+    assert [json.loads(row)["step"] for row in rows] == sorted([1, 2, 4] * 8)
     assert (
         main(["export", config.store, str(tmp_path / "last")]) == 0
         and gap(http_engine, load(tmp_path / "last")) < 1e-4
@@ -37,9 +38,26 @@ def test_a_run_that_dies_and_moves_has_nothing_to_find(keys, tmp_path, http_engi
     assert found_by(capsys, moved) == []
     assert (moved / "audit.png").read_text() == "mine" and (moved / "audit_2.png").stat().st_size
     # As if each row had been trained on one step later.
-    later = [{**row, "trainer_version": row["trainer_version"] + 1} for row in map(json.loads, rows)]
+    later = list(map(json.loads, rows))
+    for row in later:
+        assert row["trainer_log_probs"] == pytest.approx(row["log_probs"], abs=1e-4)
+        row["trainer_version"] += 1
+    assert (
+        main(
+            [
+                "export",
+                str(moved / "weights"),
+                str(tmp_path / "second"),
+                "--version",
+                str(later[0]["trainer_version"]),
+            ]
+        )
+        == 0
+    )
+    for row in later[:8]:
+        row["trainer_log_probs"] = [0, *logprobs(load(tmp_path / "second"), row["tokens"]).tolist()]
     (moved / "audit_rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in later) + '{"cut')
-    assert found_by(capsys, moved, "--step", 1, 4) == ["staleness"]
+    assert found_by(capsys, moved, "--step", 1) == ["staleness"]
     for arguments, message in [
         ([moved, "--step", 9], "steps 1 to 4, and none of step 9"),
         ([moved, "--store", tmp_path], "There is no version at"),

@@ -49,6 +49,8 @@ class Diagnosis:
     Attributes:
         parts: For each cause, what it adds to the trainer's log-probability less the engine's.
         findings: For two of the causes, sentences on where each was found.
+        engines_rounding: The size of the engines' part in the numerics.
+        trainers_rounding: That of the trainer's.
     """
 
     def __init__(self, tokens: Rescored, logits: Logits, rollouts: list[Rollout], kept: list[int]) -> None:
@@ -58,7 +60,7 @@ class Diagnosis:
         self._left = tokens.reported - tokens.exact
         self.parts = {cause: torch.zeros(len(tokens.row)) for cause in CAUSES}
         self.findings: dict[str, list[str]] = {SAMPLING: [], SOMETHING_ELSE: []}
-        self.parts[STALENESS] = tokens.trainer - tokens.exact
+        self.parts[STALENESS] = tokens.stored - tokens.exact
         samplers = list(_groups([(rollout.engine, rollout.temperature) for rollout in self._rollouts]))
         for (engine, temperature), own in samplers:
             self._find_settings(engine, temperature, own)
@@ -70,7 +72,8 @@ class Diagnosis:
             self._find_other_weights(engine, version, own)
         for (engine, temperature), own in samplers:
             self._check_draws(engine, temperature, own)
-        self.parts[NUMERICS] = -self._left
+        self.parts[NUMERICS] = tokens.trainer - tokens.stored - self._left
+        self.engines_rounding, self.trainers_rounding = size(self._left), size(tokens.trainer - tokens.stored)
 
     def _take(self, cause: str, own: Tensor, values: Tensor) -> None:
         self.parts[cause][own] -= values

@@ -102,7 +102,7 @@ class AuditReport:
         by_position, by_version = figure.subplots(1, 2, sharey=True)
         self._draw(by_position, self._positions, "position in the row")
         self._draw(by_version, self._versions, "version that generated the token")
-        by_position.set_ylabel("mean gap, nats a token")
+        by_position.set(ylabel="mean gap, nats a token", ylim=(0, 1.05 * by_position.get_ylim()[1]))
         figure.legend(*by_position.get_legend_handles_labels(), loc="outside lower center", ncols=len(CAUSES))
         if path is not None:
             figure.savefig(path, dpi=120)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..bars import others_bars_hidden
 from ..errors import ConfigError
@@ -34,7 +34,8 @@ class Rescored(NamedTuple):
         row: The place of its rollout in the sample.
         position: Its own place in that.
         exact: Under its own version, in float32.
-        trainer: Under the trainer's version.
+        stored: Under the trainer's version, likewise.
+        trainer: As the trainer has computed it. If that is not known, as ``stored``.
         rounded: Under its own, in the engine's precision.
         cached: Under its own, from the cache that each earlier version computed.
         rivals: A column for each of its version's :func:`rivals`.
@@ -47,6 +48,7 @@ class Rescored(NamedTuple):
     version: Tensor
     reported: Tensor
     exact: Tensor
+    stored: Tensor
     trainer: Tensor
     rounded: Tensor
     cached: Tensor
@@ -94,6 +96,8 @@ class RowScorer:
         self._rounded, self._cached = torch.full((2, len(self._places)), math.nan)
         self._logits: list[tuple[Tensor, Logits]] = []
         self._cache: Cache | None = None
+        given = rollout.trainer_log_probs
+        self._trainers_own = None if given is None else torch.tensor(given)[self._places]
 
     def _log_probs(self, logits: Tensor, places: Tensor) -> Tensor:
         everything = (logits / self.rollout.temperature).log_softmax(-1)
@@ -119,6 +123,11 @@ class RowScorer:
         self._cache = None if number == max(self._replayed) else cache
         self._cached[own] = self._log_probs(logits, self._places[own])
 
+    @torch.no_grad()
+    def score_as_trainer(self, model: nn.Module) -> None:
+        logits, _ = _run(model, self._tokens[: self._places[-1]], self._places - 1, use_cache=False)
+        self._trainers_own = self._log_probs(logits, self._places)
+
     def score_rounded(self, number: int, model: PreTrainedModel) -> None:
         places = self._places[own := self._versions == number]
         logits, _ = _run(model, self._tokens[: places[-1]], places - 1, use_cache=False)
@@ -134,7 +143,8 @@ class RowScorer:
             version=self._versions,
             reported=torch.tensor(self.rollout.log_probs)[self._places],
             exact=exact,
-            trainer=self._by_version[self._trainer],
+            stored=self._by_version[self._trainer],
+            trainer=self._by_version[self._trainer] if self._trainers_own is None else self._trainers_own,
             rounded=exact.where(self._rounded.isnan(), self._rounded),
             cached=exact.where(self._cached.isnan() | ~self._is_aged, self._cached),
             rivals=torch.tensor(others),
@@ -145,16 +155,13 @@ class RowScorer:
         return tokens, Logits(*map(torch.cat, zip(*parts, strict=True))).at(torch.cat(indices).argsort())
 
 
-def _run(
-    model: PreTrainedModel, tokens: Tensor, places: Tensor, **options: object
-) -> tuple[Tensor, Cache | None]:
+def _run(model: nn.Module, tokens: Tensor, places: Tensor, **options: object) -> tuple[Tensor, Cache | None]:
     """The logits at these places alone, where the model can leave the others out."""
     if can_choose := "logits_to_keep" in inspect.signature(model.forward).parameters:
         options["logits_to_keep"] = places
     output = model(input_ids=tokens[None], **options)
-    return (output.logits[0] if can_choose else output.logits[0, places]).float(), output.get(
-        "past_key_values"
-    )
+    logits = output.logits[0] if can_choose else output.logits[0, places]
+    return logits.float(), output.get("past_key_values")
 
 
 def _load(version: Rebuilt, config: str, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:

@@ -24,6 +24,7 @@ class Rollout(NamedTuple):
     Attributes:
         temperature: At which the trainer scores it.
         trainer_version: The weights that are trained on it, if it says.
+        trainer_log_probs: What the trainer itself has computed for each token, if that is known.
     """
 
     tokens: list[int]
@@ -33,6 +34,7 @@ class Rollout(NamedTuple):
     context_age: int
     engine: str
     trainer_version: int | None
+    trainer_log_probs: list[float] | None = None
 
 
 def rollouts_in(rows: Rows, temperature: float) -> Iterator[Rollout]:

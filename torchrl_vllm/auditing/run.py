@@ -8,6 +8,7 @@ import random
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from ..errors import ConfigError, check_choice, require
 from ..protocol.engine import PRECISIONS
@@ -39,6 +40,7 @@ def audit(
     store: str | os.PathLike[str],
     *,
     version: int | None = None,
+    trainer: nn.Module | None = None,
     temperature: float = 1.0,
     precision: str | None = None,
     sample: int = 64,
@@ -51,12 +53,14 @@ def audit(
         rows: Those of episodes or of a :class:`vLLMPolicy`, groups or completions; in batches or in lists.
         store: A folder or URL to which a :class:`ParameterServer` has written their versions.
         version: The trainer's, for rows without a ``trainer_version``. By default, the store's newest.
+        trainer: Its model, unsharded and at that version. Then its own rounding is measured too, under any
+            ``torch.autocast`` around this call. By default it is taken to be the stored version in float32.
         temperature: The trainer's, for rows that do not say.
         precision: The engines': ``"float32"``, ``"float16"``, ``"bfloat16"``, ``"8-bit"`` or ``"4-bit"``. By
             default that of the store's own engines, or else its dtype.
         sample: The most rows to take, at random. Each gives at most 256 tokens.
         model: A name or folder with the configuration and the tokenizer. By default, those of the published model.
-        device: It must hold the model in float32. By default, a GPU if there is one.
+        device: It must hold the model in float32. By default, a GPU if there is one. With ``trainer``, that one's.
 
     Raises:
         ConfigError: The store has none of the rows' versions, or is of another model.
@@ -85,10 +89,15 @@ def audit(
         raise ConfigError(
             f"Row {broken[0]} has a log-probability that is not finite: its engine's logits overflow."
         )
+    device = device if trainer is None else next(trainer.parameters()).device
     place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     scorers = [RowScorer(given[n], kept, trainers[n], place) for n in chosen]
-    tokens, logits, precision, last = rescore(scorers, reader, precision, model, place)
-    diagnosis = Diagnosis(tokens, logits, rollouts := [given[n] for n in chosen], kept)
+    if trainer is not None:
+        for scorer in scorers:
+            scorer.score_as_trainer(trainer)
+    with torch.autocast(place.type, enabled=False):
+        tokens, logits, precision, last = rescore(scorers, reader, precision, model, place)
+        diagnosis = Diagnosis(tokens, logits, rollouts := [given[n] for n in chosen], kept)
     gaps = {cause: size(part) for cause, part in diagnosis.parts.items()}
     causes = sorted(
         (c for c in gaps if gaps[c] > NOTHING or diagnosis.findings.get(c)), key=lambda c: -gaps[c]
@@ -126,7 +135,7 @@ def _verdict(causes: list[str], diagnosis: Diagnosis, oldest: int, precision: st
             "A loss's ratio corrects for that; to shrink it, lower the staleness or the learning rate."
         ),
         KEPT_CACHE: 'Some tokens went on from a cache that older versions computed. cache="drop" makes them exact.',
-        NUMERICS: f"The engines' rounding is within what {precision} explains. Only a finer precision shrinks it.",
+        NUMERICS: _on_numerics(diagnosis, precision),
     }
     for cause in causes:
         found = diagnosis.findings.get(cause, [])
@@ -139,6 +148,20 @@ def _verdict(causes: list[str], diagnosis: Diagnosis, oldest: int, precision: st
             "updater.verify() shows even one."
         )
     return lines
+
+
+def _on_numerics(diagnosis: Diagnosis, precision: str) -> str:
+    engines, trainer, sentences = diagnosis.engines_rounding, diagnosis.trainers_rounding, []
+    if engines > NOTHING or trainer <= NOTHING:
+        sentences.append(f"The engines' rounding gives {engines:.2g} nats, which {precision} explains.")
+    if trainer > NOTHING:
+        sentences.append(f"The trainer is {trainer:.2g} nats from its own version, as that is stored.")
+    if trainer > max(NOTHING, 3 * engines):
+        sentences.append(
+            "Its weights hold steps that the engines' dtype rounds away, or it is not at that version. A forward "
+            "pass in the engines' dtype, as under trainer.precision or autocast, sees the weights that they do."
+        )
+    return " ".join(sentences)
 
 
 def _worst(

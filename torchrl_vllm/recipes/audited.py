@@ -18,6 +18,8 @@ from ..auditing.rollouts import Rollout, rollouts_in
 from ..auditing.run import audit
 from ..errors import ConfigError
 from ..net.messages import Json
+from ..objectives.rows import TRAINED
+from ..rollouts.rows import NOT_SAMPLED
 from ..store.objects import location
 from ..store.reader import StoreReader
 from .inventory import Inventory
@@ -49,20 +51,35 @@ class _KeptRow(_Heading):
     temperature: float
     context_age: int
     engine: str
+    trainer_log_probs: list[float]
 
     def rollout(self) -> Rollout:
         columns = self.tokens, self.log_probs, self.token_versions
-        return Rollout(*columns, self.temperature, self.context_age, self.engine, self.trainer_version)
+        trainer = self.trainer_version, self.trainer_log_probs
+        return Rollout(*columns, self.temperature, self.context_age, self.engine, *trainer)
 
 
-def lines_for(config: Config, rows: list[TensorDictBase], step: int, version: int) -> list[Json]:
-    """They are chosen without regard to their rewards. ``version`` is the trainer's."""
+def sample_of(rows: list[TensorDictBase], step: int) -> list[TensorDictBase]:
+    """Without regard to their rewards, or to what the loss leaves out. Each has its ``number`` among them."""
+    rows = [row for row in rows if (row["token_versions"] != NOT_SAMPLED).any()]
+    rows = [row.clone() for row in random.Random(step).sample(rows, min(len(rows), _ROWS_OF_A_STEP))]
+    for number, row in enumerate(rows):
+        row.update({TRAINED: row["token_versions"] != NOT_SAMPLED, "number": torch.tensor(number)})
+    return rows
+
+
+def lines_for(
+    config: Config, rows: list[TensorDictBase], scores: list[list[float]], step: int, version: int
+) -> list[Json]:
+    """The ``scores`` and the ``version`` are the trainer's."""
     store, folder = location(config.store or ""), os.path.abspath(config.output_dir)
     if Path(store).is_relative_to(folder):
         store = os.path.relpath(store, folder)
-    rows = random.Random(step).sample(rows, min(len(rows), _ROWS_OF_A_STEP))
-    own = (_KeptRow(FORMAT, step, store, version, *rollout[:-1]) for rollout in rollouts_in(rows, 1.0))
-    return list(map(msgspec.structs.asdict, own))
+    kept = (
+        _KeptRow(FORMAT, step, store, version, *rollout[:6], own)
+        for rollout, own in zip(rollouts_in(rows, 1.0), scores, strict=True)
+    )
+    return list(map(msgspec.structs.asdict, kept))
 
 
 def _read(path: Path, kind: type[T]) -> Iterator[T]:

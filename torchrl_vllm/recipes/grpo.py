@@ -19,7 +19,7 @@ from ..disk import explaining_full_disk
 from ..errors import loading_model, require
 from ..net.messages import Json
 from ..trainer.export import save_merged
-from . import memory, metrics, sharing
+from . import audited, memory, metrics, sharing
 from .config import make_config
 from .keys import Config
 from .leader import Leader
@@ -192,6 +192,7 @@ class Run:
                     leader.put_engines_to_sleep()
             own, version = list(map(self._ranks.deal_rows, minibatches)), self._ranks.from_first(version)
         with self._timed("train"):
+            self._keep_for_audit(step, version)
             line |= self._learner.step(own, step, version)
         fresh_gap = line.pop("fresh_gap")
         if leader and (self._config.sync.enabled or step == 1):
@@ -203,6 +204,16 @@ class Run:
             if leader:
                 leader.check_rounding(line)
         return {**line, "sync_seconds": self._sync_seconds, "seconds": time.time() - began}
+
+    def _keep_for_audit(self, step: int, version: int) -> None:
+        if self._config.store is None:
+            return
+        leader = self._leader
+        scores = self._learner.score(self._ranks.deal_rows(leader.audited if leader else None))
+        if leader:
+            leader.outputs.log_for_audit(
+                audited.lines_for(self._config, leader.audited, scores, step, version)
+            )
 
     def _sync(self, step: int) -> None:
         if self._config.sync.enabled and self._async:

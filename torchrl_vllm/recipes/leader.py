@@ -52,6 +52,7 @@ class Leader:
         self._reruns = self._empty_steps = 0
         self._warned_of_gap = self._warned_of_replacements = False
         self._changed: list[float] = []
+        self.audited: list[TensorDictBase] = []  # Of the step that was last taken.
 
     def read_position(self, tokenizer: PreTrainedTokenizerBase) -> None:
         config, task, resumed = self._config, self._task, self.outputs.resumed
@@ -124,7 +125,7 @@ class Leader:
         ]
         if self._config.store is not None:
             rows = [row for arrival in arrivals for own in arrival.group.episodes for row in own]
-            self.outputs.log_for_audit(audited.lines_for(self._config, rows, step, version))
+            self.audited = audited.sample_of(rows, step)
         line = self._describe(arrivals, replaced, step, version)
         self._check_some_succeed(arrivals, any(any(arrival.group.episodes) for arrival in arrivals), step)
         if replaced and not all(a.group.has_advantage for a in arrivals) and not self._warned_of_replacements:

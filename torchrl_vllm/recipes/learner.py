@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import os
 import statistics
@@ -21,7 +22,7 @@ from ..errors import ConfigError, require
 from ..net.collectives import Collectives
 from ..objectives.actor import TokenActor
 from ..objectives.batches import MAX_TOKENS, micro_batches
-from ..objectives.rows import TOKENS, blank_row
+from ..objectives.rows import REAL, TOKENS, blank_row
 from .keys import Config
 from .loading import load_model, uses_bfloat16
 from .losses import OWN, Objective
@@ -158,6 +159,19 @@ class Learner:
             "grad_norm": statistics.fmean(norms),
             "lr": rate,
         }
+
+    @torch.no_grad()
+    def score(self, rows: list[TensorDictBase]) -> list[list[float]]:
+        """What a step would now compute for each token of all ranks' rows, in the order of their ``number``."""
+        options, found = self._config.optimizer, []
+        most = options.micro_batch_tokens or MAX_TOKENS
+        for batch, share in micro_batches(rows, self._actor, most, max_rows=options.micro_batch_size):
+            with self._autocast():
+                scores = self._actor.get_dist(batch).log_prob(batch[TOKENS])
+            if share:  # Otherwise it only keeps the other ranks company.
+                own = zip(batch["number"].tolist(), scores, batch[REAL], strict=True)
+                found += [[number, values[real].tolist()] for number, values, real in own]
+        return [values for _, values in sorted(itertools.chain(*self._ranks.from_each(found)))]
 
     def _accumulate(
         self, batch: TensorDictBase, version: int | None, is_last: bool
