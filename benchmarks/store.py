@@ -7,9 +7,12 @@ changes are those of real AdamW steps on float32 weights, stored in bfloat16. S3
 """
 
 import argparse
+import contextlib
 import http.server
 import itertools
 import os
+import random
+import signal
 import statistics
 import tempfile
 import threading
@@ -27,10 +30,11 @@ from weight_sync import MODEL, assert_serves, load, say, seconds, size_of
 import psutil
 import roles
 import s3_mock
+import store_parts
 import torch
 from sparse_sync import AS_ON_A_GPU, changed, two_versions
 
-from torchrl_vllm import ParameterServer
+from torchrl_vllm import ParameterServer, StoreError
 from torchrl_vllm.store.objects import Objects
 from torchrl_vllm.store.reader import StoreReader
 from torchrl_vllm.wire.checksum import checksum
@@ -198,8 +202,42 @@ def newcomer():
                 )
 
 
+def kills():
+    """A writer's or a follower's process is killed at a random moment, while retention removes old versions."""
+    every, rng = list(store_parts.steps(400, share=0.2, values=300_000)), random.Random(0)
+
+    def kill(server):
+        os.kill(store_parts.pid_of(server), signal.SIGKILL)
+        with contextlib.suppress(StoreError):
+            server.close()
+
+    with tempfile.TemporaryDirectory() as folder, s3_mock.S3() as s3:
+        os.environ.update(s3_mock.environment(s3.endpoint))
+        for url in (folder, f"s3://{s3_mock.BUCKET}/kills"):
+            reader, following, checked = StoreReader(url), ParameterServer(follow=url), 0
+            for turn in range(20):
+                writer = ParameterServer(store=url, keep_versions=2)
+                for tensors in every[writer.version :][: rng.randint(3, 15)]:
+                    writer.publish(tensors)
+                time.sleep(rng.random() * 0.03)
+                kill(writer)
+                if turn % 4 == 3:
+                    kill(following)
+                    following = ParameterServer(follow=url)
+                for number in reader.newest_first():
+                    assert store_parts.same(reader.rebuild(number).tensors(), every[number - 1])
+                    checked += 1
+                assert store_parts.same(following.weights(), every[reader.newest() - 1])
+            following.close()
+            say(
+                f"20 kills of a writer and 5 of a follower, at {url}",
+                versions=reader.newest(),
+                found_whole=checked,
+            )
+
+
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (size, follower, newcomer)}
+    cases = {case.__name__: case for case in (size, follower, newcomer, kills)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     for chosen in parser.parse_args().cases or cases:
