@@ -1,4 +1,5 @@
 import secrets
+import sys
 
 import pytest
 
@@ -9,6 +10,9 @@ def s3_server():
 
     with S3() as mock:
         yield mock
+    # vLLM looks into every module's attributes when an engine starts, and Flask's raise outside of a request.
+    for name in [name for name in sys.modules if name.startswith(("flask", "moto", "s3_mock"))]:
+        del sys.modules[name]
 
 
 @pytest.fixture

@@ -116,6 +116,14 @@ def test_a_folder_that_is_away_is_waited_for_and_one_that_was_emptied_gets_a_who
     assert holds(store, {3: third})
 
 
+def test_a_writer_leaves_the_parts_alone_of_versions_whose_manifests_have_yet_to_be_copied(tmp_path):
+    versions = fill(tmp_path, steps(3))
+    (tmp_path / "versions").rename(tmp_path / "elsewhere")
+    fill(tmp_path, [])
+    (tmp_path / "elsewhere").rename(tmp_path / "versions")
+    assert holds(tmp_path, versions)
+
+
 def forge(path, change):
     """With a checksum that fits."""
     record = json.loads(path.read_bytes())["record"]

@@ -79,7 +79,7 @@ class Objects:
         self._is_folder = "://" not in self.url
         self._system, self._root = LocalFileSystem(), self.url
         if not self._is_folder:
-            self._system, self._root = fsspec.url_to_fs(self.url)
+            self._system, self._root = fsspec.url_to_fs(self.url, skip_instance_cache=True)
 
     def shown(self, name: str) -> str:
         return posixpath.join(self.url, name)
@@ -116,9 +116,8 @@ class Objects:
 
     def _put(self, path: str, data: bytes, replace: bool) -> None:
         if self._is_folder:
-            if not os.path.lexists(
-                self.url
-            ):  # As when a mount is away. One that we made would soon be hidden.
+            # As when a mount is away. A folder that we made now would be hidden once it is back.
+            if not os.path.lexists(self.url):
                 raise ConnectionError("the store's folder is gone")
             disk.make_folder(Path(path).parent)
             (disk.replace_bytes if replace else disk.create_bytes)(Path(path), data)

@@ -121,12 +121,12 @@ class StoreWriter:
         self._objects.remove_if_empty(folder)
 
     def _remove_unfinished(self) -> None:
-        """What a writer has left that was killed, or whose store failed."""
-        for number, folder in self._folders():
-            if number >= self.newest:
-                self._objects.remove_drafts(records.shelf_of(number), records.MANIFEST_NAME)
-            if number > self.newest:
-                self._remove_parts(folder)
+        """A writer that ends leaves the parts of at most one version. If there are more, manifests are missing."""
+        unlisted = [(number, folder) for number, folder in self._folders() if number > self.newest]
+        for number in (self.newest, *(number for number, _ in unlisted[:1])):
+            self._objects.remove_drafts(records.shelf_of(number), records.MANIFEST_NAME)
+        if len(unlisted) == 1:
+            self._remove_parts(unlisted[0][1])
 
     def remove_old(self) -> None:
         """The later go first, and each before its parts: whatever is still listed after a kill is whole."""
