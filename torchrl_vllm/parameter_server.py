@@ -205,10 +205,9 @@ class ParameterServer:
         if self._updater is None:
             self._updater = _ServersUpdater(self._handle, lora="merge", timeout=self._timeout)
         try:
-            with contextlib.suppress(
-                ConnectionError
-            ):  # A later rank need not reach it. The first is told below.
-                if self._announces:
+            if self._announces:
+                # A later rank need not reach the server, and the first learns of its death below.
+                with contextlib.suppress(ConnectionError):
                     self._client.ask(announcement(weights, self._precision), self._timeout)
             return self._updater.publish(weights, above=self._floor)
         finally:

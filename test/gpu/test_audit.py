@@ -26,8 +26,12 @@ def test_it_divides_the_gap_on_the_device(cuda, tmp_path):
         context_age=torch.tensor(1),
     )
     off = (logprobs(new, tokens) - reported).abs() / 40
-    for precision in ("float32", "bfloat16"):
-        report = audit(row, tmp_path / "store", device=cuda, precision=precision)
+    for options in (
+        {"device": cuda},
+        {"device": cuda, "precision": "bfloat16", "trainer": new},
+        {"device": "cpu", "trainer": copy.deepcopy(new).to(cuda)},
+    ):
+        report = audit(row, tmp_path / "store", **options)
         assert report.gaps["staleness"] == pytest.approx(float(off[:20].sum()), rel=0.01)
         assert report.gaps["kept cache"] == pytest.approx(float(off[20:].sum()), rel=0.01)
         assert not report.gaps["something else served"]

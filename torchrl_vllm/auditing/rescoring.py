@@ -101,7 +101,8 @@ class RowScorer:
 
     def _log_probs(self, logits: Tensor, places: Tensor) -> Tensor:
         everything = (logits / self.rollout.temperature).log_softmax(-1)
-        return everything.gather(1, self._tokens[places, None])[:, 0].cpu()
+        labels = torch.tensor([[self.rollout.tokens[n]] for n in places.tolist()], device=logits.device)
+        return everything.gather(1, labels)[:, 0].cpu()
 
     def score(self, number: int, model: PreTrainedModel) -> None:
         logits, _ = _run(model, self._tokens[: self._places[-1]], self._places - 1, use_cache=False)
@@ -125,7 +126,8 @@ class RowScorer:
 
     @torch.no_grad()
     def score_as_trainer(self, model: nn.Module) -> None:
-        logits, _ = _run(model, self._tokens[: self._places[-1]], self._places - 1, use_cache=False)
+        tokens = torch.tensor(self.rollout.tokens[: self._places[-1]], device=next(model.parameters()).device)
+        logits, _ = _run(model, tokens, self._places - 1, use_cache=False)
         self._trainers_own = self._log_probs(logits, self._places)
 
     def score_rounded(self, number: int, model: PreTrainedModel) -> None:

@@ -60,7 +60,7 @@ def audit(
             default that of the store's own engines, or else its dtype.
         sample: The most rows to take, at random. Each gives at most 256 tokens.
         model: A name or folder with the configuration and the tokenizer. By default, those of the published model.
-        device: It must hold the model in float32. By default, a GPU if there is one. With ``trainer``, that one's.
+        device: It must hold the model in float32. By default, a GPU if there is one.
 
     Raises:
         ConfigError: The store has none of the rows' versions, or is of another model.
@@ -89,7 +89,6 @@ def audit(
         raise ConfigError(
             f"Row {broken[0]} has a log-probability that is not finite: its engine's logits overflow."
         )
-    device = device if trainer is None else next(trainer.parameters()).device
     place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     scorers = [RowScorer(given[n], kept, trainers[n], place) for n in chosen]
     if trainer is not None:
