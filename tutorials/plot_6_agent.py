@@ -107,7 +107,7 @@ with LocalEngine(name, seed=0) as engine, vLLMRemoteWeightUpdater(engine, model,
         failure_reward=0.0,
         weight_updater=updater,
     )
-    for group in itertools.islice(collector, 12):
+    for group in itertools.islice(collector, 16):
         rewards.append(float(group["next", "reward"].mean()))
         if group["advantage"].any():
             learn(group)
