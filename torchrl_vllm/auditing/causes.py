@@ -133,8 +133,14 @@ class Diagnosis:
         """Says which other version explains these tokens better, if one does."""
         tokens, plain = self._tokens, own[~self._tokens.is_aged[own]]
         steps = dict(zip(rivals(self._kept, version), (tokens.rivals - tokens.exact[:, None]).T, strict=True))
+        # Replies that are alike count once.
+        distinct = plain[
+            [int(same[0]) for _, same in _groups(tokens.exact[plain].round(decimals=5).tolist())]
+        ]
         rests = {
-            n: size((self._left - step)[plain]) for n, step in steps.items() if self._is_nearer(plain, step)
+            n: size((self._left - step)[plain])
+            for n, step in steps.items()
+            if self._is_nearer(distinct, step)
         }
         if not rests:
             return ""
@@ -150,8 +156,7 @@ class Diagnosis:
         return step if 0 < step * math.sqrt(count) < 2 * _STANDARD_ERRORS * size(self._rounding) else None
 
     def _is_nearer(self, own: Tensor, step: Tensor) -> bool:
-        """Over many tokens this shows a missed step that rounding hides in each. Replies that are alike count once."""
-        own = own[[int(same[0]) for _, same in _groups(self._tokens.exact[own].round(decimals=5).tolist())]]
+        """Over many tokens this shows a missed step that rounding hides in each."""
         if len(own) < _FEWEST_TOKENS // 2 or size(step[own]) <= NOTHING:
             return False
         gains = self._left[own].abs() - (self._left - step)[own].abs()

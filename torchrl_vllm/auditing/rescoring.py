@@ -72,7 +72,7 @@ class RowScorer:
     """It is shown the versions in ``wanted``, in rising order."""
 
     def __init__(self, rollout: Rollout, kept: list[int], trainer: int, device: torch.device) -> None:
-        self.rollout, self._trainer, self._kept = rollout, trainer, kept
+        self.rollout, self._trainer = rollout, trainer
         self._tokens, versions = torch.tensor(rollout.tokens, device=device), torch.tensor(rollout.versions)
         places = torch.isin(versions[1:], torch.tensor(kept)).nonzero()[:, 0] + 1
         self._places = places[:: -(-len(places) // _TOKENS_OF_A_ROW)]
@@ -90,7 +90,8 @@ class RowScorer:
         is_rising = bool((self._readers.diff() >= 0).all())
         can_replay = rollout.context_age and len(readers) > 1 and is_rising and readers.issubset(kept)
         self._replayed = readers if can_replay else set()
-        around = {other for version in self.own for other in rivals(kept, version)}
+        self._rivals = {version: rivals(kept, version) for version in self.own}
+        around = {other for others in self._rivals.values() for other in others}
         self.wanted = self.own | around | self._replayed | {trainer, self._oldest}
         self._by_version: dict[int, Tensor] = {}
         self._rounded, self._cached = torch.full((2, len(self._places)), math.nan)
@@ -138,7 +139,7 @@ class RowScorer:
     def result(self, row: int) -> tuple[Rescored, Logits]:
         own, scores = self._versions.tolist(), {v: values.tolist() for v, values in self._by_version.items()}
         exact = torch.tensor([scores[version][n] for n, version in enumerate(own)])
-        others = [[scores[v][n] for v in rivals(self._kept, version)] for n, version in enumerate(own)]
+        others = [[scores[v][n] for v in self._rivals[version]] for n, version in enumerate(own)]
         tokens = Rescored(
             row=torch.full((len(own),), row),
             position=self._places,
@@ -167,20 +168,16 @@ def _run(model: nn.Module, tokens: Tensor, places: Tensor, **options: object) ->
 
 
 def _load(version: Rebuilt, config: str, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-    if (outline := reference_model(config)) is None:
+    outline: PreTrainedModel | None = reference_model(config)
+    if outline is None:
         raise ConfigError("The audit needs a model that transformers has, without code of its own.")
     with others_bars_hidden(also_on_a_terminal=True):
-        model, found = _from_tensors(outline, version, dtype)
+        model, found = type(outline).from_pretrained(
+            None, config=outline.config, state_dict=version.tensors(), dtype=dtype, output_loading_info=True
+        )
     if missing := sorted(found["missing_keys"]):
         raise ConfigError(f"Version {version.name.version} has no {missing[0]}, so it is not of this model.")
     return model.to(device).eval()
-
-
-def _from_tensors(
-    outline: PreTrainedModel, version: Rebuilt, dtype: torch.dtype
-) -> tuple[PreTrainedModel, dict[str, set[str]]]:
-    given = {"config": outline.config, "state_dict": version.tensors(), "dtype": dtype}
-    return type(outline).from_pretrained(None, **given, output_loading_info=True)
 
 
 def _quantize(model: PreTrainedModel, bits: int) -> None:
@@ -198,8 +195,9 @@ def _quantize(model: PreTrainedModel, bits: int) -> None:
 
 def precision_of(version: Rebuilt) -> str:
     """Of the engines. If the store does not say, they are taken to compute in its dtype."""
-    stored = str(max(version.layout.specs, key=lambda spec: spec.numel).dtype).removeprefix("torch.")
-    return next((each for each in (version.model.about.precision, stored) if each in PRECISIONS), "8-bit")
+    return next(
+        (each for each in (version.model.about.precision, version.dtype) if each in PRECISIONS), "8-bit"
+    )
 
 
 @torch.no_grad()
@@ -212,11 +210,13 @@ def rescore(
 ) -> tuple[Rescored, Logits, str, Rebuilt]:
     """Also returns the precision that the engines were taken to have, and the last version that was read."""
     version, assumed = None, []
+    ids = {token for scorer in scorers for token in scorer.rollout.tokens}
+    lowest, highest = min(ids), max(ids)
     for number in sorted({number for scorer in scorers for number in scorer.wanted}):
         version = store.rebuild(number, version)
         model = _load(version, config := config_of(version, name), torch.float32, device)
         size = model.get_input_embeddings().num_embeddings
-        if any(not 0 <= min(s.rollout.tokens) <= max(s.rollout.tokens) < size for s in scorers):
+        if lowest < 0 or highest >= size:
             raise ConfigError(
                 f"A row has tokens outside the {size} of the store's model. Name the store of its run."
             )

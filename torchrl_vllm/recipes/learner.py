@@ -135,12 +135,7 @@ class Learner:
         sums: dict[str, torch.Tensor] = collections.defaultdict(lambda: torch.zeros((), device=self._device))
         norms: list[float] = []
         for rows in minibatches * options.epochs:
-            batches = micro_batches(
-                rows or [blank_row().set("weight", torch.zeros(()))],
-                self._actor,
-                options.micro_batch_tokens or MAX_TOKENS,
-                max_rows=options.micro_batch_size,
-            )
+            batches = self._micro_batches(rows or [blank_row().set("weight", torch.zeros(()))])
             for number, (batch, _) in enumerate(batches, 1):
                 found = self._accumulate(batch, None if norms else version, is_last=number == len(batches))
                 for name, value in found.items():
@@ -160,12 +155,16 @@ class Learner:
             "lr": rate,
         }
 
+    def _micro_batches(self, rows: list[TensorDictBase]) -> list[tuple[TensorDictBase, float]]:
+        options = self._config.optimizer
+        most = options.micro_batch_tokens or MAX_TOKENS
+        return micro_batches(rows, self._actor, most, max_rows=options.micro_batch_size)
+
     @torch.no_grad()
     def score(self, rows: list[TensorDictBase]) -> list[list[float]]:
         """What a step would now compute for each token of all ranks' rows, in the order of their ``number``."""
-        options, found = self._config.optimizer, []
-        most = options.micro_batch_tokens or MAX_TOKENS
-        for batch, share in micro_batches(rows, self._actor, most, max_rows=options.micro_batch_size):
+        found = []
+        for batch, share in self._micro_batches(rows):
             with self._autocast():
                 scores = self._actor.get_dist(batch).log_prob(batch[TOKENS])
             if share:  # Otherwise it only keeps the other ranks company.

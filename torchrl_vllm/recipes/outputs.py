@@ -262,7 +262,8 @@ class Outputs:
         self._evaluations = self._inventory.register("evaluations.jsonl")
         self._logs = [self._completions, self._evaluations]
         if self._config.store is not None or self._inventory.free_name(AUDITED) in self._inventory:
-            self._logs.append(self._inventory.register(AUDITED))
+            self._audited = self._inventory.register(AUDITED)
+            self._logs.append(self._audited)
         for path in self._logs:
             _cut_after(path, self.resumed["step"])
         for name in self._config.loggers:
@@ -290,7 +291,7 @@ class Outputs:
                 say(f"  {prompt!r:.120} -> {record['completion']!r:.200}  reward {reward}")
 
     def log_for_audit(self, records: list[Json]) -> None:
-        _append(self._logs[-1], records)
+        _append(self._audited, records)
 
     def log_evaluation(self, step: int, groups: list[list[Json]]) -> None:
         """In place of any earlier one of this step."""

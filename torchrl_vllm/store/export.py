@@ -32,8 +32,7 @@ def config_of(version: Rebuilt, model: str | None) -> str:
             "Name one of the same architecture, as --model or model=."
         )
     config = {key: value for key, value in json.loads(text).items() if key != "torch_dtype"}
-    largest = max(version.layout.specs, key=lambda spec: spec.numel)
-    return json.dumps({**config, "dtype": str(largest.dtype).removeprefix("torch.")}, indent=2)
+    return json.dumps({**config, "dtype": version.dtype}, indent=2)
 
 
 def tokenizer_of(version: Rebuilt, model: str | None) -> PreTrainedTokenizerBase | None:

@@ -33,6 +33,11 @@ class Rebuilt(NamedTuple):
     layout: Layout
     data: torch.Tensor
 
+    @property
+    def dtype(self) -> str:
+        """That of its largest tensor, as a configuration names it."""
+        return str(max(self.layout.specs, key=lambda spec: spec.numel).dtype).removeprefix("torch.")
+
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: self.layout.tensor(self.data, name) for name in self.layout.spans}
 

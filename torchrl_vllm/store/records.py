@@ -90,12 +90,16 @@ class _Envelope(Struct):
     record: msgspec.Raw = msgspec.Raw(b"null")
 
 
+def _count_chunks(layout: Layout) -> int:
+    return -(-layout.nbytes // CHUNK_BYTES)
+
+
 def chunks_in(layout: Layout, part: int) -> range:
-    return range(-(-layout.nbytes // CHUNK_BYTES))[part * CHUNKS_IN_PART : (part + 1) * CHUNKS_IN_PART]
+    return range(_count_chunks(layout))[part * CHUNKS_IN_PART : (part + 1) * CHUNKS_IN_PART]
 
 
 def count_parts(layout: Layout) -> int:
-    return -(-layout.nbytes // (CHUNK_BYTES * CHUNKS_IN_PART))
+    return -(-_count_chunks(layout) // CHUNKS_IN_PART)
 
 
 def to_bytes(record: VersionRecord) -> bytes:
@@ -141,5 +145,5 @@ def _check(record: VersionRecord, version: int) -> None:
         raise ValueError("one of its shapes is impossible")
     layout = Layout(tensors.specs)
     stored = sum(part.size for part in record.whole)
-    if record.whole and stored != layout.nbytes + HEADER.size * -(-layout.nbytes // CHUNK_BYTES):
+    if record.whole and stored != layout.nbytes + HEADER.size * _count_chunks(layout):
         raise ValueError("its parts are not as large as its tensors")
