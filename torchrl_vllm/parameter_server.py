@@ -15,6 +15,7 @@ from typing import Any, Self
 import torch
 
 from .engines.attached import address_of, as_engine, as_engines
+from .engines.backend import LastSync
 from .engines.base import Engine
 from .engines.hosted import HostedBackend
 from .errors import StoreError, SyncError, check_choice
@@ -237,7 +238,9 @@ class ParameterServer:
 
     def _deliver_latest(self, engine: Engine, subscribe: bool) -> int:
         self._floor = max(self._floor, engine.version)  # An engine's versions only rise.
-        return self._ask(DeliverLatest(address_of(engine), subscribe))
+        version = self._ask(DeliverLatest(address_of(engine), subscribe))
+        LastSync.note()
+        return version
 
     def _ask(self, request: Request[T]) -> T:
         try:

@@ -23,6 +23,7 @@ from torch import nn
 
 from .collectors.updater_base import CollectorUpdater
 from .engines.attached import as_engine, as_engines
+from .engines.backend import LastSync
 from .engines.base import Engine
 from .errors import EngineError, NoRoomError, SyncError, WeightsError
 from .net.messages import decode
@@ -173,7 +174,7 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
         weights = flatten(self.model if weights is None else weights)
         with self._using():
             if outcome := self._follower.follow(weights, self.model, self._has_engines, is_push=True):
-                future = background(lambda: decode(outcome.result(), SyncReport))
+                future = background(_leaders_report, outcome)
             else:
                 with self._ranks.call(weights, self.model, is_push=True) as call:
                     future = self._ranks.tell(call, self._push(call, wait, started), wait)
@@ -331,6 +332,12 @@ class vLLMRemoteWeightUpdater(CollectorUpdater):
             if not self._close.alive:
                 raise SyncError("This updater was closed.")
             yield
+
+
+def _leaders_report(outcome: Future[object]) -> SyncReport:
+    report = decode(outcome.result(), SyncReport)
+    LastSync.note()
+    return report
 
 
 def _close(publisher: Publisher, follower: Follower, owner: Owner, process: int) -> None:

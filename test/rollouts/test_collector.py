@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import threading
 
 import openai
 import pytest
@@ -15,7 +16,7 @@ from torchrl.envs.llm.transforms import IncrementalTokenizer
 from torchrl.modules.llm import TransformersWrapper
 from torchrl.objectives.llm import GRPOLoss
 
-from torchrl_vllm import EpisodeCollector, EpisodeError, ReplayBufferNode, vLLMPolicy
+from torchrl_vllm import EnginePool, EpisodeCollector, EpisodeError, ReplayBufferNode, vLLMPolicy
 from torchrl_vllm import vLLMRemoteWeightUpdater as Updater
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -77,6 +78,30 @@ def test_it_syncs_and_a_stale_group_runs_again(engines, model):
         [[row]] = [group.unbind(0) for group in groups]
         collector.shutdown()
     assert row_gap(row, {old + 1: model}) < 1e-4 and collector.stats()["stale"] == 1
+
+
+@pytest.mark.parametrize("kind", ["local", "http"])
+def test_a_group_is_judged_by_a_sync_that_the_pool_has_not_heard_of(kind, engines, http_engine, model):
+    engine = http_engine if kind == "http" else engines[0]
+    heard = threading.Event()
+
+    async def agent(episode, row):
+        await episode.chat(HELLO)
+        return 0.0
+
+    with Updater(engine, model) as updater, EnginePool(engine, tokenizer=tokenizer()) as pool:
+        old = updater.push_weights().version
+        collector = EpisodeCollector(pool, agent, range(2), max_staleness=0, sampling=SHORT)
+        groups = collector.groups()
+        assert next(groups).weight_version == old
+        wait_until(lambda: not collector._runner.ready.empty())
+        pool.dispatcher._thread.loop.call_soon_threadsafe(heard.wait, 30)  # Its thread gets no processor.
+        new = updater.push_weights().version
+        (timer := threading.Timer(0.1, heard.set)).start()
+        versions = [group.weight_version for group in groups]
+        timer.join()
+        collector.shutdown()
+    assert versions == [new] and collector.stats()["stale"] == 1
 
 
 def test_a_plain_openai_agent_fills_a_buffer_and_a_new_collector_goes_on(pool):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -13,6 +15,16 @@ from ..protocol.engine import CommitTurn, EngineStatus
 from ..protocol.generation import Generate, SamplePiece
 from ..protocol.state import ServingState
 from ..protocol.workers import ServerAccess
+
+
+class LastSync:
+    """When this process last learned that an engine has taken a version. A stream may tell of that only later."""
+
+    at = -math.inf
+
+    @classmethod
+    def note(cls) -> None:
+        cls.at = time.monotonic()
 
 
 class RequestStream(Protocol):
@@ -29,7 +41,13 @@ class RequestStream(Protocol):
     def stuck(self) -> float: ...
 
     def refresh(self) -> asyncio.Future[None] | None:
-        """Resolves once every commit that was answered before the call has been passed on. None if they have."""
+        """Resolves once every commit that was answered before the call has been passed on.
+
+        None where the engine has sent them already, which is soon enough for routing.
+        """
+
+    async def catch_up(self) -> None:
+        """Like ``refresh``, but it always waits for the engine's word."""
 
     async def generate(self, request: Generate, deliver: Callable[[list[SamplePiece]], None]) -> None:
         """Deliver each sample's pieces as they come. Cancelling aborts the request."""

@@ -12,6 +12,7 @@ from ..net.rpc import Client
 from ..protocol.engine import (
     CommitTurn,
     EngineStatus,
+    Status,
     Subscribe,
 )
 from ..protocol.generation import Generate, SamplePiece
@@ -62,6 +63,9 @@ class HostedStream:
 
     def refresh(self) -> None:
         """An engine tells its subscribers before it answers a commit."""
+
+    async def catch_up(self) -> None:
+        await aio.answer_of(self._link.ask(Status()))  # The answer comes behind those notes.
 
     async def generate(self, request: Generate, deliver: Callable[[list[SamplePiece]], None]) -> None:
         asked = self._link.ask(request, lambda note: deliver(decode(note, list[SamplePiece])))

@@ -139,6 +139,9 @@ class HTTPStream:
         self._wanted.set()
         return asyncio.shield(self._next_poll)
 
+    async def catch_up(self) -> None:
+        await self.refresh()
+
     @contextlib.asynccontextmanager
     async def _posting(
         self, path: str, body: Json, episode: str | None = None

@@ -9,11 +9,13 @@ import logging
 import os
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+from ..engines.backend import LastSync
 from ..engines.base import Engine
 from ..engines.completion import Completion, Sample
 from ..engines.sampling import check_sampling, with_logprobs
@@ -61,6 +63,7 @@ class Dispatcher:
         self._noticed: set[str] = set()
         self._thread: LoopThread | None = None
         self._router = Router(engines)
+        self._caught_up = time.monotonic()
         self.closed = False
         self._lock = threading.RLock()
 
@@ -154,7 +157,20 @@ class Dispatcher:
 
     @property
     def newest_version(self) -> int:
+        """As last heard."""
         return self._router.newest_version
+
+    def catch_up(self) -> None:
+        """Hear of every sync that has returned in this process. The engines are asked only once after each."""
+        began = time.monotonic()
+        with self._lock:
+            if self.closed or LastSync.at < self._caught_up:
+                return
+            thread = self._started()
+            heard = thread.submit(self._router.catch_up())
+        with contextlib.suppress(concurrent.futures.CancelledError, TimeoutError):  # It was closed meanwhile.
+            heard.result(self._timeout)
+        self._caught_up = began
 
     def _started(self) -> LoopThread:
         self.check_open()

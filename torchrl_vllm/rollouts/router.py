@@ -77,6 +77,13 @@ class Router:
         statuses = [member.status for member in list(self._members.values())]
         return max((status.state.version for status in statuses if status), default=0)
 
+    async def catch_up(self) -> None:
+        """Hear from each engine that is not frozen."""
+        streams = [m.stream for m in self._members.values() if m.status and not m.frozen]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FROZEN_SECONDS):
+                await asyncio.gather(*(stream.catch_up() for stream in streams), return_exceptions=True)
+
     async def choose(self, affinity: Affinity | None, deadline: float) -> PooledEngine:
         """Raises EngineError at once if all engines are dead, and TimeoutError at the deadline."""
         asked = time.monotonic()

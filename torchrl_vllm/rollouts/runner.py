@@ -192,6 +192,7 @@ class Runner:
         (attempt, verdict), pace, version = self._verdicts.pop(group), self._pace, group.weight_version
         use = True
         if pace is not None and version is not None:
+            self._pool.dispatcher.catch_up()
             late = self._pool.dispatcher.newest_version - version > pace.max_staleness
             use = not late or attempt == MOST_RERUNS
             self.counts["stale"] += int(late)

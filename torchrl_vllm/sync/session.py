@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..engines.backend import LastSync
 from ..engines.base import Engine
 from ..errors import EngineDiedError, EngineError, ResendError, TransportError
 from ..net.channel import Channel
@@ -198,6 +199,7 @@ class Session:
             commit.add_done_callback(watch)
         turn = CommitTurn(self.key, orders[0].state, in_flight, orders[0].stream is not None, shared)
         [(self.state, stall)] = self.wait([background(self.backend.commit, turn, self, self.timeout)])
+        LastSync.note()
         return stall, self.wait(self._commits, self.timeout)
 
     def end_sync(self) -> None:
