@@ -247,6 +247,28 @@ def test_a_writer_on_another_host_is_refused_until_it_falls_silent_and_is_then_f
     assert holds(url, {1: first, 2: second})
 
 
+def test_a_beat_that_is_under_way_as_a_writer_falls_silent_does_not_refuse_its_successor(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(claim, "host_id", lambda: str(time.time_ns()))
+    monkeypatch.setattr(claim, "_BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(claim, "_LEASE_SECONDS", 0.7)
+    objects, under_way = Objects(tmp_path, 10), threading.Event()
+
+    def write_slowly(name, data, write=objects.write):
+        under_way.set()
+        time.sleep(0.3)
+        write(name, data)
+
+    monkeypatch.setattr(objects, "write", write_slowly)
+    ending = claim.WritersClaim(objects)
+    assert under_way.wait(10)
+    ending.fall_silent()
+    claim.WritersClaim(Objects(tmp_path, 10)).release()
+    with pytest.raises(StoreError, match="has another writer"):
+        ending.check()
+
+
 def test_a_manifest_is_never_replaced_and_one_whose_answer_was_lost_counts(s3):
     objects, answers = Objects(s3.url, 10), itertools.count()
     s3.after = lambda method, path: 1 / next(answers)

@@ -110,10 +110,10 @@ class WritersClaim:
     def fall_silent(self) -> None:
         """From now on, a new writer waits for this one to end, and is not refused."""
         self._ending.set()
+        self._beating.join()  # A beat that landed later would show a writer at work.
 
     def release(self) -> None:
         self.fall_silent()
-        self._beating.join()
         with contextlib.suppress(StoreError):  # Then the lease runs out.
             self._objects.write(_name_of(self._number), _own(released=True))
 
